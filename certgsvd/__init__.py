@@ -1,0 +1,1 @@
+"""Proved Lipschitz bounds and generalized SVDs for neural networks."""

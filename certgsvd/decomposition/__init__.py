@@ -1,0 +1,1 @@
+"""The generalized SVD: its constructions and its lift."""

@@ -1,0 +1,1 @@
+"""A small immutable graph of exact operations, with its walker and evaluators."""

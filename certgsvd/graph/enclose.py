@@ -1,0 +1,64 @@
+"""Balls that hold the graph's exact values, for a point or a box (lemma `ball-arithmetic`)."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from certgsvd.graph import activations, linear
+from certgsvd.graph.evaluate import windows_of
+from certgsvd.graph.graph import Graph, Node, walk_to_output
+from certgsvd.graph.ops import LINEAR, Activation, MaxPool, Normalize, Softmax
+from certgsvd.rigor.ball import Ball
+from certgsvd.rigor.rounding import LIBM_ERROR, TINY, down, gamma, up
+
+
+def _activation(node: Node[Activation], x: Ball) -> Ball:
+    return Ball.between(*activations.image(node.op, x.low, x.high))
+
+
+def _max_pool(node: Node[MaxPool], x: Ball) -> Ball:
+    return Ball.between(windows_of(node, x.low).amax(-1), windows_of(node, x.high).amax(-1))
+
+
+def _mean(x: Ball) -> Ball:
+    share = x.mid.new_tensor(1 / x.mid.shape[-1])
+    return x.sum(-1, keepdim=True) * Ball.between(down(share), up(share))
+
+
+def _normalize(node: Node[Normalize], x: Ball) -> Ball:
+    if node.op.centered:
+        x = x - _mean(x)
+    spread = _mean(Ball.between(down(x.least_magnitude.square()), up(x.magnitude.square())))
+    smallest = down(down(spread.low.clamp(min=0) + node.op.eps).sqrt())
+    largest = up(up(spread.high + node.op.eps).sqrt())
+    scaled = x * Ball.between(down(1 / largest), up(1 / smallest))
+    limit = math.nextafter(math.sqrt(node.shape[-1]), math.inf)
+    return Ball.between(scaled.low.clamp(min=-limit), scaled.high.clamp(max=limit))
+
+
+def _softmax(node: Node[Softmax], x: Ball) -> Ball:
+    axis = node.op.axis + 1
+    ends = torch.stack([x.low, x.high])
+    totals = ends.logsumexp(axis + 1, keepdim=True)
+    error = (LIBM_ERROR + gamma(2 * node.shape[node.op.axis])) * (1 + totals.abs())
+    low = down(x.low - up(totals[1] + error[1]))
+    high = up(x.high - down(totals[0] - error[0])).clamp(max=0)
+    if node.op.log:
+        return Ball.between(low, high)
+    return Ball.between(low.exp() * (1 - LIBM_ERROR) - TINY, high.exp() * (1 + LIBM_ERROR) + TINY)
+
+
+ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
+    **dict.fromkeys(LINEAR, partial(linear.enclose_forward, with_offset=True)),
+    Activation: _activation,
+    MaxPool: _max_pool,
+    Normalize: _normalize,
+    Softmax: _softmax,
+}
+
+
+def enclose(graph: Graph, x: Ball) -> Ball:
+    """A ball of shape (batch, p) that holds the exact output for every input in `x`."""
+    return walk_to_output(graph, ENCLOSURE_RULES, x).rearranged(lambda t: t.reshape(len(t), -1))

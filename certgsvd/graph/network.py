@@ -1,0 +1,37 @@
+"""A loaded model: its graph, and the original that the graph was replayed against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.graph import Graph
+from certgsvd.graph.ops import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """What `certgsvd.load` and `certgsvd.trace` return.
+
+    `original` runs the source model in its own runtime and precision, with any input
+    normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU.
+    """
+
+    graph: Graph
+    original: Callable[[Tensor], Tensor]
+    name: str
+
+    @property
+    def input_shape(self) -> Shape:
+        """The shape of one sample, with no batch axis."""
+        return self.graph.input.shape
+
+    @property
+    def output_size(self) -> int:
+        return self.graph.output.size
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The certified function on a batch, in float64, as (batch, output_size)."""
+        return evaluate(self.graph, x.to(self.graph.device, torch.float64))

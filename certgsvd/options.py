@@ -1,0 +1,45 @@
+"""Settings that every command shares. Imports nothing heavy, so that --help is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import StrEnum
+from typing import TYPE_CHECKING, TypeVar
+
+from certgsvd.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+# Called with what is being done, and the share of it that is finished.
+Progress = Callable[[str, float], None]
+
+Choice = TypeVar("Choice", bound=StrEnum)
+
+
+class Effort(StrEnum):
+    FAST = "fast"
+    BALANCED = "balanced"
+    THOROUGH = "thorough"
+
+
+def silent(task: str, done: float) -> None:
+    """The Progress that shows nothing."""
+
+
+def choose(choices: type[Choice], name: str) -> Choice:
+    if name not in list(choices):
+        raise InputError(f"unknown {choices.__name__.lower()} {name!r}: choose from {', '.join(choices)}")
+    return choices(name)
+
+
+def resolve_device(name: str) -> torch.device:
+    import torch
+
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"unknown device {name!r}: choose from auto, cpu, cuda")
+    if name != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda")
+    if name == "cuda":
+        raise InputError("torch sees no CUDA device: use --device cpu")
+    return torch.device("cpu")

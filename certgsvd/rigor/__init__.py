@@ -1,0 +1,1 @@
+"""Arithmetic that accounts for its own rounding."""
