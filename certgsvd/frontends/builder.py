@@ -26,6 +26,8 @@ class Builder:
         self.layer = "input"
         self._nodes: list[Value] = []
         self._assumptions: dict[str, None] = {}
+        # For each padded tensor: its source, margins and mode, so that a convolution can absorb them.
+        self.paddings: dict[int, tuple[Value, Sequence[tuple[int, int]], str]] = {}
         self.input = self._emit(ops.Input(), (), input_shape)
 
     def finish(self, output: Value) -> Graph:
