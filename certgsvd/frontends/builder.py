@@ -40,6 +40,10 @@ class Builder:
         """Record where the graph is a reading of the source model rather than a copy."""
         self._assumptions[sentence] = None
 
+    def source(self, x: Value) -> Value:
+        """The first input of the node that computed x."""
+        return self._nodes[x.inputs[0]]
+
     def check_size(self, shape: Sequence[int]) -> None:
         if min(shape, default=1) < 1 or math.prod(shape) > MAX_TENSOR_SIZE:
             self.refuse(

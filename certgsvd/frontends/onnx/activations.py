@@ -1,0 +1,105 @@
+"""Lowerings of the functions of one entry, and of the products x·gate(x) that exporters write for some."""
+
+import math
+from functools import reduce
+
+import torch
+
+from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.onnx.call import Call
+
+GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def plain(call: Call, kind: str) -> Value:
+    return call.builder.activation(call.x, kind)
+
+
+def with_alpha(call: Call, kind: str) -> Value:
+    return call.builder.activation(call.x, kind, call.attribute("alpha"))
+
+
+def prelu(call: Call) -> Value:
+    return call.builder.activation(call.x, "leaky_relu", call.weight(1))
+
+
+def absolute(call: Call) -> Value:
+    return call.builder.activation(call.x, "leaky_relu", -1.0)
+
+
+def selu(call: Call) -> Value:
+    return call.builder.affine(with_alpha(call, "elu"), scale=call.attribute("gamma"))
+
+
+def celu(call: Call) -> Value:
+    builder, alpha = call.builder, call.attribute("alpha")
+    if not alpha > 0:
+        call.refuse(f"alpha = {alpha} is not supported; use a positive one")
+    return builder.affine(builder.activation(builder.affine(call.x, divisor=alpha), "elu", 1.0), scale=alpha)
+
+
+def gelu(call: Call) -> Value:
+    return plain(call, GELU_KINDS[call.choice("approximate", list(GELU_KINDS))])
+
+
+def swish(call: Call) -> Value:
+    return _stretched(call.builder, call.x, "silu", call.attribute("alpha"))
+
+
+def hard_sigmoid(call: Call) -> Value:
+    line = call.builder.affine(call.x, scale=call.attribute("alpha"), shift=call.attribute("beta"))
+    return call.builder.activation(line, "clamp", 0.0, 1.0)
+
+
+def clip(call: Call) -> Value:
+    floor, ceiling = call.setting("min", 1, -math.inf), call.setting("max", 2, math.inf)
+    return call.builder.activation(call.x, "clamp", floor, ceiling)
+
+
+def minimum(call: Call) -> Value:
+    x, limits = _limited(call)
+    return call.builder.activation(x, "clamp", -math.inf, reduce(torch.minimum, limits)) if limits else x
+
+
+def maximum(call: Call) -> Value:
+    x, limits = _limited(call)
+    return call.builder.activation(x, "clamp", reduce(torch.maximum, limits), math.inf) if limits else x
+
+
+def self_gated(call: Call) -> Value | None:
+    """The activation that a product of two computed tensors spells, if it is x·gate(x)."""
+    factors, _ = call.computed_and_constants()
+    for x, gate in zip(factors, reversed(call.producers), strict=True):
+        if gate and (curve := _gated_curve(x, gate)):
+            return _stretched(call.builder, x, *curve)
+    return None
+
+
+def _gated_curve(x: Value, gate: Call) -> tuple[str, float] | None:
+    """The kind and the factor k for which x·gate is kind(k·x)/k."""
+    op, inner = gate.node.op_type, gate.producers[0]
+    if op == "Sigmoid" and gate.x is x:
+        return "silu", 1.0
+    if op == "HardSigmoid" and gate.x is x and gate.attribute("beta") == 0.5:
+        # The file holds 1/6 rounded to float32. Six times any float32 is exact in float64.
+        return "hardswish", 6 * gate.attribute("alpha")
+    if op == "Tanh" and inner and inner.node.op_type == "Softplus" and inner.x is x:
+        return "mish", 1.0
+    if op == "Sigmoid" and inner and inner.node.op_type == "Mul":
+        computed, constants = inner.computed_and_constants()
+        if computed == [x] and constants[0].numel() == 1 and gate.x.shape == x.shape:
+            return "silu", float(constants[0])
+    return None
+
+
+def _stretched(builder: Builder, x: Value, kind: str, factor: float) -> Value:
+    if factor == 1:
+        return builder.activation(x, kind)
+    return builder.affine(builder.activation(builder.affine(x, scale=factor), kind), divisor=factor)
+
+
+def _limited(call: Call) -> tuple[Value, list[torch.Tensor]]:
+    computed, limits = call.computed_and_constants()
+    if len(computed) > 1:
+        call.refuse(f"{call.node.op_type} of two computed tensors is not supported; write it with a Relu")
+    return computed[0], limits

@@ -1,0 +1,50 @@
+"""From an ONNX file to a network that has been replayed against onnxruntime."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from certgsvd.errors import InputError
+from certgsvd.frontends import layers
+from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.onnx.lowering import lower
+from certgsvd.frontends.onnx.model_file import read_model
+from certgsvd.frontends.onnx.runtime import Runtime, refuse_mixed_samples
+from certgsvd.frontends.onnx.signature import signature_of
+from certgsvd.frontends.replay import replay
+from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.network import Network
+
+
+def load_onnx(
+    path: Path,
+    *,
+    input_shape: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Network:
+    """The function that the model applies to one sample, after (x − mean)/std.
+
+    `input_shape` is one sample's. It is needed where the file leaves a size open, and for a model
+    with no batch axis whose input has several axes.
+    """
+    model = read_model(path)
+    signature = signature_of(model, input_shape, path.name)
+    builder = Builder(signature.sample)
+    x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))
+    normalization = builder.finish(x)
+    output, layer_names = lower(model, signature, builder, x)
+    runtime = Runtime(model, signature, path.name)
+
+    def original(batch: Tensor) -> Tensor:
+        return runtime(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
+
+    network = Network(builder.finish(output), original, path.name)
+    try:
+        replay(network, runtime.precision)
+    except InputError:
+        refuse_mixed_samples(runtime, layer_names)
+        raise
+    return network

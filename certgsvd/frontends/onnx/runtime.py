@@ -1,0 +1,143 @@
+"""Runs the original model in onnxruntime."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import Tensor
+
+from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.frontends.onnx.model_file import opset_of, tensors_of
+from certgsvd.frontends.onnx.signature import Signature
+
+ONLY_FATAL_MESSAGES = 4
+# Every onnxruntime that we support reads this version, and later ones add only types that we refuse.
+IR_VERSION = 10
+PARTLY_IMPLEMENTED_TYPES = (TensorProto.DOUBLE, TensorProto.BFLOAT16)
+
+
+class Runtime:
+    """The model as a function from (samples, ...) to (samples, outputs). It takes the model over."""
+
+    def __init__(self, model: onnx.ModelProto, signature: Signature, file: str) -> None:
+        self.model, self.signature, self.file = model, signature, file
+        self.dtype = signature.dtype
+        _make_portable(model)
+        # onnxruntime lacks most kernels for bfloat16 and some for float64: a float32 copy stands in.
+        if self.dtype == torch.bfloat16 or (self.dtype == torch.float64 and not _loads(model, file)):
+            _retype_to_float32(model)
+            self.dtype = torch.float32
+        self._session = _session(model, file)
+        narrowed = any(
+            a.name == "to" and a.i == TensorProto.FLOAT for n in model.graph.node for a in n.attribute
+        )
+        self.precision = torch.float32 if narrowed and self.dtype == torch.float64 else self.dtype
+        self.batch = signature.batch or (None if self._takes_two_samples() else 1)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        size = self.batch or len(x)
+        filled = torch.cat([x, x[:1].expand(-len(x) % size, *x.shape[1:])])
+        outputs = [self.run(self._session, part)[0] for part in filled.split(size)]
+        if outputs[0].size % size:
+            raise InputError(
+                f"{self.file} does not give each sample its own output; export it for one sample"
+            )
+        return torch.from_numpy(np.stack(outputs)).reshape(len(filled), -1)[: len(x)]
+
+    def run(self, session: onnxruntime.InferenceSession, x: Tensor) -> list[np.ndarray]:
+        feed = x.to(self.dtype).reshape(self.signature.shape(len(x))).contiguous().numpy()
+        try:
+            return session.run(None, {self.signature.name: feed})
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise _cannot_run(self.file, error) from error
+
+    def _takes_two_samples(self) -> bool:
+        """False for a model that leaves its batch open but has a batch of one written into a layer."""
+        try:
+            self.run(self._session, torch.zeros(self.signature.shape(2)))
+        except InputError:
+            return False
+        return True
+
+
+def refuse_mixed_samples(runtime: Runtime, layer_names: Mapping[str, str]) -> None:
+    """Name the first layer, if any, with an entry that depends on two samples of a batch."""
+    if runtime.batch == 1:
+        return
+    exposed = onnx.ModelProto()
+    exposed.CopyFrom(runtime.model)
+    exposed.graph.ClearField("output")
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in layer_names)
+    session = _session(exposed, runtime.file)
+    shape, generator = runtime.signature.shape(runtime.batch or 2), torch.Generator().manual_seed(0)
+    x, other = torch.randn(2, *shape, generator=generator)
+    batches = x, torch.cat([other[:1], x[1:]]), torch.cat([x[:1], other[1:]])
+    results = (runtime.run(session, batch) for batch in batches)
+    for layer, base, first_changed, rest_changed in zip(layer_names.values(), *results, strict=True):
+        if ((base != first_changed) & (base != rest_changed) & np.isfinite(base)).any():
+            raise UnsupportedModel(
+                layer,
+                "it mixes the samples of a batch; export the model for one sample or, if the first axis "
+                "is not a batch, fix its size and give the whole shape as --input-shape",
+            )
+
+
+def _session(model: onnx.ModelProto, file: str) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = ONLY_FATAL_MESSAGES
+    options.intra_op_num_threads = torch.get_num_threads()
+    # The replay is against the model as it is written, not as onnxruntime would rewrite it.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return onnxruntime.InferenceSession(
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise _cannot_run(file, error) from error
+
+
+def _loads(model: onnx.ModelProto, file: str) -> bool:
+    try:
+        _session(model, file)
+    except InputError:
+        return False
+    return True
+
+
+def _cannot_run(file: str, error: Exception) -> InputError:
+    reason = " ".join(str(error).split())[-300:]
+    return InputError(
+        f"onnxruntime cannot run {file}, so its import cannot be checked; export it again, in float32 "
+        f"({reason})"
+    )
+
+
+def _make_portable(model: onnx.ModelProto) -> None:
+    """Declare the oldest opset that means the same, since onnxruntime lags behind the onnx package."""
+    versions = [
+        onnx.defs.get_schema(node.op_type, opset_of(model)).since_version for node in model.graph.node
+    ]
+    model.ClearField("opset_import")
+    model.opset_import.add(domain="", version=max([8, *versions]))
+    model.ir_version = IR_VERSION
+    # Shapes noted at export need not hold for this input shape.
+    model.graph.ClearField("value_info")
+    model.graph.output[0].ClearField("type")
+
+
+def _retype_to_float32(model: onnx.ModelProto) -> None:
+    for tensor in tensors_of(model.graph):
+        if tensor.data_type in PARTLY_IMPLEMENTED_TYPES:
+            with np.errstate(over="ignore"):
+                values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for node in model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name == "to" and attribute.i in PARTLY_IMPLEMENTED_TYPES:
+                attribute.i = TensorProto.FLOAT
+    declared = model.graph.input[0].type.tensor_type
+    if declared.elem_type in PARTLY_IMPLEMENTED_TYPES:
+        declared.elem_type = TensorProto.FLOAT
