@@ -68,6 +68,16 @@ class Graph:
                 readers[source].append(node.index)
         return tuple(map(tuple, readers))
 
+    @cached_property
+    def cuts(self) -> tuple[int, ...]:
+        """The nodes that every path from the input to the output goes through, those two included."""
+        cuts, furthest = [], 0
+        for node in self.nodes:
+            if furthest <= node.index:
+                cuts.append(node.index)
+            furthest = max([furthest, *self.consumers[node.index]])
+        return tuple(cuts)
+
     def up_to(self, index: int) -> Graph:
         """The graph whose output is that node."""
         needed = {0, index}
