@@ -1,0 +1,167 @@
+"""Turns whatever names a model into a network."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from certgsvd.errors import InputError
+from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.checkpoints import TORCH_SUFFIXES, load_weights
+from certgsvd.frontends.pytorch import load_archive, trace
+from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.modules import unwrapped
+from certgsvd.graph.network import Network
+
+FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory or timm:NAME"
+NO_WEIGHTS = (
+    "No weights file was given: the weights are those that the factory returns, with the random "
+    "generators seeded at 0. Unless it loads trained ones itself, this is an untrained model."
+)
+
+
+def load(
+    model: str | Path,
+    *,
+    weights: str | Path | None = None,
+    input_shape: Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    trust_pickle: bool = False,
+) -> Network:
+    """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory` or `timm:NAME`, in eval mode.
+
+    `weights` is a checkpoint for a factory or a timm model. `input_shape` is that of one sample, with no
+    batch axis. With `mean` and `std` the network is x ↦ model((x − mean)/std). `trust_pickle` allows
+    files whose loading can run code.
+    """
+    name, path = str(model), Path(model)
+    shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        _require_whole_model(path, weights, trust_pickle)
+        if path.suffix.lower() == ".pt2":
+            return load_archive(path, input_shape=shape, mean=mean, std=std)
+        from certgsvd.frontends.onnx import load_onnx
+
+        return load_onnx(path, input_shape=shape, mean=mean, std=std)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(private_randomness(seed=0))
+        # The model's code may print, and stdout is kept for results.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        if name.startswith("timm:"):
+            module, configured = _timm_model(name.removeprefix("timm:"), pretrained=weights is None)
+            shape = shape or configured
+        else:
+            place, factory = _split_factory(name)
+            stack.enter_context(_importable(Path(place).parent if place.endswith(".py") else Path()))
+            module = _factory_model(place, factory)
+        if shape is None:
+            raise InputError(f"{name} does not say what it takes; give one sample's shape with --input-shape")
+        if weights is not None:
+            load_weights(module, Path(weights), trust_pickle)
+        module.eval()
+        network = trace(module, torch.empty(1, *shape, device="meta"), mean=mean, std=std)
+    graph = network.graph
+    if weights is None and not name.startswith("timm:"):
+        graph = dataclasses.replace(graph, assumptions=(NO_WEIGHTS, *graph.assumptions))
+    return Network(graph, network.original, name)
+
+
+def _require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file; check the path")
+    if weights is not None:
+        raise InputError(f"{path} holds its own weights; drop --weights")
+    if path.suffix.lower() == ".pt2" and not trust_pickle:
+        raise InputError(
+            f"loading {path} unpickles it, which can run code; pass --trust-pickle if you trust the file"
+        )
+
+
+def _split_factory(name: str) -> tuple[str, str]:
+    place, _, factory = name.rpartition(":")
+    if place and all(part.isidentifier() for part in factory.split(".")):
+        return place, factory
+    if Path(name).suffix.lower() in (".safetensors", *TORCH_SUFFIXES):
+        raise InputError(
+            f"{name} names weights, not an architecture; give the model as file.py:factory or timm:NAME, "
+            f"with --weights {name}"
+        )
+    if name.endswith(".py"):
+        raise InputError(f"say which function or class builds the model, as in {name}:build")
+    raise InputError(f"'{name}' is not a model; give {FORMS}")
+
+
+@contextlib.contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    """Let the model's code import its neighbours, as it would when run as a script."""
+    previous = list(sys.path)
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        yield
+    finally:
+        sys.path[:] = previous
+
+
+def _imported(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    # A name of its own, so that a file called torch.py or model.py hides no other module.
+    name = f"_certgsvd_model_{Path(place).stem}"
+    spec = importlib.util.spec_from_file_location(name, place)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _factory_model(place: str, factory: str) -> nn.Module:
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"{place} is not a file; check the path")
+    try:
+        source = _imported(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {place} fails ({summary(error)}); it must import on its own") from error
+    try:
+        build = functools.reduce(getattr, factory.split("."), source)
+    except AttributeError as error:
+        raise InputError(
+            f"{place} has no '{factory}'; name a function or class that builds the model"
+        ) from error
+    try:
+        module = build if isinstance(build, nn.Module) else build()
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{place}:{factory} fails ({summary(error)}); it must build the model with no arguments"
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{place}:{factory} returns a {type(module).__name__}; it must return a torch.nn.Module"
+        )
+    return unwrapped(module)
+
+
+def _timm_model(name: str, pretrained: bool) -> tuple[nn.Module, tuple[int, ...]]:
+    try:
+        import timm
+    except ImportError as error:
+        raise InputError("timm models need the timm package; run: pip install timm") from error
+    try:
+        with silence():
+            module = timm.create_model(name, pretrained=pretrained)
+    except Exception as error:
+        raise InputError(
+            f"timm cannot build or download '{name}' ({summary(error)}); check the name against "
+            "timm.list_pretrained(), or give a local file with --weights"
+        ) from error
+    return module, tuple(timm.data.resolve_model_data_config(module)["input_size"])

@@ -1,0 +1,53 @@
+"""Reads the .pt2 files of torch.export.save. torch's loader unpickles, so the file must be trusted."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.export.passes import move_to_device_pass
+
+from certgsvd.errors import InputError
+from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.lowering import input_node
+from certgsvd.frontends.pytorch.modules import widen
+from certgsvd.frontends.pytorch.program import Source, Statistics, to_network
+from certgsvd.graph.network import Network
+from certgsvd.graph.ops import Shape
+
+
+def load_archive(
+    path: Path, *, input_shape: Sequence[int] | None, mean: Statistics, std: Statistics
+) -> Network:
+    """The program in the file, exported for a fixed or a dynamic batch."""
+    with private_randomness(), silence():
+        try:
+            with path.open("rb") as file:
+                program = move_to_device_pass(torch.export.load(file), "cpu").run_decompositions({})
+        except Exception as error:
+            raise InputError(
+                f"{path} is truncated, or is not a program that this version of torch can read "
+                f"({summary(error)}); save it again with torch.export.save"
+            ) from error
+        example = input_node(program).meta["val"]
+        shape = _sample_shape(path, example, input_shape)
+        batch = example.shape[0] if isinstance(example.shape[0], int) else None
+        module = program.module()
+        source = Source(
+            str(path), module, shape, widen(module, example, *module.parameters()), batch, lambda _: module
+        )
+        return to_network(program, source, mean, std, fixed_batch=batch or 1)
+
+
+def _sample_shape(path: Path, example: Tensor, given: Sequence[int] | None) -> Shape:
+    if example.ndim < 2 or not example.is_floating_point():
+        raise InputError(f"{path} must take a floating-point tensor with a batch axis first; export it again")
+    stored = [length if isinstance(length, int) else None for length in example.shape[1:]]
+    if given is None and None in stored:
+        raise InputError(f"{path} leaves the size of its input open; give one sample's with --input-shape")
+    shape = tuple(example.shape[1:] if given is None else given)
+    if len(shape) != len(stored) or any(a not in (None, b) for a, b in zip(stored, shape, strict=True)):
+        raise InputError(
+            f"{path} takes samples of shape {tuple(example.shape[1:])}, not {shape}; correct --input-shape"
+        )
+    return shape

@@ -1,0 +1,49 @@
+"""Runs users' code and torch's exporter without leaving a mark on the process."""
+
+import contextlib
+import io
+import logging
+import random
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+@contextlib.contextmanager
+def private_randomness(seed: int | None = None) -> Iterator[None]:
+    """Restore the global generators of torch, NumPy and Python afterwards; seed them meanwhile if asked."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        try:
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed)
+                torch.default_generator.manual_seed(seed)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+    """Drop logs, warnings and prints: a failed export dumps whole graphs on them."""
+    level, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(sink),
+            contextlib.redirect_stderr(sink),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def summary(error: BaseException) -> str:
+    """The first line of an error from code that is not ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}".rstrip(":. ")

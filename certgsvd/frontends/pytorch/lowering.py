@@ -1,0 +1,191 @@
+"""Walks a functional exported program, and lowers each op through one table."""
+
+import inspect
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.operator_schemas import normalize_function
+
+from certgsvd.errors import UnsupportedModel
+from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.pytorch import activations, arithmetic, folding, movement, normalization, spatial
+from certgsvd.frontends.pytorch.isolation import summary
+from certgsvd.frontends.pytorch.rule import Call, Rule, aten
+from certgsvd.graph.graph import Node
+
+RULES: dict[Any, Rule] = {
+    **arithmetic.RULES,
+    **movement.RULES,
+    **spatial.RULES,
+    **activations.RULES,
+    **normalization.RULES,
+}
+
+CONTROL_FLOW = (
+    "its control flow depends on the values of the input, so it is not one fixed graph; "
+    "remove the branch, or certify each side as a model of its own"
+)
+CONTROL_FLOW_OPS = {
+    *(aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default),
+    *(torch.ops.higher_order.cond, torch.ops.higher_order.while_loop),
+}
+# Ops whose second argument is the shape of their result.
+SHAPED = {aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.expand.default}
+
+
+def lower(program: ExportedProgram, builder: Builder, x: Value, fixed_batch: int = 1) -> Value:
+    """The program's output for `x`, a batch of one, though it may have been exported for a larger batch."""
+    output = _output_node(program)
+    needed = _ancestors([output])
+    _require_stateless(program, needed)
+    values: dict[fx.Node, Any] = {}
+    inputs = _inputs(program, x)
+    for node in program.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = inputs[node.name]
+        elif node in needed and node.op == "call_function":
+            builder.layer = layer_name(node)
+            values[node] = _result(builder, node, values, fixed_batch)
+    if not isinstance(values[output], Node):
+        raise UnsupportedModel("output", "it does not depend on the input; check the model's forward method")
+    return values[output]
+
+
+def layer_name(node: fx.Node) -> str:
+    """The module's path, followed by the op unless the module is one of torch's own layers."""
+    if node.target is operator.getitem:
+        return layer_name(node.all_input_nodes[0])
+    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
+    if path and kind.startswith("torch.nn.") and not kind.startswith("torch.nn.modules.container"):
+        return path
+    op = getattr(node.target, "__name__", node.name).partition(".")[0].lstrip("_")
+    return f"{path}.{op}" if path else op
+
+
+def input_node(program: ExportedProgram) -> fx.Node:
+    names = [
+        spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT
+    ]
+    nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    if len(names) != 1 or not isinstance(nodes[0].meta.get("val"), Tensor):
+        raise UnsupportedModel(
+            "input", f"the model takes {len(names)} inputs; wrap it in a module that takes one tensor"
+        )
+    return nodes[0]
+
+
+def _output_node(program: ExportedProgram) -> fx.Node:
+    results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
+    nodes = [
+        node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, fx.Node)
+    ]
+    if len(nodes) != 1:
+        raise UnsupportedModel(
+            "output", f"the model returns {len(nodes)} tensors; wrap it in a module that returns one"
+        )
+    return nodes[0]
+
+
+def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _require_stateless(program: ExportedProgram, needed: set[fx.Node]) -> None:
+    signature, names = program.graph_signature, {node.name for node in needed}
+    changed = {spec.target for spec in signature.output_specs} - {None}
+    for spec in signature.input_specs:
+        if spec.target in changed and spec.arg.name in names:
+            raise UnsupportedModel(
+                str(spec.target).rpartition(".")[0] or str(spec.target),
+                f"each run changes '{spec.target}', so the model is not one fixed function; "
+                "call .eval() on it, or remove the update",
+            )
+
+
+def _inputs(program: ExportedProgram, x: Value) -> dict[str, Any]:
+    stored = {**program.state_dict, **program.constants}
+    inputs: dict[str, Any] = {input_node(program).name: x}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind != InputKind.USER_INPUT:
+            constant = stored.get(str(spec.target))
+            if not isinstance(constant, Tensor):
+                raise UnsupportedModel(spec.arg.name, "it is not a tensor; use only ordinary torch layers")
+            inputs[spec.arg.name] = constant.detach().cpu()
+    return inputs
+
+
+def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_batch: int) -> Any:
+    if node.target in CONTROL_FLOW_OPS:
+        builder.refuse(CONTROL_FLOW)
+    if any(source not in values for source in node.all_input_nodes):
+        builder.refuse(f"{node.target} runs a subgraph, which is not supported; write it with plain layers")
+    args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)
+    if node.target is operator.getitem:
+        return _item(builder, *args)
+    if node.target in SHAPED and isinstance(args[0], Node):
+        args = (args[0], _for_one_sample(args[1], fixed_batch), *args[2:])
+    examples = folding.leaves(node.meta.get("val"), Tensor)
+    call = Call(builder, node.target, args, kwargs, examples[0].dtype if examples else torch.float32)
+    try:
+        return folding.fold(call) if folding.is_constant(call) else _lowered(call, node)
+    except (RuntimeError, IndexError) as error:
+        builder.refuse(f"{call.op} fails on a batch of one sample ({summary(error)}); export it for one")
+
+
+def _item(builder: Builder, results: Any, position: int) -> Any:
+    if position >= len(results):
+        builder.refuse(
+            "the model uses its indices or statistics, which is not supported; use only its values"
+        )
+    return results[position]
+
+
+def _for_one_sample(shape: Any, batch: int) -> list[int]:
+    return [shape[0] // batch, *shape[1:]] if shape and shape[0] % batch == 0 else list(shape)
+
+
+def _lowered(call: Call, node: fx.Node) -> Any:
+    builder = call.builder
+    if call.op not in RULES:
+        builder.refuse(
+            normalization.RANDOM
+            if folding.is_random(call.op)
+            else f"{call.op} is not supported; write it with supported ops, or end the model before it"
+        )
+    rule = RULES[call.op]
+    normalized = normalize_function(
+        call.op, tuple(call.args), dict(call.kwargs), normalize_to_only_use_kwargs=True
+    )
+    if normalized is None:
+        builder.refuse(f"the arguments of {call.op} cannot be read; please report this")
+    for name, argument in normalized.kwargs.items():
+        if name not in rule.computed and folding.leaves(argument, Node):
+            builder.refuse(
+                f"the argument '{name}' of {call.op} depends on the input, which is not supported; "
+                "make it a constant, or end the model before it"
+            )
+    try:
+        inspect.signature(rule.lower).bind(call, **normalized.kwargs)
+    except TypeError as error:
+        builder.refuse(f"{call.op} has an argument that is not modelled ({error}); please report this")
+    result = rule.lower(call, **normalized.kwargs)
+    _require_no_coarser(call, node)
+    return result
+
+
+def _require_no_coarser(call: Call, node: fx.Node) -> None:
+    """Casts, `dtype=` arguments and writes into other tensors all show in the result's dtype."""
+    sources = folding.leaves([source.meta.get("val") for source in node.all_input_nodes], Tensor)
+    unchanged = all(source.dtype == call.dtype for source in sources if source.is_floating_point())
+    if call.dtype not in (torch.float32, torch.float64) and not (unchanged and call.dtype.is_floating_point):
+        call.builder.refuse(f"it converts to {call.dtype}, which makes the function jump; keep it in float32")

@@ -1,0 +1,160 @@
+"""Exports a private copy of a module, and explains an export that fails."""
+
+import bisect
+import copy
+import traceback
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW
+from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
+from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
+from certgsvd.frontends.replay import replay
+from certgsvd.graph.network import Network
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
+def trace(
+    module: nn.Module, example_input: Tensor, *, mean: Statistics = None, std: Statistics = None
+) -> Network:
+    """The module as a network. Neither the module nor any global random generator is changed.
+
+    `example_input` is a batch of any size, of which only the shape is used. With `mean` and `std`, one
+    value or one per channel, the network is x ↦ module((x − mean)/std).
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"trace needs a torch.nn.Module, not a {type(module).__name__}")
+    if (
+        not isinstance(example_input, Tensor)
+        or not example_input.is_floating_point()
+        or example_input.ndim < 2
+    ):
+        raise InputError(
+            "the example input must be one floating-point tensor with a batch axis first, such as "
+            "torch.zeros(1, 3, 32, 32); wrap a model of several inputs in a module that takes one"
+        )
+    shape = Builder(tuple(example_input.shape[1:])).input.shape
+    with private_randomness(), silence(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        module = _private_copy(unwrapped(module))
+        _require_fixed_function(module)
+        dtype = widen(module, *module.parameters(), *module.buffers())
+
+        def exported(batch: int) -> ExportedProgram:
+            return _export(module, torch.zeros(batch, *shape, dtype=dtype))
+
+        program = exported(1)
+        batch = None if _failure(module, torch.zeros(2, *shape, dtype=dtype)) is None else 1
+        source = Source(type(module).__name__, module, shape, dtype, batch, lambda n: exported(n).module())
+        network = to_network(program, source, mean, std)
+        _require_same_in_eval_mode(module, network, precision_of(program))
+    return network
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The model inside DataParallel, DistributedDataParallel and torch.compile."""
+    children = dict(module.named_children())
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    return unwrapped(children["_orig_mod"]) if list(children) == ["_orig_mod"] else module
+
+
+def widen(module: nn.Module, *weights: Tensor) -> torch.dtype:
+    """Convert the module to float32, or to float64 if one of the weights is: that rounds none of them."""
+    dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+    (module.double if dtype == torch.float64 else module.float)()
+    return dtype
+
+
+def _private_copy(module: nn.Module) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise InputError(
+            "a TorchScript module cannot be traced; pass the Python module, or export it to ONNX"
+        )
+    # Pruning and the older weight_norm keep computed tensors as attributes, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        return copy.deepcopy(module, computed).cpu().requires_grad_(False)
+    except Exception as error:
+        raise InputError(
+            f"{type(module).__name__} cannot be copied to the CPU ({summary(error)}); give every layer its "
+            "weights, and remove attributes that copy.deepcopy refuses"
+        ) from error
+
+
+def _require_fixed_function(module: nn.Module) -> None:
+    """The export would fail on some of these layers, with a message that hides the cause."""
+    for path, layer in module.named_modules():
+        if isinstance(layer, BATCH_NORMS) and (layer.training or layer.running_mean is None):
+            raise UnsupportedModel(path or type(layer).__name__, BATCH_STATISTICS)
+        if isinstance(layer, DROPOUTS) and layer.training and layer.p > 0:
+            raise UnsupportedModel(path or type(layer).__name__, RANDOM)
+
+
+def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: torch.dtype) -> None:
+    """Switch the layers to eval mode; if that changes the function, name the first one that does."""
+    training = [(path, layer) for path, layer in module.named_modules() if layer.training]
+
+    def agrees_after(count: int) -> bool:
+        for position, (_, layer) in enumerate(training):
+            layer.training = position >= count
+        try:
+            replay(network, precision)
+        except InputError:
+            return False
+        return True
+
+    if training and not agrees_after(len(training)):
+        path, layer = training[
+            bisect.bisect(range(1, len(training)), False, key=lambda n: not agrees_after(n))
+        ]
+        raise UnsupportedModel(
+            path or type(layer).__name__, "training mode changes its function; call .eval() on the model"
+        )
+
+
+def _export(module: nn.Module, x: Tensor) -> ExportedProgram:
+    try:
+        # An empty table decomposes nothing, but rewrites in-place ops and their views as pure ones.
+        return torch.export.export(module, (x,), strict=False).run_decompositions({})
+    except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
+        _explain(module, x, error)
+
+
+def _failure(module: nn.Module, x: Tensor) -> Exception | None:
+    try:
+        module(x)
+    except Exception as error:  # noqa: BLE001 - as above
+        return error
+    return None
+
+
+def _explain(module: nn.Module, x: Tensor, error: Exception) -> NoReturn:
+    if (failure := _failure(module, x)) is not None:
+        error = failure
+        problem = (
+            f"it fails on a batch of shape {tuple(x.shape)} ({summary(error)}); check the input shape, "
+            "and that the model takes one tensor with a batch of any size"
+        )
+    elif isinstance(error, GuardOnDataDependentSymNode):
+        problem = CONTROL_FLOW
+    else:
+        problem = f"torch.export cannot trace it ({summary(error)}); write it with plain torch ops"
+    paths = {id(layer): path for path, layer in module.named_modules()}
+    running = [
+        paths.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    raise UnsupportedModel(next(filter(None, reversed(running)), type(module).__name__), problem) from error
