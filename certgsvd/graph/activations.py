@@ -13,7 +13,7 @@ from certgsvd.rigor.rounding import LIBM_ERROR, TINY, UNIT, down, up
 
 Interval = tuple[Tensor, Tensor]
 
-# Past this, every smooth curve's slope is within 1e-26 of its limit.
+# Past this, every smooth curve's slope is within 1e-25 of its limit.
 SATURATION = 64.0
 
 
@@ -71,11 +71,17 @@ def _with_turns(least: Tensor, most: Tensor, low: Tensor, high: Tensor, turns: t
 
 
 def _between_ends(function: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Interval:
-    """The hull of the function's exact values at the two ends."""
-    ends = torch.stack(torch.broadcast_tensors(low, high))
-    values = function(ends)
-    error = LIBM_ERROR * (values.abs() + ends.abs().clamp(max=SATURATION)) + TINY
-    return (values - error).amin(0), (values + error).amax(0)
+    """The hull of the function's exact values, or its limits, at the two ends."""
+    at_low, at_high = _value_at(function, low), _value_at(function, high)
+    return torch.minimum(at_low[0], at_high[0]), torch.maximum(at_low[1], at_high[1])
+
+
+def _value_at(function: Callable[[Tensor], Tensor], x: Tensor) -> Interval:
+    # At the largest float a curve has reached its limit, or adding the error overflows to it.
+    largest = torch.finfo(x.dtype).max
+    value = function(x.clamp(-largest, largest))
+    error = LIBM_ERROR * (value.abs() + x.abs().clamp(max=SATURATION)) + TINY
+    return value - error, value + error
 
 
 def _across_zero(low: Tensor, high: Tensor, left: Interval, right: Interval) -> Interval:
@@ -92,7 +98,7 @@ def _leaky_slopes(low: Tensor, high: Tensor, slope: Tensor) -> Interval:
 
 
 def _leaky_image(low: Tensor, high: Tensor, slope: Tensor) -> Interval:
-    ends = low.clamp(max=0) * slope, high.clamp(max=0) * slope
+    ends = [torch.where(slope == 0, 0.0, end.clamp(max=0) * slope) for end in (low, high)]
     left = down(torch.minimum(*ends)), up(torch.maximum(*ends))
     return _across_zero(low, high, left, (low.clamp(min=0), high.clamp(min=0)))
 
@@ -111,7 +117,9 @@ def _elu_slopes(low: Tensor, high: Tensor, alpha: Tensor) -> Interval:
     flattest = (low.clamp(max=0).exp() - LIBM_ERROR).clamp(min=0)
     steepest = (high.clamp(max=0).exp() + LIBM_ERROR).clamp(max=1)
     ends, one = (alpha * flattest, alpha * steepest), torch.ones_like(low)
-    return _across_zero(low, high, (torch.minimum(*ends), torch.maximum(*ends)), (one, one))
+    least = down(torch.minimum(*ends)).maximum(alpha.clamp(max=0))
+    most = up(torch.maximum(*ends)).minimum(alpha.clamp(min=0))
+    return _across_zero(low, high, (least, most), (one, one))
 
 
 def _elu_image(low: Tensor, high: Tensor, alpha: Tensor) -> Interval:

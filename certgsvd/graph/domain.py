@@ -15,16 +15,22 @@ from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, norm_up, up
 
 
-def as_sample(values: Any, shape: Shape, what: str) -> Tensor:
-    """One finite float64 sample. Only axes of length 1 and flatness may differ from the shape."""
-    sample = torch.as_tensor(values, dtype=torch.float64).detach().cpu()
-    axes = [length for length in sample.shape if length != 1]
+def as_batch(values: Any, shape: Shape, what: str) -> Tensor:
+    """Finite float64 samples along a first axis. Only axes of length 1 and flatness may differ from the shape."""
+    batch = torch.as_tensor(values, dtype=torch.float64)
+    axes = [length for length in batch.shape[1:] if length != 1]
     wanted = [length for length in shape if length != 1]
-    if sample.numel() != math.prod(shape) or (axes != wanted and len(axes) > 1 and len(wanted) > 1):
-        raise InputError(f"{what} has shape {tuple(sample.shape)}, but one input of the model is {shape}")
-    if not sample.isfinite().all():
+    reordered = axes != wanted and len(axes) > 1 and len(wanted) > 1
+    if not batch.ndim or math.prod(axes) != math.prod(shape) or reordered:
+        raise InputError(f"{what} has shape {tuple(batch.shape[1:])} per sample, but it must be {shape}")
+    if not batch.isfinite().all():
         raise InputError(f"{what} holds a NaN or an infinity")
-    return sample.reshape(shape).clone()
+    return batch.reshape(len(batch), *shape)
+
+
+def as_sample(values: Any, shape: Shape, what: str) -> Tensor:
+    """One sample as `as_batch` takes them, copied to the CPU."""
+    return as_batch(torch.as_tensor(values, dtype=torch.float64)[None], shape, what)[0].detach().cpu().clone()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +62,7 @@ class Domain:
             center = as_sample(self.center, shape, "the centre").to(device)
             if not 0 < self.within < math.inf:
                 raise InputError(f"--within must be a positive number, not {self.within}")
-            if low is not None and ((center < low) | (center > high)).any():
+            if low is not None and high is not None and ((center < low) | (center > high)).any():
                 raise InputError("the centre lies outside the box: widen --box, or rescale the sample")
         return Domain(low, high, center, None if self.within is None else float(self.within))
 

@@ -31,7 +31,7 @@ def _normalize(node: Node[Normalize], x: Ball) -> Ball:
     if node.op.centered:
         x = x - _mean(x)
     spread = _mean(Ball.between(down(x.least_magnitude.square()), up(x.magnitude.square())))
-    smallest = down(down(spread.low.clamp(min=0) + node.op.eps).sqrt())
+    smallest = down(down(spread.low.clamp(min=0) + node.op.eps).sqrt()).clamp(min=0)
     largest = up(up(spread.high + node.op.eps).sqrt())
     scaled = x * Ball.between(down(1 / largest), up(1 / smallest))
     limit = math.nextafter(math.sqrt(node.shape[-1]), math.inf)

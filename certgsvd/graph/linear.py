@@ -16,7 +16,8 @@ from certgsvd.graph.ops import Add, Affine, Concat, Conv, ConvTranspose, Dense, 
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import gamma, inflate
 
-GAIN_ROUNDINGS = 3
+# Adding eps, dividing, and two for torch's square root, which is not always the nearest float.
+GAIN_ROUNDINGS = 4
 
 
 def forward(node: Node[Any], *inputs: Tensor) -> Tensor:
@@ -69,9 +70,9 @@ def gain(op: Affine) -> Tensor:
 
 def enclose_forward(node: Node[Any], *inputs: Ball, with_offset: bool = False) -> Ball:
     """A ball that holds `forward`, or `apply`, of everything in the input balls."""
-    count = roundings(node)
-    spread = forward(absolute(node), *(_with_rounding(ball, count) for ball in inputs))
-    if with_offset and (constant := offset(absolute(node))) is not None:
+    count, unsigned = roundings(node), absolute(node)
+    spread = forward(unsigned, *(_with_rounding(ball, count) for ball in inputs))
+    if with_offset and (constant := offset(unsigned)) is not None:
         spread = spread + gamma(2 * count) * constant
     value = (apply if with_offset else forward)(node, *(ball.mid for ball in inputs))
     return Ball(value, inflate(spread, count + 2) if count else spread)

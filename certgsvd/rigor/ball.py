@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,11 +35,11 @@ class Ball:
 
     @property
     def low(self) -> Tensor:
-        return down(self.mid - self.rad)
+        return self._unless_overflowed(down(self.mid - self.rad))
 
     @property
     def high(self) -> Tensor:
-        return up(self.mid + self.rad)
+        return self._unless_overflowed(up(self.mid + self.rad))
 
     @property
     def magnitude(self) -> Tensor:
@@ -48,7 +49,11 @@ class Ball:
     @property
     def least_magnitude(self) -> Tensor:
         """A lower bound on each entry's absolute value."""
-        return down(self.mid.abs() - self.rad).clamp(min=0)
+        return self._unless_overflowed(down(self.mid.abs() - self.rad).clamp(min=0))
+
+    def _unless_overflowed(self, bound: Tensor) -> Tensor:
+        # A partial sum can overflow though the whole sum is small, or has the other sign.
+        return bound.masked_fill(self.mid.isinf(), math.nan)
 
     def is_finite(self) -> bool:
         return bool(self.mid.isfinite().all() and self.rad.isfinite().all())

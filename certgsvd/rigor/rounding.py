@@ -1,4 +1,9 @@
-"""Directed rounding and error bounds for float64 tensors (lemma `rounded-sums`)."""
+"""Directed rounding and error bounds for float64 tensors (lemma `rounded-sums`).
+
+Two of torch's operations count as two roundings: `sqrt`, which may return either neighbour of
+the exact root (`up` and `down` still cover it), and `number / tensor`, which multiplies by the
+reciprocal (they do not, unless the number is 1).
+"""
 
 import math
 

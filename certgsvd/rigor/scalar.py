@@ -78,5 +78,5 @@ def text_down(number: float | Decimal, digits: int = 6) -> str:
 
 
 def _text(context: decimal.Context, number: float | Decimal) -> str:
-    rounded = context.normalize(Decimal(number))
+    rounded = context.normalize(Decimal(number or 0))  # −0.0 prints as 0
     return format(rounded, "f" if -5 < rounded.adjusted() < context.prec else "e")
