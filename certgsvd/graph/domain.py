@@ -16,7 +16,7 @@ from certgsvd.rigor.rounding import down, norm_up, up
 
 
 def as_batch(values: Any, shape: Shape, what: str) -> Tensor:
-    """Finite float64 samples along a first axis. Only axes of length 1 and flatness may differ from the shape."""
+    """A batch of finite float64 samples. Only axes of length 1 and flatness may differ from the shape."""
     batch = torch.as_tensor(values, dtype=torch.float64)
     axes = [length for length in batch.shape[1:] if length != 1]
     wanted = [length for length in shape if length != 1]

@@ -26,8 +26,10 @@ def _softmax(node: Node[Softmax], x: Tensor) -> Tensor:
     return (torch.log_softmax if node.op.log else torch.softmax)(x, node.op.axis + 1)
 
 
+_linear: Callable[..., Tensor] = linear.apply
+
 VALUE_RULES: dict[type, Callable[..., Tensor]] = {
-    **dict.fromkeys(LINEAR, linear.apply),
+    **dict.fromkeys(LINEAR, _linear),
     Activation: lambda node, x: activate(node.op, x),
     MaxPool: lambda node, x: windows_of(node, x).max(-1).values,
     Normalize: _normalize,
