@@ -59,8 +59,8 @@ class Builder:
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         if math.prod(shape) != x.size:
             self.refuse(f"cannot reshape {x.shape} to {tuple(shape)}; check --input-shape")
-        if isinstance(x.op, ops.Reshape):
-            x = self._nodes[x.inputs[0]]
+        if isinstance(x.op, ops.Reshape) and tuple(shape) != x.shape:
+            x = self.source(x)
         return x if tuple(shape) == x.shape else self._emit(ops.Reshape(), (x,), shape)
 
     def rearrange(self, x: Value, move: Callable[[Tensor], Tensor]) -> Value:
@@ -69,7 +69,7 @@ class Builder:
         `move` is run on a tensor of the entries' positions, counted from 1.
         """
         if isinstance(x.op, ops.Gather):
-            x, positions = self._nodes[x.inputs[0]], x.op.index + 1
+            x, positions = self.source(x), x.op.index + 1
         else:
             positions = torch.arange(1, x.size + 1).reshape(x.shape)
         moved = move(positions)
@@ -157,7 +157,9 @@ class Builder:
     def activation(self, x: Value, kind: str, *parameters: Constant) -> Value:
         tensors = [self._weights(parameter, allow_infinite=kind == "clamp") for parameter in parameters]
         x = self.broadcast(x, *(tensor.shape for tensor in tensors))
-        if kind == "clamp" and not ((tensors[0] <= tensors[1]) & (tensors[0] < math.inf)).all():
+        if kind == "clamp" and not torch.zeros_like(tensors[0]).clamp(*tensors).isfinite().all():
+            self.refuse("its limits leave no finite value; repair them")
+        if kind == "clamp" and (tensors[0] > tensors[1]).any():
             self.refuse("its lower limit lies above its upper limit; swap them")
         return self._emit(ops.Activation(kind, tuple(_of_rank(t, x) for t in tensors)), (x,), x.shape)
 

@@ -30,7 +30,9 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
         noise = (_with_rounding_noise(network.graph, x, precision, generator) - actual).abs()
     if expected.shape != actual.shape:
         raise InputError(
-            f"{network.name}: the model's output size depends on the batch; export it for one sample"
+            f"{network.name}: the imported graph has {actual.shape[1]} outputs, but the original model has "
+            f"{expected.numel() / len(x):g} for each sample. If that depends on the batch, export the model "
+            "for one sample; otherwise please report this"
         )
     # A sample on which the original overflows says nothing about the import.
     usable = expected.isfinite().all(1) & noise.isfinite().all(1)

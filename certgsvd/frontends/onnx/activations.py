@@ -1,4 +1,4 @@
-"""Lowerings of the functions of one entry, and of the products x·gate(x) that exporters write for some."""
+"""Lowerings of the functions of one entry."""
 
 import math
 from functools import reduce
@@ -43,7 +43,14 @@ def gelu(call: Call) -> Value:
 
 
 def swish(call: Call) -> Value:
-    return _stretched(call.builder, call.x, "silu", call.attribute("alpha"))
+    return stretched(call.builder, call.x, "silu", call.attribute("alpha"))
+
+
+def stretched(builder: Builder, x: Value, kind: str, factor: float) -> Value:
+    """kind(factor·x)/factor."""
+    if factor == 1:
+        return builder.activation(x, kind)
+    return builder.affine(builder.activation(builder.affine(x, scale=factor), kind), divisor=factor)
 
 
 def hard_sigmoid(call: Call) -> Value:
@@ -64,38 +71,6 @@ def minimum(call: Call) -> Value:
 def maximum(call: Call) -> Value:
     x, limits = _limited(call)
     return call.builder.activation(x, "clamp", reduce(torch.maximum, limits), math.inf) if limits else x
-
-
-def self_gated(call: Call) -> Value | None:
-    """The activation that a product of two computed tensors spells, if it is x·gate(x)."""
-    factors, _ = call.computed_and_constants()
-    for x, gate in zip(factors, reversed(call.producers), strict=True):
-        if gate and (curve := _gated_curve(x, gate)):
-            return _stretched(call.builder, x, *curve)
-    return None
-
-
-def _gated_curve(x: Value, gate: Call) -> tuple[str, float] | None:
-    """The kind and the factor k for which x·gate is kind(k·x)/k."""
-    op, inner = gate.node.op_type, gate.producers[0]
-    if op == "Sigmoid" and gate.x is x:
-        return "silu", 1.0
-    if op == "HardSigmoid" and gate.x is x and gate.attribute("beta") == 0.5:
-        # The file holds 1/6 rounded to float32. Six times any float32 is exact in float64.
-        return "hardswish", 6 * gate.attribute("alpha")
-    if op == "Tanh" and inner and inner.node.op_type == "Softplus" and inner.x is x:
-        return "mish", 1.0
-    if op == "Sigmoid" and inner and inner.node.op_type == "Mul":
-        computed, constants = inner.computed_and_constants()
-        if computed == [x] and constants[0].numel() == 1 and gate.x.shape == x.shape:
-            return "silu", float(constants[0])
-    return None
-
-
-def _stretched(builder: Builder, x: Value, kind: str, factor: float) -> Value:
-    if factor == 1:
-        return builder.activation(x, kind)
-    return builder.affine(builder.activation(builder.affine(x, scale=factor), kind), divisor=factor)
 
 
 def _limited(call: Call) -> tuple[Value, list[torch.Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.onnx import activations
+from certgsvd.frontends.onnx import gates
 from certgsvd.frontends.onnx.call import Call, Operand, exact
 from certgsvd.graph import ops
 
@@ -71,7 +71,7 @@ def subtract(call: Call) -> Value:
 def multiply(call: Call) -> Value:
     computed, constants = call.computed_and_constants()
     if not constants:
-        return activations.self_gated(call) or call.refuse(PRODUCT_REFUSAL)
+        return gates.self_gated(call.builder, *computed) or call.refuse(PRODUCT_REFUSAL)
     (x,), (factor,) = computed, constants
     return call.builder.affine(x, scale=factor)
 

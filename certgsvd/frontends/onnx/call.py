@@ -86,7 +86,7 @@ class Call:
         self._read.add(name)
         declared = self.schema.attributes.get(name)
         given = [attribute for attribute in self.node.attribute if attribute.name == name]
-        if given and (declared is None or len(given) > 1 or given[0].type != int(declared.type)):
+        if given and (declared is None or len(given) > 1 or given[0].type != declared.type.value):
             self.refuse(f"its attribute {name!r} is not valid in this opset; export the model again")
         if not given and (declared is None or not declared.default_value.name):
             return default

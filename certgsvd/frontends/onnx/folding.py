@@ -67,7 +67,7 @@ def fold(call: Call) -> list[np.ndarray]:
         results = [np.asarray(result) for result in evaluator.run(None, feed)]
     if _may_have_rounded(call, feed, results[0]):
         call.builder.assume(
-            "Constants that the model works out from other constants are taken as rounded to its own precision."
+            "Constants that the model works out from others are taken as rounded to its own precision."
         )
     return results
 

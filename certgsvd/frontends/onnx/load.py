@@ -33,15 +33,18 @@ def load_onnx(
     model = read_model(path)
     signature = signature_of(model, input_shape, path.name)
     builder = Builder(signature.sample)
+    builder.check_size(signature.shape(signature.batch or 1))
+    if signature.dtype.itemsize < 4:
+        builder.assume("The model's 16-bit weights are taken exactly, but it is taken to run in float32.")
     x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))
     normalization = builder.finish(x)
-    output, layer_names = lower(model, signature, builder, x)
+    graph, layer_names = lower(model, signature, builder, x)
     runtime = Runtime(model, signature, path.name)
 
     def original(batch: Tensor) -> Tensor:
         return runtime(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
 
-    network = Network(builder.finish(output), original, path.name)
+    network = Network(graph, original, path.name)
     try:
         replay(network, runtime.precision)
     except InputError:

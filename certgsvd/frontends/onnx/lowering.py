@@ -9,11 +9,12 @@ from onnx import numpy_helper
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.onnx import activations, arithmetic, folding, movement, norms, resize, windows
+from certgsvd.frontends.onnx import activations, arithmetic, folding, gates, movement, norms, resize, windows
 from certgsvd.frontends.onnx.call import Call, Lowering, Operand
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, opset_of
 from certgsvd.frontends.onnx.names import LayerNames
 from certgsvd.frontends.onnx.signature import Signature
+from certgsvd.graph.graph import Graph
 
 LOWERINGS: dict[str, Lowering] = {
     "Constant": folding.literal,
@@ -56,6 +57,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Selu": activations.selu,
     "Celu": activations.celu,
     "Gelu": activations.gelu,
+    "Erf": gates.erf,
     "Swish": activations.swish,
     "HardSigmoid": activations.hard_sigmoid,
     "Clip": activations.clip,
@@ -86,7 +88,6 @@ WAYS_OUT = {
     **dict.fromkeys(("If", "Loop", "Scan"), "export the model without control flow"),
     **dict.fromkeys(("ArgMax", "ArgMin", "TopK"), "export the model up to its scores"),
     **dict.fromkeys(("Pow", "Sqrt"), "if it is part of a LayerNorm, export with opset 17 or later"),
-    "Erf": "if it is part of a GELU, export with opset 20 or later",
     "QuantizeLinear": "export the model before quantization",
 }
 
@@ -99,8 +100,8 @@ MISFITS = (
 
 def lower(
     model: onnx.ModelProto, signature: Signature, builder: Builder, x: Value
-) -> tuple[Value, dict[str, str]]:
-    """The model's output for the input `x`, and the layer behind each tensor that depends on `x`."""
+) -> tuple[Graph, dict[str, str]]:
+    """The graph of the model applied to `x`, and the layer behind each tensor that depends on `x`."""
     tensors: dict[str, Operand] = {signature.name: x, **{t.name: _stored(t) for t in model.graph.initializer}}
     producers: dict[str, Call] = {}
     names, opset = LayerNames(model.graph.node), opset_of(model)
@@ -120,7 +121,9 @@ def lower(
     output = _operand(model.graph.output[0].name, tensors, builder)
     if isinstance(output, np.ndarray):
         builder.refuse("the model's output does not depend on its input; export it again")
-    return output, {name: call.layer for name, call in producers.items()}
+    graph = builder.finish(output)
+    gates.refuse_lone_erf(graph)
+    return graph, {name: call.layer for name, call in producers.items()}
 
 
 def _stored(tensor: onnx.TensorProto) -> np.ndarray:

@@ -146,13 +146,14 @@ def _outline(x: Value) -> np.ndarray:
 
 
 def _regrouped(call: Call, blocks: Sequence[int], order: Sequence[int], shape: Sequence[int]) -> Value:
-    return call.builder.rearrange(call.x, lambda t: t.reshape(blocks).permute(order).reshape(shape))
+    return call.builder.rearrange(call.x, lambda t: t.reshape(blocks).permute(*order).reshape(shape))
 
 
 def _select(call: Call, x: Value, axis: int, indices: torch.Tensor) -> Value:
     axis = call.builder.axis(x, axis)
     call.builder.check_size((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return call.builder.rearrange(x, lambda positions: positions[(*[slice(None)] * axis, indices)])
+    leading = (slice(None),) * axis
+    return call.builder.rearrange(x, lambda positions: positions[(*leading, indices)])
 
 
 def _as_computed(call: Call, constant: np.ndarray, x: Value) -> Value:

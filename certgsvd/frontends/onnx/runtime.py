@@ -110,8 +110,8 @@ def _loads(model: onnx.ModelProto, file: str) -> bool:
 def _cannot_run(file: str, error: Exception) -> InputError:
     reason = " ".join(str(error).split())[-300:]
     return InputError(
-        f"onnxruntime cannot run {file}, so its import cannot be checked; export it again, in float32 "
-        f"({reason})"
+        f"onnxruntime cannot run {file}, so its import cannot be checked; export it in float32, with "
+        f"an opset that onnxruntime supports ({reason})"
     )
 
 

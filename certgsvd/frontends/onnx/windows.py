@@ -51,8 +51,17 @@ def max_pool(call: Call) -> Value:
 
 def average_pool(call: Call) -> Value:
     windows, margins = _pool_windows(call)
-    counted = margins if call.attribute("count_include_pad") else None
-    return layers.average_pool(call.builder, call.x, windows, counted)
+    if not call.attribute("count_include_pad"):
+        return layers.average_pool(call.builder, call.x, windows)
+    axes = zip(windows, call.x.shape[2:], margins, strict=True)
+    if any((window >= size + after).any() for window, size, (_, after) in axes):
+        # ONNX's reference counts the overhang of ceil_mode; onnxruntime and torch do not.
+        if _is_dilated(call):
+            call.refuse("runtimes disagree on the divisor of its last window; pad instead of using ceil_mode")
+        call.builder.assume(
+            "As in onnxruntime, an average does not count what ceil_mode adds past the padding."
+        )
+    return layers.average_pool(call.builder, call.x, windows, margins)
 
 
 def global_max_pool(call: Call) -> Value:
@@ -82,6 +91,10 @@ def _steps(call: Call, rank: int) -> tuple[list[int], list[int]]:
     return stride, dilation
 
 
+def _is_dilated(call: Call) -> bool:
+    return any(gap > 1 for gap in call.attribute("dilations", []))
+
+
 def _written_margins(call: Call) -> layers.Margins:
     rank = len(call.x.shape) - 2
     pads = call.attribute("pads") or [0] * (2 * rank)
@@ -109,6 +122,8 @@ def _pool_windows(call: Call) -> tuple[list[Tensor], layers.Margins]:
     kernel = call.attribute("kernel_shape")
     stride, dilation = _steps(call, len(kernel))
     margins, ceil_mode = _margins(call, kernel, stride, dilation), bool(call.attribute("ceil_mode"))
+    if call.attribute("auto_pad").startswith("SAME") and _is_dilated(call):
+        call.refuse("runtimes disagree on auto_pad in a dilated pool; write its pads out")
     windows = []
     for size, taps, step, gap, margin in zip(
         call.x.shape[2:], kernel, stride, dilation, margins, strict=True
