@@ -1,16 +1,28 @@
 """The proved slope between two inputs: a lower bound on the Lipschitz constant (lemma `witness-slope`)."""
 
+import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.enclose import enclose
+from certgsvd.graph.enclose_wide import enclose_wide
+from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.graph import Graph
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, norm_down, norm_up
+from certgsvd.rigor.wide import BITS, MOST_DIGITS, Wide
+
+Enclosure = TypeVar("Enclosure", Ball, Wide)
+
+# Digits are added until the rise is known to this many bits.
+WANTED_BITS = 22
+FLOAT64_DIGITS = 3
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,35 @@ def proved_slope(graph: Graph, domain: Domain, first: Tensor, second: Tensor) ->
     pair = torch.stack([point.to(graph.device, torch.float64).reshape(shape) for point in (first, second)])
     if not domain.fitted(shape, graph.device).contains(pair).all():
         return 0.0
-    return float(slopes_down(enclosed_rise(graph, pair), pair))
+    return max(float(slopes_down(rise, pair)) for rise in _ever_tighter_rises(graph, pair))
+
+
+def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[Ball]:
+    """Balls for the pair's rise: in float64, then with more digits for as long as that helps."""
+    rise = enclosed_rise(graph, pair)
+    yield rise
+    # A wide ball's midpoint is no estimate of the rise, but a plain evaluation is.
+    size, width = evaluate(graph, pair).diff(dim=0).abs().amax(), math.inf
+    precision, more = FLOAT64_DIGITS, _missing_digits(rise, size)
+    while more and precision < MOST_DIGITS:
+        precision = min(precision + more, MOST_DIGITS)
+        try:
+            rise = _differences(enclose_wide(graph, pair, precision)).ball()
+        except OverflowError:
+            # Too few digits can cause it: a root's argument must be known to be positive.
+            more = precision
+            continue
+        yield rise
+        if not rise.rad.amax() < width / 2:
+            return
+        width, more = float(rise.rad.amax()), _missing_digits(rise, size)
+
+
+def _missing_digits(rise: Ball, size: Tensor) -> int:
+    """How many more digits would tell the rise, whose largest entry is about that size, to WANTED_BITS."""
+    size = torch.where(rise.least_magnitude.any(), rise.mid.abs().amax(), size.minimum(rise.magnitude.amax()))
+    digits = (WANTED_BITS + rise.rad.amax().log2() - size.log2()) / BITS
+    return math.ceil(digits.nan_to_num(MOST_DIGITS).clamp(0, MOST_DIGITS))
 
 
 def enclosed_rise(graph: Graph, pairs: Tensor) -> Ball:
@@ -48,6 +88,6 @@ def slopes_down(rise: Ball, pairs: Tensor) -> Tensor:
     return torch.where(known, slopes, 0.0)
 
 
-def _differences(values: Ball) -> Ball:
-    half = len(values.mid) // 2
+def _differences(values: Enclosure) -> Enclosure:
+    half = len(values.rad) // 2
     return values.rearranged(lambda t: t[:half]) - values.rearranged(lambda t: t[half:])

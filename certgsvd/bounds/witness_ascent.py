@@ -27,6 +27,8 @@ Dual = tuple[Tensor, Tensor]
 BLUR = (1.0, 0.1)
 MOVE = (0.5, 0.02)
 MOMENTUM = 0.7
+# The relative residual at which a singular vector is good enough.
+CONVERGED = 1e-5
 
 
 @dataclass(frozen=True)
@@ -152,3 +154,24 @@ def ascend(
         velocity = MOMENTUM * velocity + unit(in_x * free)
         points = domain.project(points + move * math.sqrt(graph.input.size) * scales * unit(velocity))
     return best
+
+
+def aligned(graph: Graph, dtype: torch.dtype, domain: Domain, probe: Probes, steps: int) -> Probes:
+    """One probe, turned to its Jacobian's top singular vector by at most so many Lanczos steps."""
+    if steps < 2 or probe.gains == 0:
+        return probe
+    basis, images = probe.directions.reshape(1, -1), []
+    for _ in range(steps):
+        direction = basis[-1].view_as(probe.directions)
+        _, in_v = gradients(graph, probe.points.to(dtype), direction.to(dtype), 1.0)
+        # JᵀJv, over the squared gain so that it stays in range.
+        pulled = (in_v * free_axes(domain) / probe.gains).flatten()
+        images.append((pulled * (pulled @ basis[-1])).nan_to_num(0, 0, 0))
+        values, vectors = torch.linalg.eigh(basis @ torch.stack(images).T, UPLO="U")
+        best, fresh = vectors[:, -1] @ basis, images[-1]
+        for _ in range(2):
+            fresh = fresh - (basis @ fresh) @ basis
+        if abs(vectors[-1, -1]) * fresh.norm() <= CONVERGED * values[-1]:
+            break
+        basis = torch.cat([basis, unit(fresh[None])])
+    return Probes(probe.points, best.view_as(probe.directions), probe.gains * values[-1].clamp(min=0).sqrt())

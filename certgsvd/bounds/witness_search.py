@@ -7,9 +7,19 @@ import torch
 from torch import Tensor
 
 from certgsvd.bounds.witness import Witness, enclosed_rise, proved_slope, slopes_down
-from certgsvd.bounds.witness_ascent import Probes, ascend, free_axes, gradients, lengths, per_sample, unit
+from certgsvd.bounds.witness_ascent import (
+    Probes,
+    aligned,
+    ascend,
+    free_axes,
+    gradients,
+    lengths,
+    per_sample,
+    unit,
+)
 from certgsvd.graph.domain import Domain
-from certgsvd.graph.graph import Graph
+from certgsvd.graph.evaluate import VALUE_RULES
+from certgsvd.graph.graph import Graph, walk
 from certgsvd.graph.ops import Conv, ConvTranspose, Dense, MaxPool
 from certgsvd.options import Effort, Progress, silent
 
@@ -32,6 +42,11 @@ ROUND_COUNTS = {Effort.FAST: 1, Effort.BALANCED: 2, Effort.THOROUGH: 3}
 
 # What handling one entry of one node costs, in multiply-adds.
 ENTRY_COST = 30
+MOST_ALIGNING_STEPS = 100
+
+# A short pair's length over its distance from 0, and the gain over the best slope that earns it a proof.
+SHORT_STEP = 2.0**-22
+WORTHWHILE = 1 + 5e-7
 
 
 def find_witness(
@@ -45,6 +60,7 @@ def find_witness(
     rounds, cost = ROUNDS[: ROUND_COUNTS[effort]], _pass_cost(graph)
     dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
     rounded = graph.to(dtype=dtype)
+    steepest: list[Probes] = []
     for number, plan in enumerate(rounds):
         # A step carries a value and a tangent, forward and back.
         affordable = int(plan.work / (4 * cost))
@@ -55,7 +71,15 @@ def find_witness(
             progress(TASK, (number + done) / len(rounds))
 
         probes = ascend(rounded, dtype, domain, start, scales, steps, report)
-        best = _improved(best, graph, domain, probes, passes=int(plan.work / (16 * cost)))
+        passes = int(plan.work / (16 * cost))
+        top, *others = _steepest(probes, min(1 + passes // 64, 4))
+        for probe in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
+            steepest.append(probe)
+            best = _better(best, graph, domain, _best_in_float64(graph, domain, probe, min(passes // 4, 24)))
+    # A short pair has about its probe's gain as its slope, but may take many digits to prove.
+    for probe in sorted(steepest, key=lambda probe: -float(probe.gains)):
+        if probe.gains > WORTHWHILE * best.slope:
+            best = _better(best, graph, domain, _pairs(domain, probe, probe.gains.new_tensor([SHORT_STEP])))
     progress(TASK, 1.0)
     return best
 
@@ -100,29 +124,44 @@ def _half_widths(domain: Domain) -> Tensor:
     return halves if domain.within is None else halves.clamp(max=domain.within / math.sqrt(low.numel()))
 
 
-def _improved(best: Witness, graph: Graph, domain: Domain, probes: Probes, passes: int) -> Witness:
-    """The better of `best` and of the pairs that about so many passes can make from the probes."""
-    for index in probes.gains.argsort(descending=True, stable=True)[: min(1 + passes // 64, 4)]:
-        if probes.gains[index] < best.slope:
-            break
-        point, direction = probes.points[index, None], probes.directions[index, None]
-        pairs = _pairs(domain, point, direction, _step_lengths(point, min(max(passes // 4, 3), 24)))
-        first, second = pairs.chunk(2)
-        top = slopes_down(enclosed_rise(graph, pairs), pairs).argmax()
-        slope = proved_slope(graph, domain, first[top], second[top])
-        if slope > best.slope:
-            best = Witness(first[top].cpu().clone(), second[top].cpu().clone(), slope)
-    return best
+def _steepest(probes: Probes, count: int) -> list[Probes]:
+    order = probes.gains.argsort(descending=True, stable=True)[:count]
+    return [Probes(probes.points[i, None], probes.directions[i, None], probes.gains[i, None]) for i in order]
 
 
-def _step_lengths(point: Tensor, count: int) -> Tensor:
-    return lengths(point).clamp(min=1e-3) * torch.logspace(0, -30, count, base=2).to(point)
+def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) -> Witness:
+    if pair is None:
+        return best
+    first, second = pair.cpu().clone()
+    slope = proved_slope(graph, domain, first, second)
+    return Witness(first, second, slope) if slope > best.slope else best
 
 
-def _pairs(domain: Domain, point: Tensor, direction: Tensor, steps: Tensor) -> Tensor:
-    """The first points, then the second points, of one pair for each step length."""
-    reach = per_sample(steps, point) * direction / 2
+def _best_in_float64(graph: Graph, domain: Domain, probe: Probes, count: int) -> Tensor | None:
+    """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
+    if count == 0:
+        return None
+    pairs = _pairs(domain, probe, torch.logspace(0, -30, count, base=2).to(probe.points))
+    slope, top = slopes_down(enclosed_rise(graph, pairs), pairs).max(0)
+    return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
+
+
+def _pairs(domain: Domain, probe: Probes, shares: Tensor) -> Tensor:
+    """The first points, then the second points, of pairs as long as those shares of the probe's point."""
+    point = probe.points
+    reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * probe.directions / 2
     if domain.low is not None:
         # Moving the pair inward keeps its direction, which clamping its ends would not.
         point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
     return domain.project(torch.cat([point - reach, point + reach]))
+
+
+@torch.no_grad()
+def witness_growth(graph: Graph, witness: Witness) -> list[float]:
+    """For each node, log10 of ‖Δnode‖/‖Δx‖ for the pair: −inf where the node does not move.
+
+    These are plain float64 estimates for reports, not proved numbers.
+    """
+    pair = torch.stack([witness.first, witness.second]).to(graph.device).reshape(2, *graph.input.shape)
+    moves = torch.cat([lengths(value[:1] - value[1:]) for _, value in walk(graph, VALUE_RULES, pair)])
+    return torch.where(moves > 0, moves.log10() - moves[0].log10(), -math.inf).tolist()
