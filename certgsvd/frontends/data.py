@@ -45,9 +45,8 @@ def read_data(
                 f"it has {x.shape[1]} columns, and the model takes {math.prod(shape)} values; "
                 "if one column holds the labels, pass its name or position as --label-column"
             )
-        if x.numel() == math.prod(shape) and (x.ndim <= 1 or _same_axes(x, shape)):
+        if _lacks_batch_axis(x, shape):
             x = x[None]
-        x = torch.atleast_1d(x)
         labels = None if y is None else as_labels(y, len(x), None)[:limit]
         return Samples(_converted(x[:limit], shape, scale, layout), labels)
 
@@ -94,8 +93,10 @@ def _is_table(path: Path) -> bool:
     return path.suffix.lower() in tables.SUFFIXES
 
 
-def _same_axes(x: Tensor, shape: Shape) -> bool:
-    return sorted(layouts.long_axes(x.shape)) == sorted(layouts.long_axes(shape))
+def _lacks_batch_axis(x: Tensor, shape: Shape) -> bool:
+    if x.ndim <= 1:
+        return not x.ndim or len(x) == math.prod(shape)
+    return len(x) > 1 and sorted(layouts.long_axes(x.shape)) == sorted(layouts.long_axes(shape))
 
 
 def _read(path: Path, label_column: str | int | None, limit: int | None) -> arrays.Arrays:

@@ -40,6 +40,7 @@ def read_table(path: Path, label_column: str | int | None, limit: int | None) ->
     top = list(itertools.islice(rows, 2))
     if not top:
         raise InputError("it holds no samples")
+    _require_width(top[-1], top[0])
     header = top[0][1] if _is_header(top) else None
     body = itertools.chain(top[1:] if header else top, rows)
     comma = delimiter != "," and _has_decimal_commas(lines[top[0][0] if header else 0 :], delimiter)
