@@ -20,6 +20,7 @@ _INDEX_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _NOT_A_NAME = re.compile(r"na|n/a|null|none|true|false|\?|-|#[a-z/0]+[!?]?", re.IGNORECASE)
 _MARKED_NUMBER = re.compile(r"(?<![\w.,])\d*[.,]\d+(?:[eE][-+]?\d+)?")
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_TITLE_ROWS = 20  # checked first, so that a title is not mistaken for the header
 _LONG_COUNT = 32  # no real sample counts 0, 1, 2, ... this far
 
 Row = tuple[int, list[str]]  # the line's number, and its cells
@@ -37,10 +38,11 @@ def read_table(path: Path, label_column: str | int | None, limit: int | None) ->
     unquoted = re.sub(r'"[^"]*"', "", first_line)
     delimiter = next((mark for mark in "\t;" if mark in unquoted), ",")
     rows = _rows(lines, delimiter)
-    top = list(itertools.islice(rows, 2))
+    top = list(itertools.islice(rows, _TITLE_ROWS))
     if not top:
         raise InputError("it holds no samples")
-    _require_width(top[-1], top[0])
+    for row in top:
+        _require_width(row, top[0])
     header = top[0][1] if _is_header(top) else None
     body = itertools.chain(top[1:] if header else top, rows)
     comma = delimiter != "," and _has_decimal_commas(lines[top[0][0] if header else 0 :], delimiter)
@@ -79,10 +81,12 @@ def _is_header(top: list[Row]) -> bool:
     if any(_NOT_A_NAME.fullmatch(cell) for cell in cells) or numbers != list(map(str, range(len(numbers)))):
         return False
     if len(numbers) < len(cells):
-        return all(cells[1:]) or not numbers
+        # One 0 beside text is a damaged sample sooner than a header.
+        return not numbers or (all(cells[1:]) and (len(numbers) > 1 or not cells[0]))
     if len(top) == 1 or len(cells) == 1:
         return False
-    if len(cells) >= _LONG_COUNT or (len(cells) > 2 and any("." in cell for cell in top[1][1])):
+    # pandas writes every float with a point; a label may lack one.
+    if len(cells) >= _LONG_COUNT or sum("." in cell for cell in top[1][1]) >= max(len(cells) - 1, 3):
         return True
     raise InputError(
         f"line {line} counts 0, 1, ..., so it may be a header or a sample; "

@@ -39,7 +39,7 @@ def saved(tmp_path):
         ("Unnamed: 0,a,b,c,label" + INDEXED, 3),
         (",0,1,2,3" + INDEXED, 3),
         ("0,1,2,label\n" + BODY, "label"),
-        ("0,1,2,3\n" + BODY, 3),
+        ("0,1,2,3\n0.1,-2.0,3.0,1\n4.0,5.25,6.0,0\n", 3),
     ],
 )
 def test_files_as_people_save_them(saved, content, column):
@@ -50,6 +50,11 @@ def test_files_as_people_save_them(saved, content, column):
 @pytest.mark.parametrize("content", ["0,1,2", "0\n1\n2\n", "a,b,c\n0,1,2\n"])
 def test_one_sample_is_a_row_or_a_column(saved, content):
     assert read_sample(saved(content), (3,)).tolist() == [0, 1, 2]
+
+
+def test_pandas_header_over_integers(saved):
+    path = saved(",".join(map(str, range(64))) + "\n" + ",".join(["255"] * 64))
+    assert read_data(path, (8, 8), scale=255).x.tolist() == [[[1] * 8] * 8]
 
 
 def test_limit(saved):
@@ -68,14 +73,15 @@ def test_limit(saved):
         ("\n \n", None, "no samples"),
         ("a,b,c\n", None, "no samples"),
         (CLEAN + "1,2\n", 3, "line 4 has 2 values"),
-        ("My data\n" + CLEAN, 3, "titles"),
+        ("My data\nExported today\n" + CLEAN, "label", "titles"),
         (CLEAN.replace("5.25", ""), 3, "line 3, column 2 is empty"),
         (CLEAN.replace("5.25", "NaN"), 3, "line 3, column 2 holds 'NaN'"),
         (CLEAN.replace("5.25", "5_0"), 3, "'5_0'"),
         (CLEAN.replace("5.25", '"5,25"'), 3, "'5,25'"),
         (BODY.replace("-2", "oops"), 3, "line 1, column 2"),
         ("0,NA,1\n1,2,3\n", None, "line 1, column 2"),
-        ("0,1,2\n3,4,5\n", None, "a header or a sample"),
+        ("0,oops\n1,2\n", None, "line 1, column 2"),
+        ("0,1,2\n3,4.5,5\n", None, "a header or a sample"),
         ("1,234;2;3\n", None, "decimals or thousands"),
         ("1.234;2;3\n", None, "decimals or thousands"),
         ("1.234,5;2;3\n", None, "both points and commas"),
