@@ -54,6 +54,7 @@ def conv(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
+    builder.check_size([*x.shape[:2], *(n + sum(m) for n, m in zip(x.shape[2:], margins, strict=True))])
     before, circular = [margin[0] for margin in margins], False
     if x.index in builder.paddings:
         source, added, mode = builder.paddings[x.index]
@@ -84,6 +85,7 @@ def conv_transpose(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
+    builder.check_size([weight.shape[1] * groups, *(n + sum(m) for n, m in zip(space, margins, strict=True))])
     before = tuple(margin[0] for margin in margins)
     return builder.convolution(
         x, ops.ConvTranspose(weight, bias, tuple(stride), tuple(dilation), before, groups), space

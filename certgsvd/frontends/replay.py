@@ -27,7 +27,6 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
     with torch.no_grad():
         expected = network.original(x).double()
         actual = network(x)
-        noise = (_with_rounding_noise(network.graph, x, precision, generator) - actual).abs()
     if expected.shape != actual.shape:
         raise InputError(
             f"{network.name}: the imported graph has {actual.shape[1]} outputs, but the original model has "
@@ -35,18 +34,24 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
             "for one sample; otherwise please report this"
         )
     # A sample on which the original overflows says nothing about the import.
-    usable = expected.isfinite().all(1) & noise.isfinite().all(1)
+    usable = expected.isfinite().all(1)
     if not usable.any():
         raise InputError(
             f"{network.name}: the model returns NaN or infinity on ordinary inputs; check its weights"
         )
     limits = torch.finfo(precision)
-    allowed = NOISE_MULTIPLE * (noise.amax(1) + limits.eps * actual.abs().amax(1) + limits.tiny)
+    x, expected, actual = x[usable], expected[usable], actual[usable]
+    allowed = NOISE_MULTIPLE * (limits.eps * actual.abs().amax(1) + limits.tiny)
     difference = (expected - actual).abs().amax(1)
-    if not (difference <= allowed)[usable].all():
+    if not (difference <= allowed).all():
+        # Estimating how the layers amplify rounding costs two more passes, and most models need none of it.
+        with torch.no_grad():
+            noise = _with_rounding_noise(network.graph, x, precision, generator) - actual
+        allowed += NOISE_MULTIPLE * noise.abs().amax(1)
+    if not ((difference <= allowed) & allowed.isfinite()).all():
         raise InputError(
             f"{network.name}: the imported graph differs from the original model by "
-            f"{float(difference[usable].max()):.3g}, more than rounding explains. A model that is random, "
+            f"{float(difference.max()):.3g}, more than rounding explains. A model that is random, "
             "keeps state or mixes the samples of a batch cannot be certified; otherwise please report this"
         )
 

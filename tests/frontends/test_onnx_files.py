@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.onnx import load_onnx
+from certgsvd.frontends.onnx.lowering import LOWERINGS
 from certgsvd.graph import ops
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
 
@@ -234,3 +235,14 @@ def test_models_that_are_not_one_real_function_are_refused(tmp_path):
     ):
         with pytest.raises(InputError, match=cause):
             load(model, tmp_path)
+
+
+def test_an_import_that_differs_from_onnxruntime_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(LOWERINGS, "Relu", lambda call: call.builder.activation(call.x, "leaky_relu", 0.01))
+    with pytest.raises(InputError, match="differs from the original"):
+        load(dense_model(), tmp_path)
+
+
+def test_rounding_that_cancellation_amplifies_is_not_a_difference(tmp_path):
+    network = load(make_model("a = Add(x, big) y = Sub(a, big)", ("N", 6), big=4096.0), tmp_path)
+    assert network(torch.ones(1, 6)).tolist() == [[1.0] * 6]

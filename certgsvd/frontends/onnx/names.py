@@ -17,7 +17,7 @@ class LayerNames:
         modules = {_module(node) for node in nodes}
         self._containers = {name[: dot.start()] for name in modules for dot in re.finditer(r"\.", name)}
         self._counts: Counter[str] = Counter()
-        self._taken = {"input", "normalization"}
+        self._op_named = {"input": "", "normalization": ""}
 
     def suggest(self, node: onnx.NodeProto) -> str:
         module = _module(node)
@@ -27,12 +27,15 @@ class LayerNames:
         return name[-MAX_LENGTH:]
 
     def take(self, node: onnx.NodeProto) -> str:
-        """The suggestion, numbered if the node has no name or if an earlier layer has this one."""
-        name = stem = self.suggest(node)
-        while name in self._taken or (name == stem and not node.name):
+        """The suggestion, made distinct by the op or by a number. Unnamed nodes are always numbered."""
+        name = self.suggest(node)
+        if self._op_named.get(name, node.op_type) != node.op_type:
+            name = f"{name}.{node.op_type.lower()}"
+        stem = name
+        while name in self._op_named or (name == stem and not node.name):
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem] + bool(node.name)}"
-        self._taken.add(name)
+        self._op_named[name] = node.op_type
         return name
 
 

@@ -45,8 +45,8 @@ def resize(call: Call) -> Value:
     for axis, (scale, new) in targets.items():
         old = x.shape[axis]
         call.builder.check_size((*x.shape[:axis], new, *x.shape[axis + 1 :]))
-        if transform == "align_corners" and scale * old != new:
-            call.refuse("runtimes disagree on align_corners at this scale; give the output's sizes instead")
+        if scale * old != new and (transform == "align_corners" or new == old):
+            call.refuse("runtimes disagree on the result at this scale; give the output's sizes instead")
         places = _places(transform, Fraction, scale, old, new)
         if mode == "linear":
             x = _interpolate(call, x, axis, places, terms=2 ** len(targets))

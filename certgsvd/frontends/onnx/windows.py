@@ -35,6 +35,10 @@ def conv_transpose(call: Call) -> Value:
         totals = [
             (n - 1) * step + (taps - 1) * gap + 1 + more - out for n, step, taps, gap, more, out in axes
         ]
+        if min(totals) < 0 and call.attribute("output_shape") is None:
+            call.refuse(
+                "runtimes disagree on auto_pad where the stride exceeds the kernel; write its pads out"
+            )
         # Runtimes add the missing outputs at the end.
         margins = [_halves(total, auto_pad) if total >= 0 else (0, total) for total in totals]
     margins = [(before, after - more) for (before, after), more in zip(margins, extra, strict=True)]
