@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import nn
@@ -133,7 +134,7 @@ def _factory_model(place: str, factory: str) -> nn.Module:
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {place} fails ({summary(error)}); it must import on its own") from error
     try:
-        build = functools.reduce(getattr, factory.split("."), source)
+        build: Any = functools.reduce(getattr, factory.split("."), source)
     except AttributeError as error:
         raise InputError(
             f"{place} has no '{factory}'; name a function or class that builds the model"

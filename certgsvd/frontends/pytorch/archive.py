@@ -1,10 +1,12 @@
 """Reads the .pt2 files of torch.export.save. torch's loader unpickles, so the file must be trusted."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from certgsvd.errors import InputError
@@ -31,12 +33,23 @@ def load_archive(
             ) from error
         example = input_node(program).meta["val"]
         shape = _sample_shape(path, example, input_shape)
-        batch = example.shape[0] if isinstance(example.shape[0], int) else None
         module = program.module()
-        source = Source(
-            str(path), module, shape, widen(module, example, *module.parameters()), batch, lambda _: module
-        )
-        return to_network(program, source, mean, std, fixed_batch=batch or 1)
+        dtype = widen(module, example, *module.parameters())
+        source = Source(str(path), module, shape, dtype, _only_batch(program, example), lambda _: module)
+        return to_network(program, source, mean, std, len(example) if _has_fixed_batch(example) else 1)
+
+
+def _has_fixed_batch(example: Tensor) -> bool:
+    return isinstance(example.shape[0], int)
+
+
+def _only_batch(program: ExportedProgram, example: Tensor) -> int | None:
+    """A batch size that the program takes, or None if it takes them all."""
+    if _has_fixed_batch(example):
+        return len(example)
+    sizes = {str(symbol): sizes for symbol, sizes in program.range_constraints.items()}[str(example.shape[0])]
+    # torch lets a batch of one pass a lower limit of two.
+    return None if sizes.lower <= 2 and sizes.upper > sys.maxsize // 2 else max(int(sizes.lower), 2)
 
 
 def _sample_shape(path: Path, example: Tensor, given: Sequence[int] | None) -> Shape:

@@ -1,6 +1,5 @@
 """Works out the parts of a program that do not depend on the values of its input."""
 
-import math
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ SHAPE_READERS = {
 EXACT = {
     *SHAPE_READERS,
     *UNINITIALISED,
-    *(set(movement.RULES) - set(movement.CASTS)),
+    *(set(movement.RULES) - {*movement.CASTS, aten.type_as.default}),
     *(aten.zeros.default, aten.ones.default, aten.full.default, aten.scalar_tensor.default),
     *(aten.eye.default, aten.eye.m, aten.neg.default, aten.abs.default, aten.relu.default),
 }
@@ -57,10 +56,7 @@ def fold(call: Call) -> Any:
     else:
         result = call.rerun()
     if call.op in UNINITIALISED:
-        if not result.is_floating_point():
-            call.builder.refuse("it reads uninitialised memory; use torch.zeros instead of torch.empty")
-        # Any entry that the model does not overwrite is then refused.
-        return result.fill_(math.nan)
+        return result.zero_()  # The import checks later that the model overwrites all of it.
     if _may_have_rounded(call, result):
         call.builder.assume(
             f"{call.builder.layer}: constants that the model works out on each run, such as parametrised "

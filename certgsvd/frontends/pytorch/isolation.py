@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import pickle
 import random
 import warnings
 from collections.abc import Iterator
@@ -25,6 +26,11 @@ def private_randomness(seed: int | None = None) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def untraced_random_state() -> bytes:
+    """The state of Python's and NumPy's generators, whose draws an export would take for constants."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @contextlib.contextmanager

@@ -13,7 +13,15 @@ from torch.fx.operator_schemas import normalize_function
 
 from certgsvd.errors import UnsupportedModel
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.pytorch import activations, arithmetic, folding, movement, normalization, spatial
+from certgsvd.frontends.pytorch import (
+    activations,
+    arithmetic,
+    folding,
+    movement,
+    normalization,
+    spatial,
+    upsampling,
+)
 from certgsvd.frontends.pytorch.isolation import summary
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 from certgsvd.graph.graph import Node
@@ -22,6 +30,7 @@ RULES: dict[Any, Rule] = {
     **arithmetic.RULES,
     **movement.RULES,
     **spatial.RULES,
+    **upsampling.RULES,
     **activations.RULES,
     **normalization.RULES,
 }
@@ -142,7 +151,7 @@ def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_b
         builder.refuse(f"{call.op} fails on a batch of one sample ({summary(error)}); export it for one")
 
 
-def _item(builder: Builder, results: Any, position: int) -> Any:
+def _item(builder: Builder, results: Any, position: Any) -> Any:
     if position >= len(results):
         builder.refuse(
             "the model uses its indices or statistics, which is not supported; use only its values"

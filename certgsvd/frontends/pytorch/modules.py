@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
 from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
 from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
@@ -52,6 +52,7 @@ def trace(
             return _export(module, torch.zeros(batch, *shape, dtype=dtype))
 
         program = exported(1)
+        _require_no_untraced_draws(module, torch.zeros(1, *shape, dtype=dtype))
         batch = None if _failure(module, torch.zeros(2, *shape, dtype=dtype)) is None else 1
         source = Source(type(module).__name__, module, shape, dtype, batch, lambda n: exported(n).module())
         network = to_network(program, source, mean, std)
@@ -102,6 +103,13 @@ def _require_fixed_function(module: nn.Module) -> None:
             raise UnsupportedModel(path or type(layer).__name__, BATCH_STATISTICS)
         if isinstance(layer, DROPOUTS) and layer.training and layer.p > 0:
             raise UnsupportedModel(path or type(layer).__name__, RANDOM)
+
+
+def _require_no_untraced_draws(module: nn.Module, x: Tensor) -> None:
+    before = untraced_random_state()
+    _failure(module, x)
+    if untraced_random_state() != before:
+        raise UnsupportedModel(type(module).__name__, RANDOM)
 
 
 def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: torch.dtype) -> None:

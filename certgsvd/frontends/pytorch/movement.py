@@ -22,6 +22,14 @@ def _identity(call: Call, input: Value, **_: Any) -> Value:
     return input
 
 
+def _type_as(call: Call, input: Part, other: Part) -> Part:
+    if isinstance(input, Node):
+        return input
+    if not torch.equal(input.to(call.dtype).double(), input.double()):
+        call.builder.assume(f"{call.builder.layer}: its constant is taken as rounded to {call.dtype}.")
+    return input.to(call.dtype)
+
+
 def _reshape(call: Call, input: Value, **_: Any) -> Value:
     return call.builder.reshape(input, call.rerun(torch.empty(input.shape, device="meta")).shape)
 
@@ -159,6 +167,7 @@ OVERWRITES = (
 
 RULES: dict[Any, Rule] = {
     **dict.fromkeys((*COPIES, *CASTS), Rule(_identity)),
+    aten.type_as.default: Rule(_type_as, ("input", "other")),
     **dict.fromkeys(RESHAPES, Rule(_reshape)),
     **dict.fromkeys(REARRANGEMENTS, Rule(_rearrange)),
     **dict.fromkeys(SPLITS, Rule(_split)),

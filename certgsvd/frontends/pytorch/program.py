@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.pytorch.folding import leaves
+from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
 from certgsvd.frontends.pytorch.lowering import layer_name, lower
 from certgsvd.frontends.replay import replay
@@ -67,6 +67,7 @@ def to_network(
             x = x / torch.as_tensor(std, dtype=x.dtype).reshape(shape)
         return source(x)
 
+    _require_initialised(program, source)
     network = Network(graph, original, source.name)
     try:
         _require_independent_samples(source)
@@ -95,6 +96,23 @@ def _probes(source: Source) -> tuple[Tensor, Tensor, Tensor]:
     return base, torch.cat([other[:1], base[1:]]), torch.cat([base[:1], other[1:]])
 
 
+def _require_initialised(program: ExportedProgram, source: Source) -> None:
+    allocations = [node for node in program.graph.nodes if node.target in UNINITIALISED]
+    if not allocations:
+        return
+    previous = torch.get_deterministic_debug_mode()
+    # In this mode torch fills new memory with NaN.
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        outputs = source(_probes(source)[0])
+    finally:
+        torch.set_deterministic_debug_mode(previous)
+    if outputs.isnan().any():
+        raise UnsupportedModel(
+            layer_name(allocations[0]), "the model reads uninitialised memory; use zeros instead of empty"
+        )
+
+
 def _require_independent_samples(source: Source) -> None:
     """Sharper than the replay: changing the other samples must not change one bit of a sample's output."""
     if source.batch == 1:
@@ -118,9 +136,9 @@ def _mixing_layer(source: Source) -> str | None:
     probes = _probes(source)
     try:
         module = source.graph_for(len(probes[0]))
-    except InputError:
+        runs = [_Recorder(module).record(probe) for probe in probes]
+    except Exception:  # noqa: BLE001 - the model is refused either way, only without a layer's name
         return None
-    runs = [_Recorder(module).record(probe) for probe in probes]
     for node in runs[0]:
         tensors = zip(*(run[node] for run in runs), strict=True)
         if any((_differs(base, first) & _differs(base, rest)).any() for base, first, rest in tensors):
