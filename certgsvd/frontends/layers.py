@@ -238,5 +238,6 @@ def normalize_input(builder: Builder, mean: Sequence[float] | None, std: Sequenc
 def _require_spatial(builder: Builder, x: Value, rank: int) -> None:
     if not 1 <= rank <= 3 or len(x.shape) != rank + 2:
         builder.refuse(
-            f"it needs a batch, channels and {rank} (at most 3) spatial axes, not {x.shape}; check --input-shape"
+            f"it needs a batch, channels and {rank} (at most 3) spatial axes, not {x.shape}; "
+            "check --input-shape"
         )

@@ -84,7 +84,7 @@ class Call:
     def attribute(self, name: str, default: Any = None) -> Any:
         """The node's value, else the default of the model's opset, else `default`."""
         self._read.add(name)
-        declared = self.schema.attributes.get(name)
+        declared: Any = self.schema.attributes.get(name)
         given = [attribute for attribute in self.node.attribute if attribute.name == name]
         if given and (declared is None or len(given) > 1 or given[0].type != declared.type.value):
             self.refuse(f"its attribute {name!r} is not valid in this opset; export the model again")

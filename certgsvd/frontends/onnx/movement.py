@@ -152,8 +152,8 @@ def _regrouped(call: Call, blocks: Sequence[int], order: Sequence[int], shape: S
 def _select(call: Call, x: Value, axis: int, indices: torch.Tensor) -> Value:
     axis = call.builder.axis(x, axis)
     call.builder.check_size((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    leading = (slice(None),) * axis
-    return call.builder.rearrange(x, lambda positions: positions[(*leading, indices)])
+    index: tuple[slice | torch.Tensor, ...] = (slice(None),) * axis + (indices,)
+    return call.builder.rearrange(x, lambda positions: positions[index])
 
 
 def _as_computed(call: Call, constant: np.ndarray, x: Value) -> Value:
