@@ -1,6 +1,7 @@
 """Finds a steep pair of inputs. Untrusted: only `witness.proved_slope` turns a pair into a number."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -36,13 +37,16 @@ class Round:
     most_starts: int
 
 
-ROUNDS = (Round(8e9, 5, 40, 64), Round(4e10, 20, 120, 256), Round(3e11, 100, 400, 512))
+ROUNDS = (Round(8e9, 5, 40, 256), Round(4e10, 20, 120, 512), Round(3e11, 100, 400, 1024))
 # A higher effort repeats the rounds of a lower one, so it never finds less.
 ROUND_COUNTS = {Effort.FAST: 1, Effort.BALANCED: 2, Effort.THOROUGH: 3}
 
 # What handling one entry of one node costs, in multiply-adds.
 ENTRY_COST = 30
 MOST_ALIGNING_STEPS = 100
+MOST_GENERATIONS = 3
+# The scale of a restart over that of a first start.
+NEARBY = 0.1
 
 # A short pair's length over its distance from 0, and the gain over the best slope that earns it a proof.
 SHORT_STEP = 2.0**-22
@@ -62,26 +66,63 @@ def find_witness(
     rounded = graph.to(dtype=dtype)
     steepest: list[Probes] = []
     for number, plan in enumerate(rounds):
-        # A step carries a value and a tangent, forward and back.
-        affordable = int(plan.work / (4 * cost))
-        steps = min(max(affordable // 4, plan.least_steps), plan.most_steps)
-        start, scales = _starts(graph, domain, min(max(affordable // steps, 1), plan.most_starts), generator)
 
         def report(done: float, number: int = number) -> None:
             progress(TASK, (number + done) / len(rounds))
 
-        probes = ascend(rounded, dtype, domain, start, scales, steps, report)
+        probes = _climb(rounded, dtype, domain, plan, generator, report)
         passes = int(plan.work / (16 * cost))
         top, *others = _steepest(probes, min(1 + passes // 64, 4))
         for probe in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
             steepest.append(probe)
             best = _better(best, graph, domain, _best_in_float64(graph, domain, probe, min(passes // 4, 24)))
+    del rounded
     # A short pair has about its probe's gain as its slope, but may take many digits to prove.
     for probe in sorted(steepest, key=lambda probe: -float(probe.gains)):
         if probe.gains > WORTHWHILE * best.slope:
             best = _better(best, graph, domain, _pairs(domain, probe, probe.gains.new_tensor([SHORT_STEP])))
     progress(TASK, 1.0)
     return best
+
+
+def _climb(
+    graph: Graph,
+    dtype: torch.dtype,
+    domain: Domain,
+    plan: Round,
+    generator: torch.Generator,
+    report: Callable[[float], None],
+) -> Probes:
+    """One round's ascent. Work that a small model leaves over goes to restarts near the steepest probes."""
+    # A step carries a value and a tangent, forward and back.
+    affordable = int(plan.work / (4 * _pass_cost(graph)))
+    steps = min(max(affordable // 4, plan.least_steps), plan.most_steps)
+    count = min(max(affordable // steps, 1), plan.most_starts)
+    generations = min(max(affordable // (steps * count), 1), MOST_GENERATIONS)
+    probes, scales = _starts(graph, domain, count, generator)
+    for generation in range(generations):
+
+        def report_part(done: float, generation: int = generation) -> None:
+            report((generation + done) / generations)
+
+        if generation:
+            probes, scales = _restarts(graph, domain, probes, generator)
+        probes = ascend(graph, dtype, domain, probes, scales, steps, report_part)
+    return probes
+
+
+def _restarts(
+    graph: Graph, domain: Domain, probes: Probes, generator: torch.Generator
+) -> tuple[Probes, Tensor]:
+    """The steepest eighth of the probes, and new ones scattered around them, with their scales."""
+    fresh, scales = _starts(graph, domain, len(probes.gains), generator)
+    elite = probes.gains.argsort(descending=True, stable=True)[: 1 + len(probes.gains) // 8]
+    parents = elite.repeat(8)[: len(probes.gains)]
+    offsets = NEARBY * (fresh.points - domain.middle(graph.input.shape).to(scales))
+    offsets[: len(elite)] = 0
+    return Probes(
+        domain.project(probes.points[parents] + offsets), probes.directions[parents], fresh.gains
+    ), NEARBY * scales
 
 
 def _pass_cost(graph: Graph) -> float:
