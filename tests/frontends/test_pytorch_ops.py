@@ -91,7 +91,14 @@ def test_activations_and_norms():
     check(
         [
             *(getattr(nn, name)() for name in plain.split()),
-            *(nn.PReLU(4), nn.Hardtanh(-0.3, 2), nn.ELU(0.4, inplace=True), nn.CELU(0.7), nn.GELU("tanh")),
+            *(
+                nn.PReLU(4),
+                nn.RReLU(),
+                nn.Hardtanh(-0.3, 2),
+                nn.ELU(0.4, inplace=True),
+                nn.CELU(0.7),
+                nn.GELU("tanh"),
+            ),
             *(nn.Softplus(2, 60), nn.Softmax(1), nn.LogSoftmax(-1), nn.AlphaDropout(), torch.abs),
             *(nn.LayerNorm(6), nn.LayerNorm((5, 6), bias=False), nn.GroupNorm(2, 4)),
             *(nn.RMSNorm(6), nn.RMSNorm((5, 6), eps=0.1, elementwise_affine=False)),

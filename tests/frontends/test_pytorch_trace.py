@@ -1,5 +1,6 @@
 """What `trace` promises about the caller's module, and what it refuses."""
 
+import contextlib
 import copy
 import functools
 import random
@@ -44,6 +45,13 @@ def with_weight(value):
     return layer
 
 
+def branches_and_hides_it(x):
+    with contextlib.suppress(Exception):
+        if x.max() > 1e6:
+            return 100 * x
+    return x
+
+
 REFUSED = {
     "sign": (Apply(torch.sign), "1.sign", "jumps"),
     "round": (Apply(torch.round), "1.round", "jumps"),
@@ -61,6 +69,13 @@ REFUSED = {
     "infinite weight": (with_weight(torch.inf), "1", "infinite"),
     "wrong shape": (nn.Linear(5, 2), "1", "input shape"),
     "branch": (Apply(lambda x: x if x.sum() > 0 else -x), "1", "control flow"),
+    "hidden branch": (Apply(branches_and_hides_it), "1.item", "control flow"),
+    "cond": (
+        Apply(lambda x: torch.cond(x.sum() > 0, torch.relu, torch.tanh, (x,))),
+        "1.cond",
+        "control flow",
+    ),
+    "complex": (Apply(lambda x: x * 1j), "1.mul", "complex"),
     "item": (Apply(lambda x: x * x.sum().item()), "1.item", "control flow"),
     "uninitialised": (Apply(lambda x: x + torch.empty(4)), "1.empty", "uninitialised"),
     "numpy": (Apply(lambda x: torch.from_numpy(x.numpy() * 2)), "1", "cannot trace"),

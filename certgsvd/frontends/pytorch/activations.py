@@ -10,6 +10,7 @@ from torch import Tensor
 
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Constant, Value
+from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten, refusal
 from certgsvd.graph.graph import Node
 
@@ -24,6 +25,12 @@ def _plain(kind: str, *parameters: float) -> Rule:
 
 def _leaky_relu(call: Call, input: Value, negative_slope: float) -> Value:
     return call.builder.activation(input, "leaky_relu", negative_slope)
+
+
+def _rrelu(call: Call, input: Value, lower: float, upper: float, training: bool, generator: None) -> Value:
+    if training:
+        call.builder.refuse(RANDOM)
+    return _leaky_relu(call, input, (lower + upper) / 2)
 
 
 def _prelu(call: Call, input: Value, weight: Tensor) -> Value:
@@ -130,6 +137,7 @@ RULES: dict[Any, Rule] = {
     aten.mish.default: _plain("mish"),
     aten.hardswish.default: _plain("hardswish"),
     aten.leaky_relu.default: Rule(_leaky_relu),
+    aten.rrelu.default: Rule(_rrelu),
     aten.prelu.default: Rule(_prelu),
     aten.hardtanh.default: Rule(lambda call, input, min_val, max_val: _clamp(call, input, min_val, max_val)),
     **dict.fromkeys(

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from certgsvd.errors import InputError
+from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
-from certgsvd.frontends.pytorch.lowering import input_node
+from certgsvd.frontends.pytorch.lowering import functional, input_node
 from certgsvd.frontends.pytorch.modules import widen
 from certgsvd.frontends.pytorch.program import Source, Statistics, to_network
 from certgsvd.graph.network import Network
@@ -25,7 +25,9 @@ def load_archive(
     with private_randomness(), silence():
         try:
             with path.open("rb") as file:
-                program = move_to_device_pass(torch.export.load(file), "cpu").run_decompositions({})
+                program = functional(move_to_device_pass(torch.export.load(file), "cpu"))
+        except UnsupportedModel:
+            raise
         except Exception as error:
             raise InputError(
                 f"{path} is truncated, or is not a program that this version of torch can read "

@@ -47,6 +47,15 @@ CONTROL_FLOW_OPS = {
 SHAPED = {aten.view.default, aten._unsafe_view.default, aten.reshape.default, aten.expand.default}
 
 
+def functional(program: ExportedProgram) -> ExportedProgram:
+    """The program with its in-place ops, and their effects on views, rewritten as pure ones."""
+    # Before unused nodes go: a model that catches the exporter's error leaves only those of its branch.
+    for node in program.graph.nodes:
+        if node.target in CONTROL_FLOW_OPS:
+            raise UnsupportedModel(layer_name(node), CONTROL_FLOW)
+    return program.run_decompositions({})
+
+
 def lower(program: ExportedProgram, builder: Builder, x: Value, fixed_batch: int = 1) -> Value:
     """The program's output for `x`, a batch of one, though it may have been exported for a larger batch."""
     output = _output_node(program)
@@ -134,8 +143,6 @@ def _inputs(program: ExportedProgram, x: Value) -> dict[str, Any]:
 
 
 def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_batch: int) -> Any:
-    if node.target in CONTROL_FLOW_OPS:
-        builder.refuse(CONTROL_FLOW)
     if any(source not in values for source in node.all_input_nodes):
         builder.refuse(f"{node.target} runs a subgraph, which is not supported; write it with plain layers")
     args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)
@@ -171,6 +178,8 @@ def _lowered(call: Call, node: fx.Node) -> Any:
             if folding.is_random(call.op)
             else f"{call.op} is not supported; write it with supported ops, or end the model before it"
         )
+    if call.dtype.is_complex:
+        builder.refuse("it computes with complex numbers; write it with real ones")
     rule = RULES[call.op]
     normalized = normalize_function(
         call.op, tuple(call.args), dict(call.kwargs), normalize_to_only_use_kwargs=True

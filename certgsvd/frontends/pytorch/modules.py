@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
-from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW
+from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, functional
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
 from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
 from certgsvd.frontends.replay import replay
@@ -136,8 +136,9 @@ def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: t
 
 def _export(module: nn.Module, x: Tensor) -> ExportedProgram:
     try:
-        # An empty table decomposes nothing, but rewrites in-place ops and their views as pure ones.
-        return torch.export.export(module, (x,), strict=False).run_decompositions({})
+        return functional(torch.export.export(module, (x,), strict=False))
+    except UnsupportedModel:
+        raise
     except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
         _explain(module, x, error)
 
@@ -160,7 +161,10 @@ def _explain(module: nn.Module, x: Tensor, error: Exception) -> NoReturn:
     elif isinstance(error, GuardOnDataDependentSymNode):
         problem = CONTROL_FLOW
     else:
-        problem = f"torch.export cannot trace it ({summary(error)}); write it with plain torch ops"
+        problem = (
+            f"torch.export cannot trace it ({summary(error)}); "
+            "write it with plain torch ops, without .data or NumPy"
+        )
     paths = {id(layer): path for path, layer in module.named_modules()}
     running = [
         paths.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)

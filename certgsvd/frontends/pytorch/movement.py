@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.pytorch.rule import Call, Rule, aten
+from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten
 from certgsvd.graph.graph import Node
 
 Part = Value | Tensor
@@ -73,13 +73,14 @@ def _overwrite(call: Call, input: Part, src: Part, **_: Any) -> Part:
     return result.to(call.dtype) if isinstance(result, Tensor) else result
 
 
-def _where(call: Call, condition: Tensor, input: Part, other: Part) -> Part:
-    result = _assemble(call.builder, (input, other), lambda a, b: torch.where(condition, a, b))
+def _where(call: Call, condition: Tensor, input: Operand, other: Operand) -> Part:
+    sides = [x if isinstance(x, Node) else torch.as_tensor(x, dtype=torch.float64) for x in (input, other)]
+    result = _assemble(call.builder, sides, lambda a, b: torch.where(condition, a, b))
     return result.to(call.dtype) if isinstance(result, Tensor) else result
 
 
 def _masked_fill(call: Call, input: Value, mask: Tensor, value: float) -> Part:
-    return _where(call, mask, torch.tensor(value, dtype=torch.float64), input)
+    return _where(call, mask, value, input)
 
 
 def _cat(call: Call, tensors: Sequence[Part], dim: int) -> Part:
@@ -100,7 +101,7 @@ def _pad(call: Call, input: Value, pad: Sequence[int], mode: str, value: float |
     margins += reversed(list(zip(pad[::2], pad[1::2], strict=True)))
     if mode != "constant" and min(pad) < 0:
         # Here torch reads entries that it also crops, unlike `layers.pad`.
-        return call.builder.rearrange(input, lambda positions: call.rerun(positions.double()).long())
+        return _rearrange_floats(call, input)
     return layers.pad(call.builder, input, margins, mode, value or 0.0)
 
 
@@ -108,7 +109,8 @@ def _pad_in(mode: str) -> Rule:
     return Rule(lambda call, input, padding: _pad(call, input, padding, mode))
 
 
-def _unfold_patches(call: Call, input: Value, **_: Any) -> Value:
+def _rearrange_floats(call: Call, input: Value, **_: Any) -> Value:
+    """For ops that torch does not define on integers."""
     return call.builder.rearrange(input, lambda positions: call.rerun(positions.double()).long())
 
 
@@ -176,9 +178,11 @@ RULES: dict[Any, Rule] = {
         (aten.cat.default, aten.concat.default, aten.concatenate.default), Rule(_cat, ("tensors",))
     ),
     aten.stack.default: Rule(_stack, ("tensors",)),
-    aten.where.self: Rule(_where, ("input", "other")),
+    **dict.fromkeys(
+        (aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther), Rule(_where, ("input", "other"))
+    ),
     aten.masked_fill.Scalar: Rule(_masked_fill),
-    aten.im2col.default: Rule(_unfold_patches),
+    aten.im2col.default: Rule(_rearrange_floats),
     aten.pad.default: Rule(_pad),
     aten.constant_pad_nd.default: Rule(
         lambda call, input, pad, value: _pad(call, input, pad, "constant", value)
