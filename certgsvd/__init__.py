@@ -1,1 +1,38 @@
 """Proved Lipschitz bounds and generalized SVDs for neural networks."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from certgsvd.errors import CertgsvdError, InputError, UnsupportedModel
+
+if TYPE_CHECKING:
+    from certgsvd.bounds.analysis import lipschitz as lipschitz
+    from certgsvd.bounds.result import LipschitzBound as LipschitzBound
+    from certgsvd.decomposition.certified import GSVD as GSVD
+    from certgsvd.decomposition.construction import gsvd as gsvd
+    from certgsvd.frontends.load import load as load
+    from certgsvd.frontends.pytorch import trace as trace
+    from certgsvd.graph.network import Network as Network
+
+# Imported on first use, so that `certgsvd --help` does not wait for torch.
+_HOMES = {
+    "load": "frontends.load",
+    "trace": "frontends.pytorch",
+    "Network": "graph.network",
+    "lipschitz": "bounds.analysis",
+    "LipschitzBound": "bounds.result",
+    "gsvd": "decomposition.construction",
+    "GSVD": "decomposition.certified",
+}
+
+__all__ = ["CertgsvdError", "InputError", "UnsupportedModel", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'certgsvd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"certgsvd.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 # Called with what is being done, and the share of it that is finished.
 Progress = Callable[[str, float], None]
 
+DEFAULT_SLACK = 0.1
+
 Choice = TypeVar("Choice", bound=StrEnum)
 
 

@@ -1,0 +1,83 @@
+"""The block bound: each block's own constant, composed along the graph (lemma `composition`)."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from certgsvd.bounds.chains import chain_norm
+from certgsvd.bounds.rules import BLOCK_RULES, Ranges
+from certgsvd.errors import ProofFailure, UnsupportedModel
+from certgsvd.graph.graph import Graph, Node, rule_for
+from certgsvd.graph.ops import Concat
+from certgsvd.options import Progress, silent
+from certgsvd.rigor.scalar import ONE, UpperBound
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1."""
+
+    nodes: tuple[Node[Any], ...]
+    bound: UpperBound
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return self.nodes[0].inputs
+
+    @property
+    def output(self) -> int:
+        return self.nodes[-1].index
+
+    @property
+    def power(self) -> int:
+        """The inputs' constants combine as their norm of this order."""
+        return 2 if isinstance(self.nodes[0].op, Concat) else 1
+
+
+def bound_units(graph: Graph, ranges: Ranges, progress: Progress = silent) -> list[Unit]:
+    """Every unit of the graph with its proved bound, each after those that it reads."""
+    groups, units = _groups(graph), []
+    for done, nodes in enumerate(groups):
+        progress("Bounding each block", done / len(groups))
+        try:
+            units.append(Unit(nodes, _bound(graph, nodes, ranges)))
+        except ProofFailure as failure:
+            raise UnsupportedModel(nodes[-1].name, f"{failure}; rescale its weights") from failure
+    return units
+
+
+def compose(units: Sequence[Unit], start: int = 0) -> dict[int, UpperBound]:
+    """The Lipschitz bound of each unit's output, as a function of the node `start`."""
+    reach = {start: ONE}
+    for unit in units:
+        parts = [reach[source] for source in unit.inputs]
+        if unit.power == 2:
+            joined = functools.reduce(operator.add, (part * part for part in parts)).sqrt()
+        else:
+            joined = functools.reduce(operator.add, parts)
+        reach[unit.output] = unit.bound * joined
+    return reach
+
+
+def is_chain(node: Node[Any]) -> bool:
+    return node.is_linear and len(node.inputs) == 1
+
+
+def _groups(graph: Graph) -> list[tuple[Node[Any], ...]]:
+    by_last: dict[int, list[Node[Any]]] = {}
+    for node in graph.nodes[1:]:
+        source = node.inputs[0]
+        extends = is_chain(node) and is_chain(graph.nodes[source]) and len(graph.consumers[source]) == 1
+        by_last[node.index] = by_last.pop(source) if extends else []
+        by_last[node.index].append(node)
+    return [tuple(nodes) for nodes in by_last.values()]
+
+
+def _bound(graph: Graph, nodes: tuple[Node[Any], ...], ranges: Ranges) -> UpperBound:
+    first = nodes[0]
+    rule = rule_for(first, BLOCK_RULES)
+    if rule.bound is not None:
+        return rule.bound(first, ranges.get(first.inputs[0]))
+    return chain_norm(nodes, graph.device) if is_chain(first) else ONE

@@ -1,0 +1,71 @@
+"""What `certgsvd.lipschitz` returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import sympy
+
+from certgsvd.bounds.formula import Block, Formula
+from certgsvd.bounds.output import OutputEllipsoid
+from certgsvd.bounds.witness import Witness
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.network import Network
+from certgsvd.rigor.scalar import UpperBound
+
+
+@dataclass(frozen=True, eq=False)
+class LipschitzBound:
+    """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f."""
+
+    network: Network
+    domain: Domain
+    exact_upper: UpperBound
+    method: str
+    block_bound: UpperBound
+    block_formula: Formula
+    ellipsoid: OutputEllipsoid
+    witness: Witness
+
+    @property
+    def upper(self) -> float:
+        """Infinity past float64's range: see `upper_log10`."""
+        return float(self.exact_upper)
+
+    @property
+    def upper_log10(self) -> float:
+        return self.exact_upper.log10
+
+    @property
+    def lower(self) -> float:
+        return self.witness.slope
+
+    @property
+    def gap_log10(self) -> float:
+        """log10 of upper/lower: how loose the bound can be at most."""
+        if not self.lower:
+            return math.inf if self.upper else 0.0
+        return self.upper_log10 - math.log10(self.lower)
+
+    def verdict(self, limit: float) -> Literal["proved", "refuted", "not proved"]:
+        """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""
+        if self.upper <= limit:
+            return "proved"
+        return "refuted" if self.lower > limit else "not proved"
+
+    @property
+    def formula(self) -> sympy.Expr:
+        """The block bound, over the `symbol` of each block and the symbols of `definitions`."""
+        return self.block_formula.expression
+
+    @property
+    def definitions(self) -> dict[sympy.Symbol, sympy.Expr]:
+        return self.block_formula.definitions
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.block_formula.blocks
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return self.network.graph.assumptions

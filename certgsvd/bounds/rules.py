@@ -1,0 +1,87 @@
+"""The block rule of every op: its own Lipschitz bound, and the lemma that proves it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.graph import activations, ops
+from certgsvd.graph.activations import Interval
+from certgsvd.graph.graph import Node
+from certgsvd.rigor.ball import Ball
+from certgsvd.rigor.rounding import down, norm_down, up
+from certgsvd.rigor.scalar import UpperBound
+
+# For some nodes, by index: a box, of the node's shape, that holds its values on the domain.
+Ranges = Mapping[int, Interval]
+
+
+@dataclass(frozen=True)
+class BlockRule:
+    """`bound(node, box around its input or None)`. Linear ops have none: `chains` bounds them in runs."""
+
+    lemma: str
+    bound: Callable[[Node[Any], Interval | None], UpperBound] | None = None
+
+
+def slopes_on(node: Node[ops.Activation], box: Interval | None) -> Interval:
+    """Bounds on the activation's secant slopes, in a shape that broadcasts to the node's."""
+    if box is None:
+        device = node.op.parameters[0].device if node.op.parameters else None
+        far = torch.full((1,) * len(node.shape), math.inf, dtype=torch.float64, device=device)
+        box = (-far, far)
+    least, most = torch.broadcast_tensors(*activations.slopes(node.op, *box))
+    return least, most
+
+
+def steepest(node: Node[ops.Activation], box: Interval | None) -> Tensor:
+    least, most = slopes_on(node, box)
+    return torch.maximum(least.abs(), most.abs())
+
+
+def windows_per_entry(node: Node[ops.MaxPool]) -> int:
+    """The most windows that any one input lies in."""
+    ordered = node.op.windows.sort(1).values
+    fresh = torch.cat([ordered[:, 0], ordered[:, 1:][ordered[:, 1:] != ordered[:, :-1]]])
+    return int(torch.bincount(fresh).max())
+
+
+def normalize_gains(node: Node[ops.Normalize], box: Interval | None) -> Tensor:
+    """1/√(s + eps) for each row, or one number for all, where s bounds the row's variance from below."""
+    spread = torch.zeros((), dtype=torch.float64)
+    if box is not None:
+        rows = Ball.between(*box)
+        if node.op.centered:
+            share = rows.mid.new_tensor(1 / node.shape[-1])
+            rows = rows - rows.sum(-1, keepdim=True) * Ball.between(down(share), up(share))
+        length = norm_down(rows.least_magnitude)[..., None].nan_to_num(0, 0, 0)
+        spread = down(down(length.square()) / node.shape[-1]).clamp(min=0)
+    return up(1 / down(down(spread + node.op.eps).clamp(min=0).sqrt()).clamp(min=0))
+
+
+def _softmax(node: Node[ops.Softmax], box: Interval | None) -> UpperBound:
+    return UpperBound.of(node.shape[node.op.axis]).sqrt() if node.op.log else UpperBound.of(Decimal("0.5"))
+
+
+BLOCK_RULES: dict[type, BlockRule] = {
+    ops.Dense: BlockRule("linear-map"),
+    ops.Affine: BlockRule("linear-map"),
+    ops.Conv: BlockRule("convolution-norm"),
+    ops.ConvTranspose: BlockRule("convolution-norm"),
+    ops.Gather: BlockRule("rearrangement"),
+    ops.Reshape: BlockRule("rearrangement"),
+    ops.Add: BlockRule("composition"),
+    ops.Concat: BlockRule("composition"),
+    ops.Activation: BlockRule(
+        "elementwise", lambda node, box: UpperBound.of(float(steepest(node, box).max()))
+    ),
+    ops.MaxPool: BlockRule("max-pool", lambda node, box: UpperBound.of(windows_per_entry(node)).sqrt()),
+    ops.Normalize: BlockRule(
+        "normalization", lambda node, box: UpperBound.of(float(normalize_gains(node, box).max()))
+    ),
+    ops.Softmax: BlockRule("softmax", _softmax),
+}

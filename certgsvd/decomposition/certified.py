@@ -1,0 +1,77 @@
+"""The GSVD of a network whose σ is proved large enough for every input of the domain."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.decomposition.lift import Decomposition
+from certgsvd.errors import InputError
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.graph import Graph
+from certgsvd.graph.network import Network
+from certgsvd.rigor.scalar import ONE, UpperBound
+
+# Inputs this close to a ball's surface count as inside it: a point on it cannot be stored exactly.
+SURFACE_TOLERANCE = 1e-12
+
+
+@dataclass(frozen=True)
+class Factors:
+    """‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − slack)·‖x − x′‖² on the domain, and ‖UᵀU − I‖ ≤ `skew`."""
+
+    U: Tensor
+    sigma: Tensor
+    slack: float
+    skew: float
+
+
+class _Evaluator:
+    """The network on whichever device the inputs are, so that the module can be moved."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.graph.device != x.device:
+            self.graph = self.graph.to(x.device)
+        return evaluate(self.graph, x)
+
+
+class GSVD(Decomposition):
+    """What `certgsvd.gsvd` returns."""
+
+    certified = True
+
+    def __init__(
+        self, network: Network, domain: Domain, anchor: Tensor, factors: Factors, construction: str
+    ) -> None:
+        U, sigma = factors.U.cpu(), factors.sigma.cpu()
+        super().__init__(_Evaluator(network.graph), anchor.cpu(), U, sigma, factors.slack)
+        self.network, self.domain, self.construction = network, domain, construction
+        self.orthogonality_error = factors.skew
+
+    @property
+    def distortion(self) -> tuple[float, float]:
+        low = math.nextafter(math.sqrt(self.slack), 0)
+        high = UpperBound.of(math.nextafter(math.nextafter(4 / self.slack, math.inf) - 3, math.inf))
+        return low, float(max(high, ONE).sqrt())
+
+    def _admitted(self, share: Tensor, x: Tensor) -> Tensor:
+        self._require_domain(x.detach().cpu())
+        # Only rounding can pass the proved limit: very near the anchor, or along a tiny σ. What is cut
+        # off is taken from the smallest σ first, where it changes the output least.
+        squares = share.detach().clamp(-1, 1).square()
+        room = (1 - self.slack - (squares.cumsum(1) - squares)).clamp(min=0).sqrt()
+        return torch.where(share.abs() <= room, share, share.detach().clamp(-room, room))
+
+    def _require_domain(self, x: Tensor) -> None:
+        box, within = self.domain, self.domain.within
+        wider = Domain(box.low, box.high, box.center, within and within * (1 + SURFACE_TOLERANCE))
+        outside = int((~wider.contains(x)).sum())
+        if outside:
+            raise InputError(
+                f"{outside} of {len(x)} inputs lie outside the domain of this GSVD; certify it on a wider one"
+            )
