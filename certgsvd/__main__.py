@@ -1,0 +1,3 @@
+from certgsvd.cli import main
+
+main()

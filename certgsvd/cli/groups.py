@@ -1,0 +1,75 @@
+"""Options that several commands take, in groups."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+from typer import Argument, Option
+
+import certgsvd
+from certgsvd.errors import InputError
+from certgsvd.options import Effort
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from certgsvd.graph.network import Network
+
+Number = TypeVar("Number", int, float)
+
+
+@dataclass(frozen=True)
+class Model:
+    model: Annotated[
+        str, Argument(help="An .onnx or .pt2 file, file.py:factory, module:factory, or timm:NAME.")
+    ]
+    weights: Annotated[Path | None, Option(help="A checkpoint for a factory or a timm model.")] = None
+    input_shape: Annotated[
+        str | None, Option(metavar="3,32,32", help="One sample's shape, where the model does not say.")
+    ] = None
+    mean: Annotated[str | None, Option(metavar="M,...", help="Subtracted from the input first.")] = None
+    std: Annotated[str | None, Option(metavar="S,...", help="Divides the input next.")] = None
+    trust_pickle: Annotated[
+        bool, Option("--trust-pickle", help="Open files that can run code, such as .pt2.")
+    ] = False
+
+    def load(self) -> "Network":
+        return certgsvd.load(
+            self.model,
+            weights=self.weights,
+            input_shape=numbers(self.input_shape, int, "--input-shape"),
+            mean=numbers(self.mean, float, "--mean"),
+            std=numbers(self.std, float, "--std"),
+            trust_pickle=self.trust_pickle,
+        )
+
+
+@dataclass(frozen=True)
+class Work:
+    effort: Annotated[Effort, Option(help="More effort never gives a worse bound.")] = Effort.BALANCED
+    device: Annotated[str, Option(metavar="[auto|cpu|cuda]")] = "auto"
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the searches.")] = 0
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the values in data files become inputs."""
+
+    scale: Annotated[
+        float | None, Option(help="Divide the values in data files by this: 255 for uint8 pixels.")
+    ] = None
+    layout: Annotated[
+        str | None, Option(metavar="[channels-first|channels-last]", help="How data files store images.")
+    ] = None
+
+    def sample(self, path: Path | None, network: "Network") -> "Tensor | None":
+        from certgsvd.frontends.data import read_sample
+
+        return None if path is None else read_sample(path, network.input_shape, **vars(self))
+
+
+def numbers(text: str | None, kind: type[Number], option: str) -> tuple[Number, ...] | None:
+    try:
+        return None if text is None else tuple(kind(part) for part in text.split(","))
+    except ValueError:
+        raise InputError(f"{option} takes numbers with commas between them, not {text!r}") from None

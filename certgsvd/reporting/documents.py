@@ -1,0 +1,52 @@
+"""Results as strict JSON documents."""
+
+import math
+from typing import Any
+
+from certgsvd.bounds.result import LipschitzBound
+from certgsvd.decomposition.certified import GSVD
+
+
+def finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any]:
+    blocks = [
+        {
+            "name": block.name,
+            "op": block.op,
+            "symbol": str(block.symbol),
+            "bound": finite(block.bound),
+            "bound_log10": finite(block.exact_bound.log10),
+            "decades": block.decades,
+        }
+        for block in bound.blocks
+    ]
+    return {
+        "model": bound.network.name,
+        "upper": finite(bound.upper),
+        "upper_log10": finite(bound.upper_log10),
+        "lower": bound.lower,
+        "method": bound.method,
+        **({} if limit is None else {"max": limit, "verdict": bound.verdict(limit)}),
+        "block_bound": finite(float(bound.block_bound)),
+        "block_bound_log10": finite(bound.block_bound.log10),
+        "formula": str(bound.formula),
+        "definitions": {str(symbol): str(value) for symbol, value in bound.definitions.items()},
+        "blocks": blocks,
+        "assumptions": list(bound.assumptions),
+    }
+
+
+def of_gsvd(svd: GSVD) -> dict[str, Any]:
+    return {
+        "model": svd.network.name,
+        "sigma": svd.sigma.tolist(),
+        "slack": svd.slack,
+        "construction": svd.construction,
+        "certified": svd.certified,
+        "distortion": list(svd.distortion),
+        "U": svd.U.tolist(),
+        "assumptions": list(svd.network.graph.assumptions),
+    }
