@@ -20,8 +20,9 @@ from certgsvd.rigor.wide import BITS, MOST_DIGITS, Wide
 
 Enclosure = TypeVar("Enclosure", Ball, Wide)
 
-# Digits are added until the rise is known to this many bits.
+# Digits are added to know the rise to WANTED_BITS. A costly pass that gives ENOUGH_BITS is the last.
 WANTED_BITS = 22
+ENOUGH_BITS = 10
 FLOAT64_DIGITS = 3
 
 
@@ -63,7 +64,8 @@ def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[Ball]:
             more = precision
             continue
         yield rise
-        if not rise.rad.amax() < width / 2:
+        enough = rise.rad.amax() * 2**ENOUGH_BITS <= rise.mid.abs().amax()
+        if enough or not rise.rad.amax() < width / 2:
             return
         width, more = float(rise.rad.amax()), _missing_digits(rise, size)
 

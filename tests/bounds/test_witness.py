@@ -133,8 +133,8 @@ def test_growth_follows_the_pair_node_by_node():
     assert witness_growth(graph, Witness(vector(1), vector(1), 0.0)) == [-math.inf] * 4
 
 
-@pytest.mark.parametrize("name", ["acasxu_1_1", "mnist_256x4"])
-def test_real_models_reach_half_of_the_reference_witness(corpus, name):
+@pytest.mark.parametrize(("name", "effort"), [("acasxu_1_1", Effort.BALANCED), ("mnist_256x4", Effort.FAST)])
+def test_real_models_reach_half_of_the_reference_witness(corpus, name, effort):
     reference = json.loads((corpus / "reference.json").read_text())[name]
-    witness = find_witness(load(str(corpus / f"{name}.onnx")).graph, EVERYWHERE, Effort.BALANCED)
+    witness = find_witness(load(str(corpus / f"{name}.onnx")).graph, EVERYWHERE, effort)
     assert reference["witness"] / 2 <= witness.slope <= reference["ellipsoid_trial"]
