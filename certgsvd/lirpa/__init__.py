@@ -1,0 +1,1 @@
+"""Bound propagation: intervals and CROWN. `propagation` checks; `search` only proposes slopes."""

@@ -1,0 +1,70 @@
+"""The untrusted parameters of a pass: which there are, and how they are stored.
+
+`"T/S"` is (B, slots, entries): for the rows that bound node T, where each line of activation S lies
+between its extremes. `"T/S/ball"` is (B, slots, 1), for norm 2: the multiplier of S's ball. T is `out`
+for the margins. All are int8, and t stands for t/127, cut to [−1, 1]. Rows that are neighbours share
+a slot. The shapes depend on the graph, the norm and the number of margins alone.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from certgsvd.errors import ProofFailure
+from certgsvd.graph import ops
+from certgsvd.graph.graph import Graph
+from certgsvd.graph.ops import Shape
+from certgsvd.lirpa.windows import plan_from
+
+Slopes = Mapping[str, Tensor]
+
+BYTES_PER_SAMPLE = 2**18
+STEPS = 127
+MARGINS = "out"
+
+
+def targets_of(graph: Graph) -> set[int]:
+    """The nodes whose ranges are worth refining: the inputs of nonlinear nodes."""
+    fed = {source for node in graph.nodes[1:] if not node.is_linear for source in node.inputs}
+    return {index for index in fed if graph.nodes[index].is_linear}
+
+
+def slope_shapes(graph: Graph, margins: int, norm: float) -> dict[str, Shape]:
+    """Each key's shape for one sample. The margins are served first, and the last layers among them."""
+
+    def sources(target: int) -> list[int]:
+        ancestors = plan_from(graph, target, one_hot=False).windows
+        return [index for index in ancestors if isinstance(graph.nodes[index].op, ops.Activation)]
+
+    shapes: dict[str, Shape] = {}
+    room, last = BYTES_PER_SAMPLE, sources(graph.output.index)
+    slots = max(min(margins, room // max(sum(graph.nodes[index].size for index in last), 1)), 1)
+    for source in last:
+        if slots * graph.nodes[source].size <= room:
+            shapes[f"{MARGINS}/{source}"] = (slots, graph.nodes[source].size)
+            room -= slots * graph.nodes[source].size
+    pairs = [(target, source) for target in sorted(targets_of(graph)) for source in sources(target)]
+    slots = room // max(sum(graph.nodes[source].size + 1 for _, source in pairs), 1) // 2 * 2
+    for target, source in pairs if slots else ():
+        shapes[f"{target}/{source}"] = (min(slots, 2 * graph.nodes[target].size), graph.nodes[source].size)
+    if norm == 2:
+        shapes |= {f"{key}/ball": (shape[0], 1) for key, shape in shapes.items()}
+    return shapes
+
+
+def check_slopes(slopes: Slopes, shapes: Mapping[str, Shape], samples: int) -> None:
+    if set(slopes) != set(shapes):
+        raise ProofFailure("the slopes do not name the layers of this model")
+    for key, shape in shapes.items():
+        if slopes[key].shape != (samples, *shape) or slopes[key].dtype != torch.int8:
+            raise ProofFailure(f"the slopes '{key}' are not int8 of shape {(samples, *shape)}")
+
+
+def decoded(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """Parameters in [−1, 1]. The search passes its own, which are floats in that range already."""
+    return stored if stored.is_floating_point() else (stored.to(dtype) / STEPS).clamp(-1, 1)
+
+
+def encoded(parameters: Tensor) -> Tensor:
+    return (parameters.detach() * STEPS).round().to(torch.int8)
