@@ -25,6 +25,17 @@ class Effort(StrEnum):
     THOROUGH = "thorough"
 
 
+class Method(StrEnum):
+    ELLIPSOID = "ellipsoid"
+    BLOCKS = "blocks"
+    SDP = "sdp"
+
+
+class Construction(StrEnum):
+    ELLIPSOID = "ellipsoid"
+    GAINS = "gains"
+
+
 def silent(task: str, done: float) -> None:
     """The Progress that shows nothing."""
 

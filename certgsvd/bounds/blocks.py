@@ -17,14 +17,18 @@ from certgsvd.rigor.scalar import ONE, UpperBound
 
 @dataclass(frozen=True)
 class Unit:
-    """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1."""
+    """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1.
+
+    With `start`, it is all the nodes from that cut to another, bounded together.
+    """
 
     nodes: tuple[Node[Any], ...]
     bound: UpperBound
+    start: int | None = None
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        return self.nodes[0].inputs
+        return self.nodes[0].inputs if self.start is None else (self.start,)
 
     @property
     def output(self) -> int:
@@ -33,7 +37,7 @@ class Unit:
     @property
     def power(self) -> int:
         """The inputs' constants combine as their norm of this order."""
-        return 2 if isinstance(self.nodes[0].op, Concat) else 1
+        return 2 if self.start is None and isinstance(self.nodes[0].op, Concat) else 1
 
 
 def bound_units(graph: Graph, ranges: Ranges, progress: Progress = silent) -> list[Unit]:

@@ -58,7 +58,7 @@ class OutputEllipsoid:
         if self.generators is None:
             gram = torch.eye(self.size, dtype=torch.float64)
         else:
-            gram = gram_above(self.generators)
+            gram = gram_above(self.generators.mid, norm_up(self.generators.rad))
         squares = up(up(gram.diagonal()[:, None] + gram.diagonal()) - 2 * gram)
         return self.rescaled(up(squares.clamp(min=0).sqrt())).fill_diagonal_(0)
 
@@ -70,7 +70,7 @@ class OutputEllipsoid:
 def block_ellipsoid(graph: Graph, units: Sequence[Unit]) -> OutputEllipsoid:
     """The image of a ball under the last linear layers: what block rules know of directions."""
     reach, size = compose(units), graph.output.size
-    chain = units[-1].nodes if units and is_chain(units[-1].nodes[0]) else ()
+    chain = units[-1].nodes if units and all(map(is_chain, units[-1].nodes)) else ()
     start = len(chain)
     while (
         start

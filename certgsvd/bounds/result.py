@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import sympy
+from torch import Tensor
 
+from certgsvd.bounds.ellipsoids.check import Proof
 from certgsvd.bounds.formula import Block, Formula
-from certgsvd.bounds.output import OutputEllipsoid
 from certgsvd.bounds.witness import Witness
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
@@ -20,12 +21,26 @@ class LipschitzBound:
 
     network: Network
     domain: Domain
-    exact_upper: UpperBound
+    proof: Proof
     method: str
     block_bound: UpperBound
     block_formula: Formula
-    ellipsoid: OutputEllipsoid
     witness: Witness
+    notes: tuple[str, ...] = ()
+
+    @property
+    def exact_upper(self) -> UpperBound:
+        return self.proof.upper
+
+    @property
+    def output_constants(self) -> Tensor:
+        """A Lipschitz bound for each output."""
+        return self.proof.ellipsoid.output_constants().clamp(max=self.upper)
+
+    @property
+    def margin_constants(self) -> Tensor:
+        """A Lipschitz bound for each difference of two outputs, as a matrix."""
+        return self.proof.ellipsoid.margin_constants()
 
     @property
     def upper(self) -> float:

@@ -11,13 +11,19 @@ from torch import Tensor
 
 from certgsvd.graph import activations, ops
 from certgsvd.graph.activations import Interval
-from certgsvd.graph.graph import Node
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.graph import Graph, Node
+from certgsvd.lirpa.propagation import node_ranges
+from certgsvd.lirpa.region import Region
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, norm_down, up
 from certgsvd.rigor.scalar import UpperBound
 
 # For some nodes, by index: a box, of the node's shape, that holds its values on the domain.
 Ranges = Mapping[int, Interval]
+
+# The same at every effort, so that stored multipliers meet the slopes that they were found for.
+RANGE_WORK = 5e10
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,17 @@ class BlockRule:
 
     lemma: str
     bound: Callable[[Node[Any], Interval | None], UpperBound] | None = None
+
+
+def ranges_on(graph: Graph, domain: Domain) -> Ranges:
+    """Boxes for the inputs of the nonlinear nodes on a bounded domain; none on all of Rⁿ."""
+    if not domain.is_bounded:
+        return {}
+    region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
+    with torch.no_grad():
+        boxes = node_ranges(graph, region, float32=False, work=RANGE_WORK)
+    wanted = {source for node in graph.nodes if not node.is_linear for source in node.inputs}
+    return {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted}
 
 
 def slopes_on(node: Node[ops.Activation], box: Interval | None) -> Interval:
@@ -41,6 +58,12 @@ def slopes_on(node: Node[ops.Activation], box: Interval | None) -> Interval:
 def steepest(node: Node[ops.Activation], box: Interval | None) -> Tensor:
     least, most = slopes_on(node, box)
     return torch.maximum(least.abs(), most.abs())
+
+
+def feeds_max_pool(graph: Graph, node: Node[Any]) -> bool:
+    """Whether the node is an activation that only a max-pool reads, so that only its steepness matters."""
+    readers = [graph.nodes[index] for index in graph.consumers[node.index]]
+    return isinstance(node.op, ops.Activation) and [type(reader.op) for reader in readers] == [ops.MaxPool]
 
 
 def windows_per_entry(node: Node[ops.MaxPool]) -> int:

@@ -18,10 +18,10 @@ from certgsvd.bounds.witness_ascent import (
     per_sample,
     unit,
 )
+from certgsvd.graph.cost import pass_cost
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import Graph, walk
-from certgsvd.graph.ops import Conv, ConvTranspose, Dense, MaxPool
 from certgsvd.options import Effort, Progress, silent
 
 TASK = "Searching for a witness"
@@ -63,7 +63,7 @@ def find_witness(
     middle = domain.middle(graph.input.shape).to(graph.device)
     best = Witness(middle.cpu(), middle.cpu(), 0.0)
     generator = torch.Generator().manual_seed(seed)
-    rounds, cost = ROUNDS[: ROUND_COUNTS[effort]], _pass_cost(graph)
+    rounds, cost = ROUNDS[: ROUND_COUNTS[effort]], pass_cost(graph)
     dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
     rounded = graph.to(dtype=dtype)
     steepest: list[Probes] = []
@@ -97,7 +97,7 @@ def _climb(
 ) -> Probes:
     """One round's ascent. Work that a small model leaves over goes to restarts near the steepest probes."""
     # A step carries a value and a tangent, forward and back.
-    step_cost = 4 * _pass_cost(graph)
+    step_cost = 4 * pass_cost(graph)
     affordable = int(plan.work / step_cost)
     steps = min(max(affordable // 4, plan.least_steps), plan.most_steps)
     count = min(max(affordable // steps, 1), plan.most_starts)
@@ -127,16 +127,6 @@ def _restarts(
     return Probes(
         domain.project(probes.points[parents] + offsets), probes.directions[parents], fresh.gains
     ), NEARBY * scales
-
-
-def _pass_cost(graph: Graph) -> float:
-    """About how many multiply-adds one sample's forward pass takes."""
-    cost = 0.0
-    for node in graph.nodes:
-        cost += ENTRY_COST * node.size * (node.op.windows.shape[1] if isinstance(node.op, MaxPool) else 1)
-        if isinstance(node.op, Dense | Conv | ConvTranspose):
-            cost += node.size * node.op.weight[0].numel()
-    return cost
 
 
 def _search_dtype(graph: Graph, start: Probes) -> torch.dtype:

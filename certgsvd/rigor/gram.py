@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.definite import add_to_diagonal_, cover, diagonal, mirrored
 from certgsvd.rigor.rounding import gamma, inflate
 
@@ -10,10 +9,10 @@ from certgsvd.rigor.rounding import gamma, inflate
 CROSS_TERM = 2.0**-28
 
 
-def gram_above(factor: Ball) -> Tensor:
-    """A symmetric matrix above GGᵀ for every G in the ball. Each row pays for its own error only."""
-    rows, terms = factor.mid.shape[-2:]
-    gram = mirrored(factor.mid @ factor.mid.mT).mul_(1 + CROSS_TERM)
+def gram_above(factor: Tensor, errors: Tensor) -> Tensor:
+    """A symmetric matrix above GGᵀ for every G whose rows are within `errors`, in norm, of the factor's."""
+    rows, terms = factor.shape
+    gram = mirrored(factor @ factor.T).mul_(1 + CROSS_TERM)
     rounding = cover(diagonal(gram), gamma(2 * terms + 4), rows)
-    moved = cover(inflate(factor.rad.square().sum(-1), terms + 1), 1 + 1 / CROSS_TERM, rows)
+    moved = cover(inflate(errors.square(), 1), 1 + 1 / CROSS_TERM, rows)
     return add_to_diagonal_(gram, inflate(rounding + moved, 1))

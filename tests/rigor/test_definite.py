@@ -7,7 +7,6 @@ import torch
 
 from certgsvd.errors import ProofFailure
 from certgsvd.rigor import definite
-from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.gram import gram_above
 
 
@@ -97,10 +96,10 @@ def exact_gap(above, factor):
 def test_gram_above_holds_every_matrix_of_the_ball():
     for radius in (0.0, 1e-9, 0.1):
         mid = torch.randn(5, 3, dtype=torch.float64)
-        gram = gram_above(Ball(mid, torch.full_like(mid, radius)))
+        gram = gram_above(mid, torch.full((5,), radius * 3**0.5).double())
         corner = mid + 0.999 * radius * torch.randn_like(mid).sign()
         assert exact_gap(mpmath.matrix(gram.tolist()), corner) > 0
-    assert torch.allclose(gram_above(Ball.exact(mid)), mid @ mid.T, rtol=1e-8)
+    assert torch.allclose(gram_above(mid, 0 * mid[:, 0]), mid @ mid.T, rtol=1e-8)
 
 
 def test_root_above_a_singular_matrix():

@@ -1,0 +1,100 @@
+"""A stretch of the graph with every nonlinear node replaced by its sector (lemma `sector-relaxation`)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from certgsvd.bounds.ellipsoids.embedding import crop, embed
+from certgsvd.bounds.ellipsoids.sectors import Draft, Sector, between_slopes, scaling
+from certgsvd.bounds.ellipsoids.stages import Stage, schedule
+from certgsvd.bounds.rules import BLOCK_RULES, Ranges, feeds_max_pool, normalize_gains, slopes_on, steepest
+from certgsvd.graph import ops
+from certgsvd.graph.activations import Interval
+from certgsvd.graph.graph import Graph, Node, rule_for
+
+
+@dataclass(frozen=True)
+class Section:
+    """The nodes between cuts: in frequency form from `start` to `handover`, then dense to `stop`."""
+
+    start: int
+    handover: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """`graph` can produce every Δ that the section can. Up to `handover` it lies on circular grids."""
+
+    graph: Graph
+    handover: int
+
+    @cached_property
+    def frequency_stages(self) -> list[Stage]:
+        return schedule(self.graph, 0, self.handover, on_grids=True) if self.handover else []
+
+    @cached_property
+    def dense_stages(self) -> list[Stage]:
+        last = self.graph.output.index
+        return schedule(self.graph, self.handover, last) if self.handover < last or not last else []
+
+
+def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
+    if section.start < section.handover:
+        draft = embed(graph, section.start, section.handover, ranges)
+    else:
+        draft = Draft(graph.nodes[section.start].shape, graph.device)
+    handover = draft.nodes[-1].index
+    if handover and section.handover < section.stop:
+        crop(draft, graph.nodes[section.handover])
+    relaxed = {section.handover: draft.nodes[-1]}
+    for node in graph.nodes[section.handover + 1 : section.stop + 1]:
+        inputs, box = [relaxed[source] for source in node.inputs], ranges.get(node.inputs[0])
+        if node.is_linear:
+            relaxed[node.index] = draft.add(node.name, node.op, inputs, node.shape)
+        elif feeds_max_pool(graph, node) and node.index < section.stop:
+            relaxed[node.index] = draft.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
+        else:
+            relaxed[node.index] = rule_for(node, SECTOR_RULES)(draft, node, box, *inputs)
+    return Relaxation(draft.finish(), handover)
+
+
+def _activation(draft: Draft, node: Node[ops.Activation], box: Interval | None, x: Node[Any]) -> Node[Any]:
+    sector = between_slopes(str(node.index), node.shape, *slopes_on(node, box))
+    return draft.add(node.name, sector, [x], node.shape)
+
+
+def _max_pool(draft: Draft, node: Node[ops.MaxPool], box: Interval | None, x: Node[Any]) -> Node[Any]:
+    ordered = node.op.windows.sort(1).values
+    repeated = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0))
+    positions = torch.arange(x.size, device=ordered.device).view(*x.shape[:2], -1)
+    index = torch.where(repeated, -1, positions[..., ordered])
+    windows = draft.add(node.name, ops.Gather(index), [x], tuple(index.shape))
+    groups = (*index.shape[:-1], 1)
+    sector = Sector(str(node.index), groups, None, torch.ones((), dtype=torch.float64))
+    return draft.add(node.name, ops.Reshape(), [draft.add(node.name, sector, [windows], groups)], node.shape)
+
+
+def _normalize(draft: Draft, node: Node[ops.Normalize], box: Interval | None, x: Node[Any]) -> Node[Any]:
+    sector = Sector(str(node.index), (*node.shape[:-1], 1), None, normalize_gains(node, box))
+    return draft.add(node.name, sector, [x], node.shape)
+
+
+def _softmax(draft: Draft, node: Node[ops.Softmax], box: Interval | None, x: Node[Any]) -> Node[Any]:
+    groups = tuple(1 if axis == node.op.axis else length for axis, length in enumerate(node.shape))
+    bound = BLOCK_RULES[ops.Softmax].bound
+    assert bound is not None
+    radius = torch.tensor(float(bound(node, box)), dtype=torch.float64)
+    return draft.add(node.name, Sector(str(node.index), groups, None, radius), [x], node.shape)
+
+
+SECTOR_RULES: dict[type, Callable[..., Node[Any]]] = {
+    ops.Activation: _activation,
+    ops.MaxPool: _max_pool,
+    ops.Normalize: _normalize,
+    ops.Softmax: _softmax,
+}
