@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from certgsvd.decomposition.construction import gsvd as gsvd
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.pytorch import trace as trace
+    from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
 
 # Imported on first use, so that `certgsvd --help` does not wait for torch.
 _HOMES = {
     "load": "frontends.load",
     "trace": "frontends.pytorch",
+    "Domain": "graph.domain",
     "Network": "graph.network",
     "lipschitz": "bounds.analysis",
     "LipschitzBound": "bounds.result",

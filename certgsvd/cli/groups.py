@@ -13,6 +13,7 @@ from certgsvd.options import Effort
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from certgsvd.graph.domain import Domain
     from certgsvd.graph.network import Network
 
 Number = TypeVar("Number", int, float)
@@ -66,6 +67,28 @@ class Reading:
         from certgsvd.frontends.data import read_sample
 
         return None if path is None else read_sample(path, network.input_shape, **vars(self))
+
+
+@dataclass(frozen=True)
+class Where:
+    """The domain. A box and a ball together mean their intersection."""
+
+    box: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="LOW HIGH", help="Only inputs with all entries in this range."),
+    ] = None
+    center: Annotated[Path | None, Option(help="Only inputs near the one sample in this file.")] = None
+    within: Annotated[float | None, Option(metavar="R", help="The L2 distance from --center.")] = None
+    vnnlib: Annotated[Path | None, Option(help="Only inputs in this property's input box.")] = None
+
+    def domain(self, network: "Network", reading: Reading) -> "Domain":
+        from certgsvd.frontends.vnnlib import read_vnnlib
+        from certgsvd.graph.domain import Domain
+
+        if self.box and self.vnnlib:
+            raise InputError("--box and --vnnlib each give a box; keep one")
+        box = read_vnnlib(self.vnnlib, network.input_shape) if self.vnnlib else Domain(*self.box or ())
+        return Domain(box.low, box.high, reading.sample(self.center, network), self.within)
 
 
 def numbers(text: str | None, kind: type[Number], option: str) -> tuple[Number, ...] | None:

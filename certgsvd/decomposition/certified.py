@@ -1,11 +1,12 @@
 """The GSVD of a network whose σ is proved large enough for every input of the domain."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from certgsvd.bounds.ellipsoids.check import Evidence
+from certgsvd.decomposition.factors import Factors
 from certgsvd.decomposition.lift import Decomposition
 from certgsvd.errors import InputError
 from certgsvd.graph.domain import Domain
@@ -16,16 +17,6 @@ from certgsvd.rigor.scalar import ONE, UpperBound
 
 # Inputs this close to a ball's surface count as inside it: a point on it cannot be stored exactly.
 SURFACE_TOLERANCE = 1e-12
-
-
-@dataclass(frozen=True)
-class Factors:
-    """‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − slack)·‖x − x′‖² on the domain, and ‖UᵀU − I‖ ≤ `skew`."""
-
-    U: Tensor
-    sigma: Tensor
-    slack: float
-    skew: float
 
 
 class _Evaluator:
@@ -46,12 +37,19 @@ class GSVD(Decomposition):
     certified = True
 
     def __init__(
-        self, network: Network, domain: Domain, anchor: Tensor, factors: Factors, construction: str
+        self,
+        network: Network,
+        domain: Domain,
+        anchor: Tensor,
+        factors: Factors,
+        construction: str,
+        evidence: Evidence,
+        notes: tuple[str, ...] = (),
     ) -> None:
         U, sigma = factors.U.cpu(), factors.sigma.cpu()
         super().__init__(_Evaluator(network.graph), anchor.cpu(), U, sigma, factors.slack)
         self.network, self.domain, self.construction = network, domain, construction
-        self.orthogonality_error = factors.skew
+        self.orthogonality_error, self.evidence, self.notes = factors.skew, evidence, notes
 
     @property
     def distortion(self) -> tuple[float, float]:

@@ -2,15 +2,28 @@
 
 from typing import Any
 
+import torch
+
+from certgsvd.bounds.analysis import upper_bound
 from certgsvd.bounds.blocks import bound_units
+from certgsvd.bounds.ellipsoids.check import Evidence
 from certgsvd.bounds.output import coordinate_gains
+from certgsvd.bounds.rules import ranges_on
 from certgsvd.decomposition.certified import GSVD
-from certgsvd.decomposition.factors import from_gains
-from certgsvd.decomposition.lift import check_slack
+from certgsvd.decomposition.factors import check_slack, from_ellipsoid, from_gains
 from certgsvd.errors import InputError
-from certgsvd.graph.domain import EVERYWHERE, as_sample
+from certgsvd.graph.domain import EVERYWHERE, Domain, as_sample
 from certgsvd.graph.network import Network
-from certgsvd.options import DEFAULT_SLACK, Progress, resolve_device, silent
+from certgsvd.options import (
+    DEFAULT_SLACK,
+    Construction,
+    Effort,
+    Method,
+    Progress,
+    choose,
+    resolve_device,
+    silent,
+)
 
 MAX_OUTPUTS = 2**13
 
@@ -20,17 +33,31 @@ def gsvd(
     anchor: Any = None,
     *,
     slack: float = DEFAULT_SLACK,
+    construction: str = Construction.ELLIPSOID,
+    domain: Domain = EVERYWHERE,
+    effort: str = Effort.BALANCED,
     device: str = "auto",
+    seed: int = 0,
     progress: Progress = silent,
 ) -> GSVD:
-    """Prove f(x) = f(x₀) + UΣv(x) with ‖v(x)‖ = ‖x − x₀‖ and v injective, where x₀ is the anchor."""
+    """Prove f(x) = f(x₀) + UΣv(x) on the domain, with v injective and ‖v(x)‖ = ‖x − x₀‖ for the anchor x₀."""
     if network.output_size > MAX_OUTPUTS:
         raise InputError(
             f"U would be {network.output_size:,} on a side, past the limit of {MAX_OUTPUTS:,} outputs; "
             "decompose the model up to a narrower layer"
         )
-    slack, shape = check_slack(slack), network.input_shape
-    anchor = EVERYWHERE.middle(shape) if anchor is None else as_sample(anchor, shape, "the anchor")
+    construction, effort = choose(Construction, construction), choose(Effort, effort)
+    slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
+    anchor = domain.middle(shape) if anchor is None else as_sample(anchor, shape, "the anchor")
+    if not domain.contains(anchor[None]):
+        raise InputError("the anchor lies outside the domain; move it, or widen the domain")
     graph = network.graph.to(resolve_device(device))
-    gains = coordinate_gains(graph, bound_units(graph, {}, progress), {})
-    return GSVD(network, EVERYWHERE, anchor, from_gains(gains, slack), "gains")
+    with torch.no_grad():
+        ranges = ranges_on(graph, domain)
+        units = bound_units(graph, ranges, progress)
+        if construction is Construction.GAINS:
+            factors = from_gains(coordinate_gains(graph, units, ranges), slack)
+            return GSVD(network, domain, anchor, factors, str(construction), Evidence())
+        proof, notes = upper_bound(graph, units, ranges, Method.ELLIPSOID, effort, seed, progress)
+        factors = from_ellipsoid(proof.ellipsoid, slack, linear=not proof.evidence.multipliers)
+    return GSVD(network, domain, anchor, factors, str(construction), proof.evidence, tuple(notes))

@@ -1,6 +1,5 @@
 """The generalized SVD f(x) = f(x₀) + UΣv(x), with its lift v (lemmas `lift` and `lift-distances`)."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -86,12 +85,6 @@ class Decomposition(nn.Module):
     def _lifted(self, v: Any) -> Tensor:
         size = len(self.sigma) + self.anchor.numel()
         return as_batch(v, (size,), "the lifted input").to(self.anchor.device)
-
-
-def check_slack(slack: float) -> float:
-    if not 1e-12 <= slack <= 1 - 1e-6 or math.isnan(slack):
-        raise InputError(f"--slack must lie between 1e-12 and 0.999999, not {slack}")
-    return float(slack)
 
 
 def _lengths(rows: Tensor) -> Tensor:

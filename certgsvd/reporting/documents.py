@@ -3,12 +3,21 @@
 import math
 from typing import Any
 
+from torch import Tensor
+
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+
+# With more outputs than this, the matrix of margin constants is left to the Python API.
+MOST_CLASSES = 100
 
 
 def finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
+
+
+def listed(numbers: Tensor) -> list[Any]:
+    return list(map(listed, numbers)) if numbers.ndim > 1 else list(map(finite, numbers.tolist()))
 
 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any]:
@@ -35,6 +44,12 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         "formula": str(bound.formula),
         "definitions": {str(symbol): str(value) for symbol, value in bound.definitions.items()},
         "blocks": blocks,
+        "output_constants": listed(bound.output_constants),
+        "margin_constants": listed(bound.margin_constants)
+        if bound.network.output_size <= MOST_CLASSES
+        else None,
+        "domain": bound.domain.description,
+        "notes": list(bound.notes),
         "assumptions": list(bound.assumptions),
     }
 
@@ -48,5 +63,7 @@ def of_gsvd(svd: GSVD) -> dict[str, Any]:
         "certified": svd.certified,
         "distortion": list(svd.distortion),
         "U": svd.U.tolist(),
+        "domain": svd.domain.description,
+        "notes": list(svd.notes),
         "assumptions": list(svd.network.graph.assumptions),
     }

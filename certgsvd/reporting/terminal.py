@@ -32,17 +32,18 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 
 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableType:
-    lower, upper = text_down(bound.lower), bound.exact_upper
+    lower, upper, where = text_down(bound.lower), bound.exact_upper, bound.domain.description
     costly = sorted((block for block in bound.blocks if block.bound != 1), key=lambda block: -block.decades)
     rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
     formula = textwrap.shorten(str(bound.block_formula), FORMULA_SHOWN, placeholder=" … (see --json)")
     parts: list[RenderableType] = [
         line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
-        line(f"Proved by {bound.method}: the output moves at most {upper} times as far as the input."),
+        line(f"On {where}, the output moves at most {upper} times as far as the input ({bound.method})."),
         line(f"A stored pair of inputs moves it {lower} times as far."),
         "",
         line(f"Block rules give {bound.block_bound} = {formula}"),
         table(("Costliest blocks", "op", "bound", "decades"), rows[:ROWS_SHOWN], text_columns=2),
+        *map(line, bound.notes),
         *_assumptions(bound.assumptions),
     ]
     if limit is not None:
@@ -62,7 +63,9 @@ def of_gsvd(svd: GSVD) -> RenderableType:
         line(
             f"{svd.network.name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"
         ),
-        line(f"The lift v has {lifted} entries, is injective, and keeps ‖v(x)‖ = ‖x − x₀‖."),
+        line(
+            f"On {svd.domain.description}, v has {lifted} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."
+        ),
         line(f"At slack {svd.slack} it scales other distances by {text_down(low)} to {text_up(high)}."),
         "",
         table(("i", "σ", "mostly output"), rows),
@@ -70,6 +73,7 @@ def of_gsvd(svd: GSVD) -> RenderableType:
             [line(f"… and {len(sigma) - ROWS_SHOWN} more, down to {text_up(sigma[-1])}")]
             * (len(sigma) > ROWS_SHOWN)
         ),
+        *map(line, svd.notes),
         *_assumptions(svd.network.graph.assumptions),
     )
 

@@ -12,9 +12,11 @@ def network():
     return mlp(*random_layers(6, 12, 12, 4), kind="gelu")
 
 
-@pytest.fixture(params=["gains"])
+@pytest.fixture(params=["ellipsoid", "gains"])
 def decompose(request):
-    return lambda *arguments, **options: certgsvd.gsvd(*arguments, **options)
+    return lambda *arguments, **options: certgsvd.gsvd(
+        *arguments, construction=request.param, effort="fast", **options
+    )
 
 
 def inputs(count=50, size=6):
@@ -37,7 +39,7 @@ def test_reproduces_the_function_and_the_norm_and_inverts(network, decompose):
 
 
 def test_the_papers_example():
-    svd = certgsvd.gsvd(mlp([[[0, 0.5], [10.0, 0]]]), slack=0.1)
+    svd = certgsvd.gsvd(mlp([[[0, 0.5], [10.0, 0]]]), slack=0.1, construction="gains")
     assert svd.sigma.tolist() == pytest.approx([14.907, 0.745], abs=5e-4)
     assert svd.U.tolist() == [[0, 1], [1, 0]]
 
@@ -100,3 +102,35 @@ def test_gradients_are_those_of_the_function(network, decompose):
 def test_refusals(network, call, message):
     with pytest.raises(certgsvd.InputError, match=message):
         call(network)
+
+
+@pytest.mark.parametrize(
+    "outputs, rank, size", [(4, 4, 9), (9, 4, 4), (12, 3, 20), (1, 1, 1), (100, 60, 784)]
+)
+def test_a_linear_model_gets_its_singular_values(outputs, rank, size):
+    left, right = (torch.randint(-9, 10, shape).double() + 0.5 for shape in ((outputs, rank), (rank, size)))
+    exact = torch.nn.functional.pad(torch.linalg.svdvals(left @ right), (0, max(outputs - size, 0)))
+    two_layers = build((size,), lambda b, x: b.dense(b.dense(x, right), left))
+    for network in (mlp([left @ right]), two_layers):
+        found = certgsvd.gsvd(network, slack=0.2).sigma * math.sqrt(0.8)
+        assert (found >= exact).all() and (found[rank:] <= 1e-6 * exact[0]).all()
+        assert torch.allclose(found[:rank], exact[:rank], rtol=1e-6, atol=0)
+
+
+def test_a_local_gsvd_is_smaller_and_keeps_to_its_domain(network, decompose):
+    domain = certgsvd.Domain(low=1.0, high=1.1)
+    svd, x = decompose(network, domain=domain), 1 + torch.rand(20, 6, dtype=torch.float64) / 10
+    assert svd.sigma[0] < 0.9 * decompose(network).sigma[0] and svd.anchor.tolist() == [1.05] * 6
+    assert torch.allclose(svd(x), network(x), rtol=1e-10, atol=1e-13)
+    with pytest.raises(certgsvd.InputError, match="outside the domain"):
+        svd.lift(x - 1)
+    with pytest.raises(certgsvd.InputError, match="anchor lies outside"):
+        decompose(network, torch.zeros(6), domain=domain)
+
+
+def test_the_ellipsoid_beats_the_gains_fivefold(corpus):
+    network = certgsvd.load(corpus / "mnist_256x2.onnx")
+    assert (
+        5 * certgsvd.gsvd(network, effort="fast").sigma[0]
+        <= certgsvd.gsvd(network, construction="gains").sigma[0]
+    )
