@@ -23,8 +23,9 @@ from certgsvd.options import Effort, Progress
 # Python's share of a node in one step of the ascent, in the units of `costs`.
 NODE_WORK = 5e6
 FIRST_LOOK = 16
-# Fewer columns are used rather than fewer steps than this.
-WANTED_STEPS = 256
+# Too few columns cannot reach the optimum, however long they run: steps are given up first, down to this.
+WANTED_STEPS = 64
+LEAST_COLUMNS = 4
 # Multipliers stay this far from the edge of what is admissible, so that they verify elsewhere too.
 CLEARANCE = 1e-6
 MOST_REPAIRS = 16
@@ -135,8 +136,7 @@ def _search(
     graph: Graph, dtype: torch.dtype, budget: Budget, work: float, seed: int, progress: Progress
 ) -> tuple[Multipliers, float, float]:
     """The most promising multipliers, their excess, and the best gain."""
-    wanted = min(WANTED_STEPS, budget.most_steps)
-    columns = min(max(int(work / wanted / (4 * pass_cost(graph))), 1), budget.columns)
+    columns = min(max(int(work / WANTED_STEPS / (4 * pass_cost(graph))), LEAST_COLUMNS), budget.columns)
     steps = min(max(int(work / _step_work(graph, columns)), FIRST_LOOK), budget.most_steps)
     ascent, levels = Ascent(graph, columns, dtype, seed), max(depths(graph).values()) + 1
     best, least, gain, look = None, math.inf, 0.0, FIRST_LOOK

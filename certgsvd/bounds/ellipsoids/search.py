@@ -90,23 +90,26 @@ class Ascent:
         self.gain = length / size
         x = backward(self.graph, (y / length + NOISE * self._random(*y.shape)) * size, self._pull)
         x = (1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x + NOISE * self._random(*x.shape)
-        self.x, self.size = x / x.norm(), size
+        self.x = x / x.norm()
 
-    def multipliers(self) -> Multipliers:
-        """Those of the last step, in float64. Until the ascent converges they are a little too small."""
+    def multipliers(self, times_radius: bool = False) -> Multipliers:
+        """Those of the last step, in float64. They are a little too small until the ascent converges.
+
+        Times the radius, they carry over to other slopes.
+        """
         found = {}
         for node in self.sectors:
-            reach = self.inputs[node.index][1].double() / self.size
-            radius = self.graph.nodes[node.index].op.radius.double()
-            effect = radius * self.adjoint_lengths[node.index].double() / (self.size * self.gain)
-            ratio = reach / effect
+            ratio = (
+                self.gain * self.inputs[node.index][1].double() / self.adjoint_lengths[node.index].double()
+            )
+            ratio = ratio if times_radius else ratio / self.graph.nodes[node.index].op.radius.double()
             usable = ratio[(ratio > 0) & ratio.isfinite()]
             least, most = (float(end) for end in usable.aminmax()) if len(usable) else (1.0, 1.0)
             found[node.op.key] = ratio.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
         return found
 
     def excess(self, multipliers: Multipliers, most_steps: int, tolerance: float) -> float:
-        """The norm of (x, w) ↦ (sectors' inputs, output/gain), in the multipliers' units: 1 at the optimum."""
+        """The norm of (x, w) ↦ (sectors' inputs, output/gain) in the multipliers' units: 1 at best."""
         roots = {node.index: multipliers[node.op.key].sqrt().to(self.dtype) for node in self.sectors}
         sizes = [self.graph.input.size, *(node.size for node in self.sectors)]
         size = self.gain**-0.5

@@ -1,0 +1,1 @@
+"""Certified robustness radii from every route, and attacks for the other side of the bracket."""
