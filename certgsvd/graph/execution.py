@@ -195,7 +195,7 @@ def _normalize(graph: Graph, node: Node[ops.Normalize], ranges: Ranges) -> Tenso
             x.mid.new_tensor(1 / length), x.mid.new_tensor(gamma(1) / length)
         )
     variance = x.least_magnitude.square().mean(-1, keepdim=True) + eps
-    relative = _gamma(4 * length + 16)
+    relative = _gamma(6 * length + 32)
     # The variance may be computed as mean(x²) − mean(x)², so its error goes with mean(x²).
     doubt = (relative * (size.square().mean(-1, keepdim=True) + eps) + FLOOR) / variance
     moved = relative * (size + size.mean(-1, keepdim=True)) + FLOOR

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.graph import ops
@@ -28,10 +29,9 @@ class Rule:
 
 
 BACKWARD_RULES: dict[type, Rule] = {
-    **dict.fromkeys(
-        (ops.Dense, ops.ConvTranspose, ops.Gather, ops.Concat), Rule(moves.through_adjoint, "slack")
-    ),
+    **dict.fromkeys((ops.ConvTranspose, ops.Gather, ops.Concat), Rule(moves.through_adjoint, "slack")),
     **dict.fromkeys((ops.Reshape, ops.Add), Rule(moves.through_unchanged, "slack")),
+    ops.Dense: Rule(moves.through_dense, "slack"),
     ops.Affine: Rule(moves.through_affine, "slack"),
     ops.Conv: Rule(moves.through_conv, "windows"),
     ops.Activation: Rule(relaxations.activation, "back-substitution"),
@@ -130,7 +130,11 @@ def _through_nonlinear(
 def entry_bounds(state: State, plan: Plan, wanted: Tensor) -> Tensor:
     """`lower_bounds` for each entry of the plan's target and then for its negative: (B, 2·size)."""
     target, window = next(iter(plan.windows.items()))
-    size = state.graph.nodes[target].size
+    node = state.graph.nodes[target]
+    size, looked_up = node.size, isinstance(node.op, ops.Dense) and node.size == len(node.op.weight)
+    if looked_up:
+        # These rows start one node further back, as rows of the weight.
+        plan = replace(plan, windows={index: w for index, w in plan.windows.items() if index != target})
 
     def start(samples: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:
         entry, anchors = ids % size, []
@@ -138,6 +142,8 @@ def entry_bounds(state: State, plan: Plan, wanted: Tensor) -> Tensor:
             anchors.append(entry % length)
             entry = entry // length
         signs = torch.where(ids < size, 1, -1).to(state.underflow)
+        if looked_up:
+            return Rows(samples, ids, 2 * size), F.embedding(entry, node.op.weight).mul_(signs[..., None])
         a = signs.new_zeros(*ids.shape, window.channels if window else size)
         return Rows(samples, ids, 2 * size, tuple(anchors[::-1])), a.scatter_(
             2, entry[..., None], signs[..., None]

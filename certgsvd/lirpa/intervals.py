@@ -121,11 +121,17 @@ def narrowed(x: Enclosure, below: Tensor, above: Tensor, rounding: float) -> Enc
     pad = x.slack + rounding * (x.reference.abs() + x.slack)
     low = x.reference - (below + rounding * below.detach().abs() + pad)
     high = x.reference + (above + rounding * above.detach().abs() + pad)
-    return replace(
-        x,
-        low=torch.where((low > x.low) & (low < math.inf), low, x.low),
-        high=torch.where((high < x.high) & (high > -math.inf), high, x.high),
-    )
+    return replace(x, low=raised(x.low, low), high=-raised(-x.high, -high))
+
+
+def raised(old: Tensor, new: Tensor) -> Tensor:
+    """The better of two lower bounds. A new one that is not finite proves nothing."""
+    new = new.nan_to_num(-math.inf, -math.inf, -math.inf)
+    best = torch.maximum(old, new)
+    if not new.requires_grad:
+        return best
+    # The same value, with the new bound's gradient even where it loses, so that a search can make it win.
+    return torch.where(new.isfinite(), best.detach() + (new - new.detach()), old)
 
 
 def first_layer_norms(graph: Graph) -> dict[int, Tensor]:

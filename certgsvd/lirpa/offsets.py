@@ -40,13 +40,13 @@ def _norm(a: Tensor, rounding: float) -> Tensor:
 def input_bound(
     region: Region, reference: Tensor, rounding: float
 ) -> Callable[[Tensor, Rows, Window | None], Tensor]:
-    """Lower bounds on a·(x − reference) over the region (lemma `input-bound`)."""
+    """Lower bounds on a·(x − reference) over the region (lemma `input-bound`). They may overwrite a."""
     low, high = (end - reference for end in region.hull())
     reach = torch.maximum(-low, high) * (1 + rounding)
     middle, spread = (low + high) / 2, (high - low) / 2 + rounding * reach
 
     def on_box(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
-        return -dot(a.abs(), *rows.read(window, reach))
+        return -dot(a.abs_(), *rows.read(window, reach))
 
     def on_ball(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
         return -region.radii[rows.samples, None] * _norm(a, rounding)

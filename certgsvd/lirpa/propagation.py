@@ -34,10 +34,10 @@ Balls = Mapping[int, Tensor]
 Result = TypeVar("Result")
 
 # The entries in a chunk of rows. A CPU is quickest when they stay in its cache.
-CPU_ENTRIES = 2**18
+CPU_ENTRIES = 3 * 2**17
 GPU_ENTRIES = 2**23
 # A chunk of samples holds this many times more entries of nodes.
-SAMPLE_ROOM = 4
+SAMPLE_ROOM = 3
 
 
 def node_ranges(graph: Graph, region: Region, *, float32: bool, work: float) -> dict[int, Interval]:
@@ -131,14 +131,15 @@ def propagate(
     at_input = offsets.input_bound(region, reference, rounding)
     state = State(graph, region, slopes, rounding, entries, at_input, torch.full_like(region.radii, TINY))
     norms, targets = intervals.first_layer_norms(graph), targets_of(graph)
-    budget, ranges, drifts = torch.full_like(region.radii, work), {0: box}, []
+    budget, ranges = torch.full_like(region.radii, work), {0: box}
+    drifts: list[Tensor] = []
     for node in graph.nodes:
         error = _error_of(graph, node, ranges, float32)
         if node.inputs:
             x = intervals.enclose_node(node, [state.known[i] for i in node.inputs], error, rounding)
         else:
             x = intervals.enclose_input(box, reference, error, rounding)
-        state.underflow = state.underflow + TINY * x.size.reshape(len(region), -1).sum(1)
+        state.underflow = state.underflow + TINY * (x.size + x.slack.detach()).reshape(len(region), -1).sum(1)
         if region.norm == 2 and node.index in norms:
             reach = per_sample(region.radii, x.low) * norms[node.index].to(x.low) + TINY
             x = intervals.narrowed(x, reach, reach, rounding)
@@ -215,4 +216,4 @@ def margins_of(state: State, specs: Tensor) -> Tensor:
     moved = lower_bounds(state, MARGINS, plan_from(state.graph, output, one_hot=False), wanted, start)
     by_lines = lowest(y.reference, y.slack) + (moved - rounding * moved.detach().abs())
     by_box = lowest((y.low + y.high) / 2, (y.high - y.low) / 2)
-    return torch.maximum(*(torch.where(bound.isfinite(), bound, -math.inf) for bound in (by_lines, by_box)))
+    return intervals.raised(by_box.nan_to_num(-math.inf, -math.inf, -math.inf), by_lines)

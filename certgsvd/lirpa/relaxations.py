@@ -44,7 +44,7 @@ def band_of(lines: Lines, x: Enclosure, y: Enclosure, rounding: float) -> Band:
         return Line(line.slope, line.offset + line.slope * x.reference - y.reference)
 
     every = [lines.lower, lines.upper, *(tilt.line for tilt in lines.tilts)]
-    steep = torch.stack([line.slope.detach() for line in every]).abs().amax(0)
+    steep = torch.stack([line.slope.detach() for line in every]).abs().amax(0) + TINY
     height = torch.stack([line.offset.detach() for line in every]).abs().amax(0)
     pad = _padding(steep * x.slack, steep * x.size + height, y, rounding)
     lower, upper, tilts = centred(lines.lower), centred(lines.upper), []

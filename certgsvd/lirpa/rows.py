@@ -17,6 +17,9 @@ from certgsvd.graph import linear, ops
 from certgsvd.graph.graph import Node
 from certgsvd.lirpa.windows import Window, window_before
 
+# With fewer rows, copying a sample's weights costs more than it saves.
+SKIP_ZEROS_FROM = 16
+
 
 @dataclass
 class Rows:
@@ -87,6 +90,21 @@ def dot(a: Tensor, table: Tensor) -> Tensor:
 def through_adjoint(node: Node[Any], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
     moved = linear.adjoint(node, a.reshape(-1, *node.shape))
     return tuple(part.reshape(*a.shape[:2], -1) for part in moved)
+
+
+def through_dense(node: Node[ops.Dense], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
+    """The adjoint, without the terms that are 0 in all of a sample's rows, as those of dead neurons are."""
+    weight = node.op.weight
+    # Finding the zeros would make a GPU wait, and dropping them would drop their gradients.
+    if node.size != len(weight) or a.shape[1] < SKIP_ZEROS_FROM or a.is_cuda or a.requires_grad:
+        return through_adjoint(node, a, rows, window)
+    sizes = a.abs().sum(1)
+    count = int((sizes != 0).sum(1).max())
+    if 4 * count > 3 * len(weight):
+        return through_adjoint(node, a, rows, window)
+    used = (sizes == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
+    kept = weight.index_select(0, used.flatten()).view(len(a), count, weight.shape[1])
+    return (a.gather(2, used[:, None].expand(-1, a.shape[1], -1)) @ kept,)
 
 
 def through_unchanged(node: Node[Any], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:

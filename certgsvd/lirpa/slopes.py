@@ -19,7 +19,7 @@ from certgsvd.lirpa.windows import plan_from
 
 Slopes = Mapping[str, Tensor]
 
-BYTES_PER_SAMPLE = 2**18
+BYTES_PER_SAMPLE = 2**19
 STEPS = 127
 MARGINS = "out"
 

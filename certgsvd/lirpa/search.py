@@ -1,0 +1,236 @@
+"""The untrusted search for slopes: Adam on a float32 copy of the checking pass.
+
+Nothing here needs to be right for a bound to hold. With `deep`, the slopes behind the intermediate
+ranges are optimised too, and a step costs about one and a half checking passes. Without it, or where
+one sample's gradients would not fit in memory, only the margins' own slopes are, at a small share of that.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from certgsvd.graph import ops
+from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.graph import Graph
+from certgsvd.lirpa.backward import State, chunk_of
+from certgsvd.lirpa.lines import relu_passes
+from certgsvd.lirpa.propagation import Balls, in_chunks, margin_bounds, margins_of, propagate
+from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, decoded, encoded, slope_shapes, targets_of
+from certgsvd.lirpa.windows import plan_from
+
+FIRST_RATE, LAST_RATE = 0.8, 0.1
+BETAS = (0.7, 0.95)
+SHARPNESS = 20.0
+
+# The coefficients, in chunks of rows, that autograd may keep: about 0.7 GB on a CPU.
+KEPT_CHUNKS = 64
+
+# Without `deep`, the ranges follow the radius once in this many steps.
+REFRESH = 8
+
+# The radius moves by Newton steps, cut short upwards since the loss bends that way.
+PROBE = 1.08
+OPTIMISM = 0.7
+CAUTION = 5e-4
+CHECKS = 8
+
+# For each sample a radius and its power (B, 2), and the slopes.
+Found = tuple[Tensor, dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Task:
+    graph: Graph
+    region: Region
+    specs: Tensor
+    float32: bool
+    balls: Balls
+    work: float
+
+
+def optimise_slopes(
+    graph: Graph,
+    region: Region,
+    specs: Tensor,
+    *,
+    float32: bool,
+    steps: int,
+    start: Slopes | None = None,
+    balls: Balls | None = None,
+    work: float = math.inf,
+    deep: bool = True,
+) -> dict[str, Tensor]:
+    """Slopes for `margin_bounds` that raise each sample's lowest margin. They are on the CPU."""
+    return _search(Task(graph, region, specs, float32, balls or {}, work), steps, start, deep, grow=False)[1]
+
+
+def optimise_radii(
+    graph: Graph,
+    region: Region,
+    specs: Tensor,
+    *,
+    float32: bool,
+    steps: int,
+    start: Slopes | None = None,
+    balls: Balls | None = None,
+    work: float = math.inf,
+    deep: bool = True,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Radii (B,) and slopes, searched together from the region's radii, which must be positive.
+
+    At each radius `margin_bounds` has found all margins positive with these slopes; otherwise it is 0.
+    Plain CROWN's radius is a good start.
+    """
+    task = Task(graph, region, specs, float32, balls or {}, work)
+    aims, slopes = _search(task, steps, start, deep, grow=True)
+    (radii, power), clearance = aims.unbind(1), _clearance(task)
+    proved, caution = torch.zeros_like(region.radii), CAUTION
+    active = torch.ones_like(proved, dtype=torch.bool)
+    for _ in range(CHECKS):
+        if not (chosen := active.nonzero()[:, 0]).numel():
+            break
+        trial = replace(region, radii=radii * math.exp(-caution))[chosen]
+        own = {key: value[chosen.cpu()] for key, value in slopes.items()}
+        margins = margin_bounds(
+            graph, trial, specs[chosen], float32=float32, slopes=own, balls=balls, work=work
+        )
+        proved[chosen] = torch.where(margins.amin(1) > 0, trial.radii, 0).maximum(proved[chosen])
+        radii[chosen] = trial.radii * (-_excess(margins, clearance[chosen]) / power[chosen]).exp()
+        active = (clearance.amin(1) > 0) & (proved < radii * math.exp(-4 * caution))
+        caution *= 2
+    return proved, slopes
+
+
+def _clearance(task: Task) -> Tensor:
+    """The margins at the centres."""
+    outputs = evaluate(task.graph, task.region.centers)
+    return (task.specs.to(outputs) @ outputs[..., None])[..., 0]
+
+
+def _excess(margins: Tensor, clearance: Tensor) -> Tensor:
+    """The logarithm of the largest share of a margin that the bound gives up. At the best radius it is 0."""
+    return (1 - margins.detach() / clearance).amax(1).log().nan_to_num(1.0).clamp(-1, 1)
+
+
+@torch.no_grad()
+def _power(task: Task, clearance: Tensor, entries: int) -> Tensor:
+    """The power of the radius with which plain CROWN's loss grows."""
+    near, far = (
+        _excess(margins_of(_state(task, task.region.radii * factor, {}, entries), task.specs), clearance)
+        for factor in (1.0, PROBE)
+    )
+    return torch.where(far == near, 4.0, (far - near) / math.log(PROBE)).clamp(1, 64)
+
+
+def _search(task: Task, steps: int, start: Slopes | None, deep: bool, grow: bool) -> Found:
+    graph, light = task.graph, task.graph.to(dtype=torch.float32)
+    shapes = slope_shapes(graph, task.specs.shape[1], task.region.norm)
+    if start is not None:
+        check_slopes(start, shapes, len(task.region))
+    kept = _kept_entries(graph, task.specs.shape[1])
+
+    def run(samples: slice, entries: int) -> list[Found]:
+        fits = deep and kept[True] <= KEPT_CHUNKS * entries
+        step, found = max(KEPT_CHUNKS * entries // kept[fits], 1), []
+        for first in range(len(task.region))[samples][::step]:
+            part = slice(first, min(first + step, samples.stop))
+            region = task.region[part]
+            region = replace(region, centers=region.centers.float(), radii=region.radii.float())
+            own = replace(task, graph=light, region=region, specs=task.specs[part].to(region.centers))
+            tuning = (
+                _first_tuning(own, shapes, entries) if start is None else chunk_of(start, part, graph.device)
+            )
+            tuning = {key: decoded(value, torch.float32) for key, value in tuning.items()}
+            found.append(_ascend(own, tuning, steps, entries, fits, grow))
+        return found
+
+    parts = [part for chunk in in_chunks(graph, len(task.region), run) for part in chunk]
+    aims = torch.cat([aims for aims, _ in parts]).double()
+    return aims, {key: torch.cat([slopes[key] for _, slopes in parts]) for key in shapes}
+
+
+def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
+    """The most coefficients that one sample's gradient needs, with and without `deep`."""
+
+    def per_row(target: int, one_hot: bool) -> int:
+        windows = plan_from(graph, target, one_hot).windows.items()
+        kept = [(graph.nodes[index], window) for index, window in windows]
+        return sum(n.size if w is None else w.entries for n, w in kept if not n.is_linear)
+
+    # A curve's grid, and the intervals, keep a few dozen numbers for each entry.
+    own = margins * per_row(graph.output.index, False) + 32 * sum(node.size for node in graph.nodes)
+    inner = sum(2 * graph.nodes[index].size * per_row(index, True) for index in targets_of(graph))
+    return {False: own, True: own + inner}
+
+
+def _first_tuning(task: Task, shapes: dict[str, tuple[int, ...]], entries: int) -> dict[str, Tensor]:
+    """The parameters that give plain CROWN."""
+    with torch.no_grad():
+        known = _state(task, task.region.radii, {}, entries).known
+    tuning = {}
+    for key, shape in shapes.items():
+        tuning[key] = task.specs.new_zeros(len(task.region), *shape)
+        if key.endswith("/ball"):
+            continue
+        node = task.graph.nodes[int(key.split("/")[1])]
+        if isinstance(node.op, ops.Activation) and node.op.kind == "relu":
+            x = known[node.inputs[0]]
+            tuning[key] += torch.where(relu_passes(x.low, x.high), 1, -1).view(len(task.region), 1, -1)
+    return tuning
+
+
+def _state(task: Task, radii: Tensor, tuning: Slopes, entries: int) -> State:
+    region = replace(task.region, radii=radii)
+    return propagate(task.graph, region, tuning, task.balls, task.float32, task.work, entries)
+
+
+@torch.enable_grad()
+def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, deep: bool, grow: bool) -> Found:
+    """The best slopes seen: by the radius that they promise if `grow`, else by the lowest margin."""
+    clearance, radii = _clearance(task), task.region.radii
+    power = _power(task, clearance, entries) if grow else torch.ones_like(radii)
+    free = [value.requires_grad_() for key, value in tuning.items() if deep or key.startswith(MARGINS)]
+    adam = torch.optim.Adam([{"params": free}], betas=BETAS, eps=1e-20, fused=True)
+    best, score = {key: encoded(value) for key, value in tuning.items()}, torch.full_like(radii, -math.inf)
+    state = _state(task, radii, tuning, entries)
+    for step in range(steps + 1):
+        margins = margins_of(state, task.specs)
+        excess = _excess(margins, clearance)
+        promised = radii * (-torch.maximum(excess, excess * OPTIMISM) / power).exp()
+        found = promised if grow else margins.detach().amin(1)
+        better, score = found > score, torch.fmax(found, score)
+        best = {
+            key: torch.where(per_sample(better, old), encoded(tuning[key]), old) for key, old in best.items()
+        }
+        if step == steps or not margins.requires_grad:
+            break
+        _step(adam, free, margins, clearance, FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps))
+        moves = grow and (deep or step % REFRESH == REFRESH // 2)
+        radii = promised if moves else radii
+        if moves or deep:
+            state = _state(task, radii, tuning, entries)
+    return torch.stack([score if grow else radii, power], 1), {
+        key: value.cpu() for key, value in best.items()
+    }
+
+
+def _step(
+    adam: torch.optim.Adam, free: list[Tensor], margins: Tensor, clearance: Tensor, rate: float
+) -> None:
+    """One step up a soft minimum of the margins, each sample on its own scale."""
+    seen = margins.detach()
+    scale = (clearance - seen).gather(1, seen.argmin(1, keepdim=True))
+    weights = ((-SHARPNESS * seen / scale).softmax(1) + 1e-4) / scale
+    adam.zero_grad()
+    margins.backward(-weights.nan_to_num(0.0, 0.0, 0.0), inputs=free)
+    with torch.no_grad():
+        for value in free:
+            if value.grad is not None:
+                value.grad.nan_to_num_(0.0, 0.0, 0.0)
+        adam.param_groups[0]["lr"] = rate
+        adam.step()
+        for value in free:
+            value.nan_to_num_(0.0).clamp_(-1, 1)
