@@ -36,6 +36,16 @@ class Construction(StrEnum):
     GAINS = "gains"
 
 
+class Arithmetic(StrEnum):
+    FLOAT32 = "float32"
+    REAL = "real"
+
+
+class Engine(StrEnum):
+    NATIVE = "native"
+    AUTO_LIRPA = "auto-lirpa"
+
+
 def silent(task: str, done: float) -> None:
     """The Progress that shows nothing."""
 

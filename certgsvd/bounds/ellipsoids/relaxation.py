@@ -32,6 +32,8 @@ class Relaxation:
 
     graph: Graph
     handover: int
+    # For each node of the dense part, the index of the node in `graph` that stands for it.
+    placed: dict[int, int]
 
     @cached_property
     def frequency_stages(self) -> list[Stage]:
@@ -60,7 +62,7 @@ def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
             relaxed[node.index] = draft.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
         else:
             relaxed[node.index] = rule_for(node, SECTOR_RULES)(draft, node, box, *inputs)
-    return Relaxation(draft.finish(), handover)
+    return Relaxation(draft.finish(), handover, {index: node.index for index, node in relaxed.items()})
 
 
 def _activation(draft: Draft, node: Node[ops.Activation], box: Interval | None, x: Node[Any]) -> Node[Any]:
