@@ -207,7 +207,7 @@ def _guess(graph: Graph, start: Tensor, first: int) -> tuple[Multipliers, float]
 
     size = _norm(forward(graph, start, push))
     if not size:
-        raise ProofFailure("the output does not depend on the input")
+        raise ProofFailure("the output's slope is zero or underflows")
     return guesses, size
 
 
