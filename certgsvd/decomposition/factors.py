@@ -20,7 +20,8 @@ FLOOR_WITH_MULTIPLIERS = 2.0**-17
 LEAST_SIGMA = 2.0**-400
 # σ is this much larger than needed, so that another machine proves it too.
 MARGIN = 2.0**-22
-MOST_SKEW = 1e-9
+# Checking a dense U of size p errs by up to p²·2⁻⁵³, which is 7.5e-9 at 8,192 outputs.
+MOST_SKEW = 1e-8
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ def _check_form(U: Tensor, sigma: Tensor, size: int) -> None:
 
 def _widening(slack: float, count: int = 1) -> float:
     """An upper bound on √(count/(1 − slack))."""
+    if not 0 < slack < 1:
+        raise ProofFailure(f"the slack must lie between 0 and 1, not {slack}")
     quotient = math.nextafter(count / math.nextafter(1 - slack, 0), math.inf)
     return math.nextafter(math.sqrt(quotient), math.inf)
 

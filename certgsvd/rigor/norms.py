@@ -66,8 +66,10 @@ def _estimate(matrix: Tensor, carefully: bool) -> float:
         return math.inf
     if carefully or len(matrix) <= DIRECT_SIZE:
         return max(float(torch.linalg.eigvalsh(matrix)[-1]), 0.0)
-    start = _random_vectors(matrix)[None]
-    return float(estimate_largest(lambda v: v @ matrix.mT, start, most_steps=256, tolerance=1e-13))
+    # The steps take norms, whose squares would leave float64's range long before the matrix does.
+    start, unit = _random_vectors(matrix)[None], float(power_of_two_near(diagonal(matrix).abs().max()))
+    scaled = estimate_largest(lambda v: v @ matrix.mT / unit, start, most_steps=256, tolerance=1e-13)
+    return float(scaled) * unit
 
 
 def scaled_near_one(ball: Ball) -> tuple[Tensor, UpperBound]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from certgsvd.bounds.blocks import Unit, bound_units, compose
 from certgsvd.bounds.ellipsoids import dense, frequency, steps
+from certgsvd.bounds.ellipsoids.costs import check_cost
 from certgsvd.bounds.ellipsoids.relaxation import Relaxation, Section, relax
 from certgsvd.bounds.ellipsoids.sectors import Sector
 from certgsvd.bounds.ellipsoids.stages import Stage
@@ -24,6 +25,9 @@ from certgsvd.rigor.scalar import ONE, UpperBound
 # For a sector, multipliers to try in turn. The first that can be proved is used.
 Proposals = Callable[[Sector], Iterable[Tensor]]
 State = TypeVar("State")
+
+# Evidence cannot make the pass hold larger matrices than this. No effort plans any.
+MOST_ENTRIES = 2**27
 
 
 @dataclass(frozen=True)
@@ -115,9 +119,13 @@ def check(graph: Graph, ranges: Ranges, evidence: Evidence, progress: Progress =
     units, reached = bound_units(graph, ranges, progress), 0
     cuts = {0, *(unit.output for unit in units)}.intersection(graph.cuts)
     for section in evidence.sections:
-        start, handover, stop = section.start, section.handover, section.stop
-        if not (reached <= start <= handover <= stop and start < stop and {start, handover, stop} <= cuts):
+        start, handover, stop = ends = section.start, section.handover, section.stop
+        on_cuts = all(isinstance(end, int) and end in cuts for end in ends)
+        if not (on_cuts and reached <= start <= handover <= stop and start < stop):
             raise ProofFailure("the sections do not follow the graph's cuts")
         reached = stop
-    sections = {s: check_section(relax(graph, s, ranges), evidence.proposals) for s in evidence.sections}
+    relaxations = {section: relax(graph, section, ranges) for section in evidence.sections}
+    if any(check_cost(relaxation).entries > MOST_ENTRIES for relaxation in relaxations.values()):
+        raise ProofFailure(f"a section is too large: its matrices have over {MOST_ENTRIES:,} entries")
+    sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
     return conclude(graph, units, sections, evidence)

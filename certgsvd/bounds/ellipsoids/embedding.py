@@ -32,13 +32,14 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Draft:
     grids = _grids(graph, first, nodes)
     draft = Draft((*first.shape[:2], *grids[start]), graph.device)
     placed, clean = {start: draft.nodes[0]}, {start}
+    padded = {node.inputs[0] for node in nodes if _reads_padding(node)}
+    masked = dict(placed)
     for node in nodes:
         inputs, box = [placed[source] for source in node.inputs], ranges.get(node.inputs[0])
         shape, groups = (*node.shape[:2], *grids[node.index]), _channels(node)
         op, is_clean = node.op, clean.issuperset(node.inputs)
         if isinstance(op, ops.Conv):
-            if not is_clean and _reads_padding(node):
-                inputs = [draft.add(node.name, _mask(node, inputs[0]), inputs, inputs[0].shape)]
+            inputs = [masked[node.inputs[0]]] if _reads_padding(node) else inputs
             op, is_clean = dataclasses.replace(op, circular=True), False
         elif feeds_max_pool(graph, node) and node.index < stop:
             op = scaling(_over_space(torch.amax, steepest(node, box)))
@@ -53,9 +54,12 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Draft:
             op, is_clean = Sector(str(node.index), groups, None, radius), True
         elif isinstance(op, ops.Affine):
             op = dataclasses.replace(op, center=_no_offset(op), shift=_no_offset(op))
-        placed[node.index] = draft.add(node.name, op, inputs, shape)
+        placed[node.index] = masked[node.index] = draft.add(node.name, op, inputs, shape)
         if is_clean or shape == node.shape:
             clean.add(node.index)
+        elif node.index in padded:
+            # One mask for all readers, and at once: later, a stride may have left this grid behind.
+            masked[node.index] = draft.add(node.name, _mask(node), [placed[node.index]], shape)
     return draft
 
 
@@ -82,12 +86,14 @@ def _no_offset(op: ops.Affine) -> Tensor:
     return op.shift.new_zeros((1,) * op.shift.ndim)
 
 
-def _mask(conv: Node[Any], x: Node[Any]) -> Sector:
+def _mask(node: Node[Any]) -> Sector:
     ends = torch.tensor([0.0, 1.0], dtype=torch.float64)
-    return between_slopes(f"{conv.index}.mask", _channels(x), ends[0], ends[1])
+    return between_slopes(f"{node.index}.mask", _channels(node), ends[0], ends[1])
 
 
-def _reads_padding(node: Node[ops.Conv]) -> bool:
+def _reads_padding(node: Node[Any]) -> bool:
+    if not isinstance(node.op, ops.Conv):
+        return False
     offsets = kernels.offsets_of(node.op)
     last = (torch.tensor(node.shape[2:]) - 1) * torch.tensor(node.op.stride) + offsets.amax(0)
     return bool((offsets < 0).any() or (last >= torch.tensor(node.input_shapes[0][2:])).any())
@@ -104,6 +110,13 @@ def _acts_within_channels(node: Node[Any]) -> bool:
     if isinstance(op, ops.Affine):
         return math.prod(linear.gain(op).shape[2:]) > 1
     return isinstance(op, ops.MaxPool) or (isinstance(op, ops.Dense) and op.axis >= 2)
+
+
+def _same_everywhere(node: Node[Any]) -> bool:
+    """Whether the node works on each position alone, in a way that the grid can copy."""
+    if isinstance(node.op, ops.Concat):
+        return node.op.axis == 1
+    return isinstance(node.op, ops.Activation | ops.Affine | ops.Add) and not _acts_within_channels(node)
 
 
 def _channel_bound(node: Node[Any], device: torch.device) -> UpperBound:
@@ -125,12 +138,7 @@ def _grids(graph: Graph, first: Node[Any], nodes: Sequence[Node[Any]]) -> dict[i
             )
         elif _acts_within_channels(node) and {node.index, *node.inputs} <= cuts:
             origin, stride = node.index, unit
-        elif _acts_within_channels(node) or any(
-            origins[source] != (origin, stride) for source in node.inputs
-        ) or (
-            not isinstance(op, ops.Activation | ops.Affine | ops.Add | ops.Concat)
-            or getattr(op, "axis", 1) != 1
-        ):
+        elif not _same_everywhere(node) or len({origins[source] for source in node.inputs}) > 1:
             _unfit(node)
         origins[node.index] = origin, stride
         needs[origin].append((stride, need))

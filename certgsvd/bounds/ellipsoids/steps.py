@@ -36,7 +36,8 @@ class Weights:
 
 
 def weigh(sector: Sector, multipliers: Tensor, inputs: Shape, outputs: Shape) -> Weights:
-    if multipliers.shape != sector.groups or multipliers.dtype != torch.float64:
+    form = (multipliers.shape, multipliers.dtype) if isinstance(multipliers, Tensor) else None
+    if form != (sector.groups, torch.float64):
         raise ProofFailure(f"the multipliers of node {sector.key} have the wrong shape or type")
     multipliers = multipliers.to(sector.radius.device)
     if not ((multipliers > 0) & multipliers.isfinite()).all():
@@ -95,7 +96,10 @@ def lengths(squares: Tensor) -> Tensor:
 
 
 def settled(product: Tensor, squares: Tensor, relative: float) -> Tensor:
-    """A matrix above every Hermitian one within relative·√(squaresᵢ·squaresⱼ) of `product`, entrywise."""
+    """A matrix above every Hermitian one within relative·√(squaresᵢ·squaresⱼ) of `product`, entrywise.
+
+    With `squares` from the magnitudes of a congruence, this is lemma `linear-step`.
+    """
     result = add_to_diagonal_(mirrored(product), cover(squares, relative + gamma(4), product.shape[-1]))
     if not (squares.isfinite().all() and result.sum().isfinite()):
         raise ProofFailure("the ellipsoid overflowed")
