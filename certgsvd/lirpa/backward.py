@@ -13,7 +13,7 @@ from certgsvd.graph import ops
 from certgsvd.graph.graph import Graph, Node, rule_for
 from certgsvd.lirpa import offsets, relaxations
 from certgsvd.lirpa import rows as moves
-from certgsvd.lirpa.intervals import Enclosure
+from certgsvd.lirpa.intervals import Enclosure, raised
 from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import Slopes, decoded
@@ -123,7 +123,7 @@ def _through_nonlinear(
         tuning = (
             decoded(rows.read_slots(None, state.slopes[f"{key}/ball"]), a.dtype)[..., 0] if tunable else None
         )
-        constant = constant.maximum(offset(a, parts[0], rows, window, tuning))
+        constant = raised(constant, offset(a, parts[0], rows, window, tuning))
     return parts, constant
 
 

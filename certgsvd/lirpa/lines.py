@@ -16,9 +16,9 @@ from certgsvd.rigor.rounding import TINY, gamma
 # the choice, and so the bound, the same wherever the last bits of a sum differ.
 LEAN = 2.0**-20
 
-CELLS = 19
+CELLS = 25
 BENT_WITHIN = 8.0  # the curves are nearly straight beyond
-BLOCK = 2**13
+BLOCK = 2**12
 
 
 class Line(NamedTuple):
@@ -73,20 +73,23 @@ def _leftwards(t: Tensor) -> Tensor:
 
 
 def _on_grid(
-    kinks: Callable[..., tuple[Tensor | float, ...]],
+    bent: Callable[..., tuple[Tensor | float, Tensor | float]],
     cells: int,
     op: Activation,
     low: Tensor,
     high: Tensor,
     tunable: bool,
 ) -> Lines:
-    """Lines for any curve, from its proved values at grid points and its proved slopes between them."""
-    reach = 0.25 if cells else 0.499
+    """Lines for any curve, from its proved values at grid points and its proved slopes between them.
+
+    The `cells` cover the stretch that `bent(*parameters)` gives, outside which it is straight, or nearly.
+    """
+    reach = 0.25 if cells > 1 else 0.499
     pivots = low.new_tensor([0.5, 0.5 - reach, 0.5 + reach] if tunable else [0.5]) - LEAN
     columns = [tensor.expand_as(low).reshape(-1).split(BLOCK) for tensor in (low, high, *op.parameters)]
     blocks = []
     for start, stop, *parameters in zip(*columns, strict=True):
-        points = _grid(start, stop, kinks(*parameters), cells)
+        points = _grid(start, stop, bent(*parameters), cells)
         blocks.append(_grid_lines(replace(op, parameters=tuple(parameters)), points, pivots))
     found = torch.cat(blocks, -1).view(4, len(pivots), *low.shape)
     lower, upper = list(map(Line, found[0], found[1])), list(map(Line, found[2], found[3]))
@@ -98,14 +101,11 @@ def _on_grid(
     return Lines(lower[0], upper[0], tuple(tilts))
 
 
-def _grid(low: Tensor, high: Tensor, kinks: tuple[Tensor | float, ...], cells: int) -> Tensor:
-    """Ascending points (count, entries), from low to high."""
-    inner = [torch.as_tensor(kink).to(low).expand(1, len(low)) for kink in kinks]
-    if cells:
-        start, stop = (end.clamp(-BENT_WITHIN, BENT_WITHIN) for end in (low, high))
-        inner.append(start + (stop - start) * torch.linspace(0, 1, cells + 1).to(low)[:, None])
-    points = torch.cat(inner).maximum(low).minimum(high)
-    return torch.cat([low[None], points.sort(0).values if kinks else points, high[None]])
+def _grid(low: Tensor, high: Tensor, bent: tuple[Tensor | float, Tensor | float], cells: int) -> Tensor:
+    """Ascending points (cells + 3, entries), from low to high."""
+    start, stop = (torch.as_tensor(end).to(low).maximum(low).minimum(high) for end in bent)
+    inner = start + (stop - start) * (torch.arange(cells).to(low) / cells)[:, None]
+    return torch.cat([low[None], inner.minimum(stop), stop[None], high[None]])
 
 
 def _grid_lines(op: Activation, points: Tensor, pivots: Tensor) -> Tensor:
@@ -152,9 +152,9 @@ def _offset_below(
 
 LINE_RULES: dict[str, Callable[[Activation, Tensor, Tensor, bool], Lines]] = {
     "relu": _relu,
-    "leaky_relu": partial(_on_grid, lambda slope: (0.0,), 0),
-    "clamp": partial(_on_grid, lambda floor, ceiling: (floor, ceiling), 0),
-    "elu": partial(_on_grid, lambda alpha: (0.0,), CELLS),
+    "leaky_relu": partial(_on_grid, lambda slope: (0.0, 0.0), 0),
+    "clamp": partial(_on_grid, lambda floor, ceiling: (floor, ceiling), 1),
+    "elu": partial(_on_grid, lambda alpha: (-BENT_WITHIN, 0.0), CELLS),
     "hardswish": partial(_on_grid, lambda: (-3.0, 3.0), CELLS),
-    **dict.fromkeys(activations.SMOOTH, partial(_on_grid, tuple, CELLS)),
+    **dict.fromkeys(activations.SMOOTH, partial(_on_grid, lambda: (-BENT_WITHIN, BENT_WITHIN), CELLS)),
 }

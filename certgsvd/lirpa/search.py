@@ -22,6 +22,7 @@ from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, decoded, encode
 from certgsvd.lirpa.windows import plan_from
 
 FIRST_RATE, LAST_RATE = 0.8, 0.1
+BALL_PACE = 0.25
 BETAS = (0.7, 0.95)
 SHARPNESS = 20.0
 
@@ -34,6 +35,7 @@ REFRESH = 8
 # The radius moves by Newton steps, cut short upwards since the loss bends that way.
 PROBE = 1.08
 OPTIMISM = 0.7
+PESSIMISM = 4.0  # slopes that fail at one radius are seldom good at a smaller one
 CAUTION = 5e-4
 CHECKS = 8
 
@@ -98,7 +100,7 @@ def optimise_radii(
             graph, trial, specs[chosen], float32=float32, slopes=own, balls=balls, work=work
         )
         proved[chosen] = torch.where(margins.amin(1) > 0, trial.radii, 0).maximum(proved[chosen])
-        radii[chosen] = trial.radii * (-_excess(margins, clearance[chosen]) / power[chosen]).exp()
+        radii[chosen] = trial.radii * _factor(_excess(margins, clearance[chosen]), power[chosen])
         active = (clearance.amin(1) > 0) & (proved < radii * math.exp(-4 * caution))
         caution *= 2
     return proved, slopes
@@ -112,7 +114,12 @@ def _clearance(task: Task) -> Tensor:
 
 def _excess(margins: Tensor, clearance: Tensor) -> Tensor:
     """The logarithm of the largest share of a margin that the bound gives up. At the best radius it is 0."""
-    return (1 - margins.detach() / clearance).amax(1).log().nan_to_num(1.0).clamp(-1, 1)
+    return (1 - margins.detach() / clearance).amax(1).log().nan_to_num(20.0, 20.0, -20.0)
+
+
+def _factor(excess: Tensor, power: Tensor) -> Tensor:
+    """Newton's step for the radius."""
+    return (-excess / power).clamp(-1, 1).exp()
 
 
 @torch.no_grad()
@@ -193,13 +200,20 @@ def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, dee
     clearance, radii = _clearance(task), task.region.radii
     power = _power(task, clearance, entries) if grow else torch.ones_like(radii)
     free = [value.requires_grad_() for key, value in tuning.items() if deep or key.startswith(MARGINS)]
-    adam = torch.optim.Adam([{"params": free}], betas=BETAS, eps=1e-20, fused=True)
+    groups = [
+        {
+            "params": [v for key, v in tuning.items() if v.requires_grad and key.endswith("/ball") == ball],
+            "pace": pace,
+        }
+        for ball, pace in ((False, 1.0), (True, BALL_PACE))
+    ]
+    adam = torch.optim.Adam(groups, betas=BETAS, eps=1e-20, fused=True)
     best, score = {key: encoded(value) for key, value in tuning.items()}, torch.full_like(radii, -math.inf)
     state = _state(task, radii, tuning, entries)
     for step in range(steps + 1):
         margins = margins_of(state, task.specs)
         excess = _excess(margins, clearance)
-        promised = radii * (-torch.maximum(excess, excess * OPTIMISM) / power).exp()
+        promised = radii * _factor(excess * torch.where(excess > 0, PESSIMISM, OPTIMISM), power)
         found = promised if grow else margins.detach().amin(1)
         better, score = found > score, torch.fmax(found, score)
         best = {
@@ -209,7 +223,7 @@ def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, dee
             break
         _step(adam, free, margins, clearance, FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps))
         moves = grow and (deep or step % REFRESH == REFRESH // 2)
-        radii = promised if moves else radii
+        radii = radii * _factor(torch.maximum(excess, excess * OPTIMISM), power) if moves else radii
         if moves or deep:
             state = _state(task, radii, tuning, entries)
     return torch.stack([score if grow else radii, power], 1), {
@@ -230,7 +244,8 @@ def _step(
         for value in free:
             if value.grad is not None:
                 value.grad.nan_to_num_(0.0, 0.0, 0.0)
-        adam.param_groups[0]["lr"] = rate
+        for group in adam.param_groups:
+            group["lr"] = rate * group["pace"]
         adam.step()
         for value in free:
             value.nan_to_num_(0.0).clamp_(-1, 1)
