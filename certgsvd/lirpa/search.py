@@ -32,10 +32,11 @@ KEPT_CHUNKS = 64
 # Without `deep`, the ranges follow the radius once in this many steps.
 REFRESH = 8
 
-# The radius moves by Newton steps, cut short upwards since the loss bends that way.
+# The radius moves by Newton steps on the assumption that the loss grows with a power of it.
 PROBE = 1.08
-OPTIMISM = 0.7
-PESSIMISM = 4.0  # slopes that fail at one radius are seldom good at a smaller one
+STEEPEST = 64.0
+# Slopes are ranked by a radius that errs on the low side by this factor in the step.
+DOUBT = 4.0
 CAUTION = 5e-4
 CHECKS = 8
 
@@ -88,22 +89,33 @@ def optimise_radii(
     """
     task = Task(graph, region, specs, float32, balls or {}, work)
     aims, slopes = _search(task, steps, start, deep, grow=True)
-    (radii, power), clearance = aims.unbind(1), _clearance(task)
-    proved, caution = torch.zeros_like(region.radii), CAUTION
-    active = torch.ones_like(proved, dtype=torch.bool)
-    for _ in range(CHECKS):
-        if not (chosen := active.nonzero()[:, 0]).numel():
+    return _checked_radii(task, slopes, *aims.unbind(1)), slopes
+
+
+def _checked_radii(task: Task, slopes: Slopes, radii: Tensor, power: Tensor) -> Tensor:
+    """The largest radii that the checking pass proves, in a few secant steps from the search's."""
+    clearance, proved = _clearance(task), torch.zeros_like(radii)
+    active, excess, step = clearance.amin(1) > 0, torch.zeros_like(radii), torch.zeros_like(radii)
+    for check in range(CHECKS):
+        if not len(chosen := active.nonzero()[:, 0]):
             break
-        trial = replace(region, radii=radii * math.exp(-caution))[chosen]
-        own = {key: value[chosen.cpu()] for key, value in slopes.items()}
-        margins = margin_bounds(
-            graph, trial, specs[chosen], float32=float32, slopes=own, balls=balls, work=work
+        margins = torch.full_like(clearance, -math.inf)
+        margins[chosen] = margin_bounds(
+            task.graph,
+            replace(task.region, radii=radii)[chosen],
+            task.specs[chosen],
+            float32=task.float32,
+            slopes={key: value[chosen.cpu()] for key, value in slopes.items()},
+            balls=task.balls,
+            work=task.work,
         )
-        proved[chosen] = torch.where(margins.amin(1) > 0, trial.radii, 0).maximum(proved[chosen])
-        radii[chosen] = trial.radii * _factor(_excess(margins, clearance[chosen]), power[chosen])
-        active = (clearance.amin(1) > 0) & (proved < radii * math.exp(-4 * caution))
-        caution *= 2
-    return proved, slopes
+        proved = torch.where(margins.amin(1) > 0, radii.maximum(proved), proved)
+        previous, excess = excess, _excess(margins, clearance)
+        power = torch.where(step == 0, power, (excess - previous) / step).clamp(1, STEEPEST)
+        step = _newton(excess, power) - CAUTION * 2**check
+        radii = radii * step.exp()
+        active &= proved * math.exp(CAUTION) < radii
+    return proved
 
 
 def _clearance(task: Task) -> Tensor:
@@ -117,9 +129,9 @@ def _excess(margins: Tensor, clearance: Tensor) -> Tensor:
     return (1 - margins.detach() / clearance).amax(1).log().nan_to_num(20.0, 20.0, -20.0)
 
 
-def _factor(excess: Tensor, power: Tensor) -> Tensor:
-    """Newton's step for the radius."""
-    return (-excess / power).clamp(-1, 1).exp()
+def _newton(excess: Tensor, power: Tensor) -> Tensor:
+    """The step in the radius's logarithm that would take the excess to 0."""
+    return (-excess / power).clamp(-1, 1)
 
 
 @torch.no_grad()
@@ -129,7 +141,7 @@ def _power(task: Task, clearance: Tensor, entries: int) -> Tensor:
         _excess(margins_of(_state(task, task.region.radii * factor, {}, entries), task.specs), clearance)
         for factor in (1.0, PROBE)
     )
-    return torch.where(far == near, 4.0, (far - near) / math.log(PROBE)).clamp(1, 64)
+    return torch.where(far == near, 4.0, (far - near) / math.log(PROBE)).clamp(1, STEEPEST)
 
 
 def _search(task: Task, steps: int, start: Slopes | None, deep: bool, grow: bool) -> Found:
@@ -198,44 +210,51 @@ def _state(task: Task, radii: Tensor, tuning: Slopes, entries: int) -> State:
 def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, deep: bool, grow: bool) -> Found:
     """The best slopes seen: by the radius that they promise if `grow`, else by the lowest margin."""
     clearance, radii = _clearance(task), task.region.radii
-    power = _power(task, clearance, entries) if grow else torch.ones_like(radii)
-    free = [value.requires_grad_() for key, value in tuning.items() if deep or key.startswith(MARGINS)]
-    groups = [
-        {
-            "params": [v for key, v in tuning.items() if v.requires_grad and key.endswith("/ball") == ball],
-            "pace": pace,
-        }
-        for ball, pace in ((False, 1.0), (True, BALL_PACE))
-    ]
-    adam = torch.optim.Adam(groups, betas=BETAS, eps=1e-20, fused=True)
-    best, score = {key: encoded(value) for key, value in tuning.items()}, torch.full_like(radii, -math.inf)
+    power, previous = (
+        _power(task, clearance, entries) if grow else torch.ones_like(radii),
+        torch.zeros_like(radii),
+    )
+    adam = _adam({key: value for key, value in tuning.items() if deep or key.startswith(MARGINS)})
+    best = {key: encoded(value) for key, value in tuning.items()}
+    score, aim = torch.full_like(radii, -math.inf), radii
     state = _state(task, radii, tuning, entries)
     for step in range(steps + 1):
         margins = margins_of(state, task.specs)
         excess = _excess(margins, clearance)
-        promised = radii * _factor(excess * torch.where(excess > 0, PESSIMISM, OPTIMISM), power)
+        promised = radii * _newton(excess * DOUBT ** excess.sign(), power).exp()
         found = promised if grow else margins.detach().amin(1)
         better, score = found > score, torch.fmax(found, score)
+        aim = torch.where(better, radii * (_newton(excess, power) - CAUTION).exp(), aim)
         best = {
             key: torch.where(per_sample(better, old), encoded(tuning[key]), old) for key, old in best.items()
         }
         if step == steps or not margins.requires_grad:
             break
-        _step(adam, free, margins, clearance, FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps))
+        _step(adam, margins, clearance, FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps))
         moves = grow and (deep or step % REFRESH == REFRESH // 2)
-        radii = radii * _factor(torch.maximum(excess, excess * OPTIMISM), power) if moves else radii
+        if moves:
+            # An overshoot shows that the power was too low.
+            power = (power * torch.where(excess * previous < 0, 1.4, 0.95)).clamp(1, STEEPEST)
+            radii, previous = radii * _newton(excess, power).exp(), excess
         if moves or deep:
             state = _state(task, radii, tuning, entries)
-    return torch.stack([score if grow else radii, power], 1), {
-        key: value.cpu() for key, value in best.items()
-    }
+    return torch.stack([aim, power], 1), {key: value.cpu() for key, value in best.items()}
 
 
-def _step(
-    adam: torch.optim.Adam, free: list[Tensor], margins: Tensor, clearance: Tensor, rate: float
-) -> None:
+def _adam(free: dict[str, Tensor]) -> torch.optim.Adam:
+    groups = [
+        {
+            "params": [v.requires_grad_() for key, v in free.items() if key.endswith("/ball") == ball],
+            "pace": pace,
+        }
+        for ball, pace in ((False, 1.0), (True, BALL_PACE))
+    ]
+    return torch.optim.Adam(groups, betas=BETAS, eps=1e-20, fused=True)
+
+
+def _step(adam: torch.optim.Adam, margins: Tensor, clearance: Tensor, rate: float) -> None:
     """One step up a soft minimum of the margins, each sample on its own scale."""
-    seen = margins.detach()
+    seen, free = margins.detach(), [value for group in adam.param_groups for value in group["params"]]
     scale = (clearance - seen).gather(1, seen.argmin(1, keepdim=True))
     weights = ((-SHARPNESS * seen / scale).softmax(1) + 1e-4) / scale
     adam.zero_grad()
