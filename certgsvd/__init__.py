@@ -1,9 +1,9 @@
-"""Proved Lipschitz bounds and generalized SVDs for neural networks."""
+"""Proved Lipschitz bounds, generalized SVDs and robustness radii for neural networks."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from certgsvd.errors import CertgsvdError, InputError, UnsupportedModel
+from certgsvd.errors import CertgsvdError, InputError, InvalidCertificate, UnsupportedModel
 
 if TYPE_CHECKING:
     from certgsvd.bounds.analysis import lipschitz as lipschitz
@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from certgsvd.frontends.pytorch import trace as trace
     from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
+    from certgsvd.robustness.analysis import radius as radius
+    from certgsvd.robustness.result import Radii as Radii
+    from certgsvd.verifier import load_gsvd as load_gsvd
+    from certgsvd.verifier import verify as verify
 
 # Imported on first use, so that `certgsvd --help` does not wait for torch.
 _HOMES = {
@@ -25,9 +29,13 @@ _HOMES = {
     "LipschitzBound": "bounds.result",
     "gsvd": "decomposition.construction",
     "GSVD": "decomposition.certified",
+    "radius": "robustness.analysis",
+    "Radii": "robustness.result",
+    "verify": "verifier",
+    "load_gsvd": "verifier",
 }
 
-__all__ = ["CertgsvdError", "InputError", "UnsupportedModel", *_HOMES]
+__all__ = ["CertgsvdError", "InputError", "InvalidCertificate", "UnsupportedModel", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

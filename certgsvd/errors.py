@@ -22,3 +22,7 @@ class UnsupportedModel(InputError):
 
 class ProofFailure(CertgsvdError):
     """A checking step could not prove its claim. The claim may still be true."""
+
+
+class InvalidCertificate(CertgsvdError):
+    """A certificate is damaged, is about another model, or claims more than can be proved."""

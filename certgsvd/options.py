@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from certgsvd.errors import InputError
 
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]
 
 DEFAULT_SLACK = 0.1
+
+# A requirement is refuted where a witness or a counterexample shows it false.
+Verdict = Literal["proved", "refuted", "not proved"]
 
 Choice = TypeVar("Choice", bound=StrEnum)
 

@@ -1,11 +1,13 @@
 """From a network to a bracket on its Lipschitz constant."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from certgsvd.bounds.blocks import Unit, bound_units, compose
 from certgsvd.bounds.ellipsoids.check import Evidence, Proof, conclude
 from certgsvd.bounds.ellipsoids.prover import prove
 from certgsvd.bounds.formula import describe
+from certgsvd.bounds.growth import growth
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.bounds.rules import Ranges, ranges_on
 from certgsvd.bounds.witness_search import find_witness
@@ -36,8 +38,9 @@ def lipschitz(
         raise AssertionError(f"the witness's slope {witness.slope} exceeds the bound {proof.upper}")
     used = method if proof.evidence.sections else Method.BLOCKS
     block_bound = compose(units)[graph.output.index]
+    layers = partial(growth, graph, units, ranges, proof, witness)
     return LipschitzBound(
-        network, domain, proof, str(used), block_bound, describe(graph, units), witness, tuple(notes)
+        network, domain, proof, str(used), block_bound, describe(graph, units), witness, layers, tuple(notes)
     )
 
 

@@ -1,18 +1,28 @@
 """What `certgsvd.lipschitz` returns."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import sympy
+import torch
 from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.check import Proof
 from certgsvd.bounds.formula import Block, Formula
+from certgsvd.bounds.growth import Layer
 from certgsvd.bounds.witness import Witness
+from certgsvd.certificate.file import Certificate
+from certgsvd.certificate.schema import LipschitzClaim
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
-from certgsvd.rigor.scalar import UpperBound
+from certgsvd.options import Verdict
+from certgsvd.rigor.scalar import UpperBound, text_up
+
+# A stored claim is this much weaker than what was proved, so that other machines prove it too.
+UPPER_SLACK, LAYER_SLACK = 2.0**-21, 2.0**-28
+LOWER_SLACK = 2.0**-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +36,7 @@ class LipschitzBound:
     block_bound: UpperBound
     block_formula: Formula
     witness: Witness
+    growth: Callable[[], list[Layer]]
     notes: tuple[str, ...] = ()
 
     @property
@@ -62,7 +73,7 @@ class LipschitzBound:
             return math.inf if self.upper else 0.0
         return self.upper_log10 - math.log10(self.lower)
 
-    def verdict(self, limit: float) -> Literal["proved", "refuted", "not proved"]:
+    def verdict(self, limit: float) -> Verdict:
         """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""
         if self.upper <= limit:
             return "proved"
@@ -84,3 +95,27 @@ class LipschitzBound:
     @property
     def assumptions(self) -> tuple[str, ...]:
         return self.network.graph.assumptions
+
+    def certificate(self) -> Certificate:
+        slack = UpperBound.of(1 + UPPER_SLACK + LAYER_SLACK * len(self.blocks))
+        claim = LipschitzClaim(
+            lower=self.lower * (1 - LOWER_SLACK), upper=text_up((self.exact_upper * slack).value, 12)
+        )
+        evidence = self.proof.evidence
+        tensors = {"witness": torch.stack([self.witness.first, self.witness.second]), **evidence.tensors}
+        details = {
+            "method": self.method,
+            "block_bound": str(self.block_bound),
+            "formula": str(self.block_formula),
+            "blocks": [
+                {"name": b.name, "op": b.op, "bound": str(b.exact_bound), "decades": b.decades}
+                for b in self.blocks
+            ],
+            "growth": [asdict(layer) for layer in self.growth()],
+            "notes": list(self.notes),
+        }
+        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)
+
+    def save(self, path: str | Path) -> None:
+        """Write a certificate that `certgsvd.verify` proves again."""
+        self.certificate().write(path)

@@ -2,7 +2,7 @@
 
 import typer
 
-from certgsvd.cli import gsvd, lipschitz
+from certgsvd.cli import gsvd, lipschitz, radius, verify
 from certgsvd.cli.running import command
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for run in (lipschitz.lipschitz, gsvd.gsvd):
+for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify):
     app.command()(command(run))
 
 

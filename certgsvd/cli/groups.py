@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import certgsvd
 from certgsvd.errors import InputError
+from certgsvd.files import check_writable
 from certgsvd.options import Effort
+from certgsvd.reporting.text import printable
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from certgsvd.frontends.data import Samples
     from certgsvd.graph.domain import Domain
     from certgsvd.graph.network import Network
 
@@ -70,6 +73,19 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Data:
+    data: Annotated[Path, Argument(help="Samples, and labels if any: .npz, .npy, .pt, .safetensors or .csv.")]
+    label_column: Annotated[str | None, Option(help="A CSV's column of labels, by name or position.")] = None
+    limit: Annotated[int | None, Option(metavar="N", help="Use the first N samples only.")] = None
+
+    def read(self, network: "Network", reading: Reading) -> "Samples":
+        from certgsvd.frontends.data import read_data
+
+        shape = network.input_shape
+        return read_data(self.data, shape, label_column=self.label_column, limit=self.limit, **vars(reading))
+
+
+@dataclass(frozen=True)
 class Where:
     """The domain. A box and a ball together mean their intersection."""
 
@@ -89,6 +105,21 @@ class Where:
             raise InputError("--box and --vnnlib each give a box; keep one")
         box = read_vnnlib(self.vnnlib, network.input_shape) if self.vnnlib else Domain(*self.box or ())
         return Domain(box.low, box.high, reading.sample(self.center, network), self.within)
+
+
+def _writable(path: Path | None) -> Path | None:
+    try:
+        return path and check_writable(path)
+    except InputError as error:
+        raise BadParameter(printable(str(error))) from None
+
+
+def output_option(*names: str, help: str, metavar: str = "FILE") -> Any:
+    """An option that names a file to write, which is checked before the work starts."""
+    return Option(*names, metavar=metavar, callback=_writable, help=help)
+
+
+CertificatePath = Annotated[Path | None, output_option("-o", "--output", help="Write a certificate here.")]
 
 
 def numbers(text: str | None, kind: type[Number], option: str) -> tuple[Number, ...] | None:

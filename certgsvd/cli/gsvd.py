@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Model, Reading, Where, Work
+from certgsvd.cli.groups import CertificatePath, Model, Reading, Where, Work
 from certgsvd.cli.running import Outcome
 from certgsvd.options import DEFAULT_SLACK, Construction, Progress
 
@@ -22,6 +22,7 @@ def gsvd(
     construction: Annotated[
         Construction, Option(help="gains is the paper's, and looser.")
     ] = Construction.ELLIPSOID,
+    output: CertificatePath = None,
 ) -> Outcome:
     """Decompose f(x) = f(x₀) + UΣv(x), with a lift v that keeps the distance to x₀."""
     from certgsvd.reporting import documents, terminal
@@ -37,4 +38,6 @@ def gsvd(
         **vars(work),
         progress=progress,
     )
+    if output:
+        svd.save(output)
     return Outcome(documents.of_gsvd(svd), terminal.of_gsvd(svd))

@@ -3,7 +3,7 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Model, Reading, Where, Work
+from certgsvd.cli.groups import CertificatePath, Model, Reading, Where, Work
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
 from certgsvd.options import Method, Progress
@@ -20,6 +20,7 @@ def lipschitz(
         Option("--max", metavar="L", help="Exit with 1 unless the constant is proved at most L."),
     ] = None,
     method: Annotated[Method, Option(help="sdp is the slow reference, for small nets.")] = Method.ELLIPSOID,
+    output: CertificatePath = None,
 ) -> Outcome:
     """Bracket the L2 Lipschitz constant, block by block."""
     from certgsvd.reporting import documents, terminal
@@ -30,6 +31,8 @@ def lipschitz(
     bound = certgsvd.lipschitz(
         network, domain=where.domain(network, reading), method=method, **vars(work), progress=progress
     )
+    if output:
+        bound.save(output)
     document = documents.of_bound(bound, limit)
     holds = limit is None or bound.verdict(limit) == "proved"
     return Outcome(document, terminal.of_bound(bound, limit), holds)

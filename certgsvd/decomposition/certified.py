@@ -1,11 +1,14 @@
 """The GSVD of a network whose σ is proved large enough for every input of the domain."""
 
 import math
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.check import Evidence
+from certgsvd.certificate.file import Certificate
+from certgsvd.certificate.schema import GSVDClaim
 from certgsvd.decomposition.factors import Factors
 from certgsvd.decomposition.lift import Decomposition
 from certgsvd.errors import InputError
@@ -56,6 +59,21 @@ class GSVD(Decomposition):
         low = math.nextafter(math.sqrt(self.slack), 0)
         high = UpperBound.of(math.nextafter(math.nextafter(4 / self.slack, math.inf) - 3, math.inf))
         return low, float(max(high, ONE).sqrt())
+
+    def certificate(self) -> Certificate:
+        if self.sigma.dtype != torch.float64:
+            raise InputError(
+                "this GSVD was rounded to another dtype, so it is proved no longer; build it again"
+            )
+        claim = GSVDClaim.model_validate({"construction": self.construction, "slack": self.slack})
+        tensors = {"U": self.U, "sigma": self.sigma, "anchor": self.anchor, **self.evidence.tensors}
+        return Certificate.new(
+            self.network, self.domain, claim, self.evidence.cuts, tensors, {"notes": list(self.notes)}
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Write a certificate, which `certgsvd.load_gsvd` turns into this GSVD again."""
+        self.certificate().write(path)
 
     def _admitted(self, share: Tensor, x: Tensor) -> Tensor:
         self._require_domain(x.detach().cpu())

@@ -214,6 +214,10 @@ def group_norm(
     )
 
 
+def as_floats(values: Sequence[float] | None) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, values))
+
+
 def normalize_input(builder: Builder, mean: Sequence[float] | None, std: Sequence[float] | None) -> Value:
     """The model's input as a batch of one, after --mean and --std: one value, or one per channel."""
     builder.layer = "normalization"

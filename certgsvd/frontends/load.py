@@ -74,7 +74,7 @@ def load(
     graph = network.graph
     if weights is None and not name.startswith("timm:"):
         graph = dataclasses.replace(graph, assumptions=(NO_WEIGHTS, *graph.assumptions))
-    return Network(graph, network.original, name)
+    return dataclasses.replace(network, graph=graph, name=name)
 
 
 def _require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:

@@ -16,12 +16,15 @@ class Network:
     """What `certgsvd.load` and `certgsvd.trace` return.
 
     `original` runs the source model in its own runtime and precision, with any input
-    normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU.
+    normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU. `mean` and `std`
+    are that normalisation, which the graph holds too.
     """
 
     graph: Graph
     original: Callable[[Tensor], Tensor]
     name: str
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
 
     @property
     def input_shape(self) -> Shape:

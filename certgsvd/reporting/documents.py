@@ -7,6 +7,7 @@ from torch import Tensor
 
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+from certgsvd.robustness.result import Radii
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
 MOST_CLASSES = 100
@@ -66,4 +67,39 @@ def of_gsvd(svd: GSVD) -> dict[str, Any]:
         "domain": svd.domain.description,
         "notes": list(svd.notes),
         "assumptions": list(svd.network.graph.assumptions),
+    }
+
+
+def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]:
+    columns = {
+        "index": range(len(radii.radius)),
+        "label": radii.label.tolist(),
+        "predicted": radii.predicted.tolist(),
+        "radius": listed(radii.radius),
+        "attack_radius": listed(radii.attack_radius),
+        "method": radii.method,
+    }
+    decision: dict[str, Any] = {}
+    if radii.eps is not None:
+        columns["status"] = radii.status(radii.eps)
+        decision = {
+            "eps": radii.eps,
+            "certified_accuracy": radii.certified_accuracy(radii.eps),
+            "attacked_accuracy": radii.attacked_accuracy(radii.eps),
+        }
+        if min_certified is not None:
+            decision |= {"min_certified": min_certified, "verdict": radii.verdict(radii.eps, min_certified)}
+    return {
+        "model": radii.network.name,
+        "norm": "2" if radii.norm == 2 else "inf",
+        "certified": radii.certified,
+        "engine": str(radii.engine),
+        "arithmetic": str(radii.arithmetic),
+        "accuracy": radii.accuracy,
+        "mean_radius": radii.mean_radius,
+        **decision,
+        "samples": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+        "domain": radii.domain.description,
+        "notes": list(radii.notes),
+        "assumptions": list(radii.network.graph.assumptions),
     }

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from rich.console import Group, RenderableType
@@ -12,6 +13,7 @@ from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.reporting.text import printable
 from certgsvd.rigor.scalar import text_down, text_up
+from certgsvd.robustness.result import Radii
 
 ROWS_SHOWN = 10
 FORMULA_SHOWN = 600
@@ -47,8 +49,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
         *_assumptions(bound.assumptions),
     ]
     if limit is not None:
-        verdict = bound.verdict(limit)
-        parts += ["", line(f"--max {limit}: {verdict}", "green" if verdict == "proved" else "red")]
+        parts += ["", _verdict(f"--max {limit}", bound.verdict(limit))]
     return Group(*parts)
 
 
@@ -76,6 +77,48 @@ def of_gsvd(svd: GSVD) -> RenderableType:
         *map(line, svd.notes),
         *_assumptions(svd.network.graph.assumptions),
     )
+
+
+def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
+    norm, count, method = "L2" if radii.norm == 2 else "L∞", len(radii.radius), radii.method
+    correct = (radii.label == radii.predicted).nonzero()[:, 0]
+    rows = [
+        (
+            str(i),
+            method[i],
+            str(int(radii.label[i])),
+            text_down(float(radii.radius[i])),
+            _distance(float(radii.attack_radius[i])),
+        )
+        for i in correct[radii.radius[correct].argsort(stable=True)][:ROWS_SHOWN].tolist()
+    ]
+    kind = "certified" if radii.certified else "uncertified"
+    covers = "exact and float32 arithmetic" if radii.arithmetic == "float32" else "exact arithmetic only"
+    parts: list[RenderableType] = [
+        line(f"{radii.network.name}: mean {kind} {norm} radius {text_down(radii.mean_radius)}", "bold"),
+        line(f"{len(correct)} of {count} samples are classified correctly; the others count as radius 0."),
+        line(f"Each keeps its class within its radius, on {radii.domain.description}, in {covers}."),
+        "",
+        table(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
+        *map(line, radii.notes),
+        *_assumptions(radii.network.graph.assumptions),
+    ]
+    if radii.eps is not None:
+        counts = ", ".join(f"{n} {status}" for status, n in sorted(Counter(radii.status(radii.eps)).items()))
+        parts += ["", line(f"At eps {radii.eps}: {counts}.", "bold")]
+        if min_certified is not None:
+            parts.append(
+                _verdict(f"--min-certified {min_certified}", radii.verdict(radii.eps, min_certified))
+            )
+    return Group(*parts)
+
+
+def _distance(distance: float) -> str:
+    return text_up(distance) if math.isfinite(distance) else "none found"
+
+
+def _verdict(requirement: str, verdict: str) -> Text:
+    return line(f"{requirement}: {verdict}", "green" if verdict == "proved" else "red")
 
 
 def _assumptions(sentences: Sequence[str]) -> list[Text]:

@@ -30,22 +30,30 @@ def confirmed(
     A counterexample lies in the fitted domain, and both the original model and the float64 graph
     give it a class other than its label.
     """
-    points = points.to(x)
-    distances = x.new_full((len(x),), math.inf)
-    size = max(REPLAY_ENTRIES // sum(node.size for node in network.graph.nodes), 1)
-    for rows in domain.contains(points).nonzero()[:, 0].split(size):
-        if len(rows):
-            changed = _changes_class(network, classifier, points[rows], labels[rows])
-            distances[rows] = _distance_up(x[rows], points[rows], norm).where(changed, math.inf)
+    distances = distances_to(classifier, x, labels, points, norm, domain)
+    for rows in _batches(classifier, distances.isfinite()):
+        outputs = network.original(points[rows].to("cpu", torch.float64)).to(x.device)
+        changed = ~outputs.isnan().any(1) & (classifier.predict_from_outputs(outputs) != labels[rows])
+        distances[rows] = distances[rows].where(changed, math.inf)
     return distances
 
 
-def _changes_class(network: Network, classifier: Classifier, points: Tensor, labels: Tensor) -> Tensor:
-    outputs = network.original(points.cpu()).to(points.device)
-    logits = evaluate(classifier.graph, points)
-    on_original = ~outputs.isnan().any(1) & (classifier.predict_from_outputs(outputs) != labels)
-    unsquashed = Classifier(classifier.graph, squashed=False)
-    return on_original & logits.isfinite().all(1) & (unsquashed.predict_from_outputs(logits) != labels)
+def distances_to(
+    classifier: Classifier, x: Tensor, labels: Tensor, points: Tensor, norm: float, domain: Domain
+) -> Tensor:
+    """`confirmed` by the float64 graph alone, which gives the same answer on every machine."""
+    points, unsquashed = points.to(x), Classifier(classifier.graph, squashed=False)
+    distances = x.new_full((len(x),), math.inf)
+    for rows in _batches(classifier, domain.contains(points)):
+        logits = evaluate(classifier.graph, points[rows])
+        changed = logits.isfinite().all(1) & (unsquashed.predict_from_outputs(logits) != labels[rows])
+        distances[rows] = _distance_up(x[rows], points[rows], norm).where(changed, math.inf)
+    return distances
+
+
+def _batches(classifier: Classifier, wanted: Tensor) -> list[Tensor]:
+    size = max(REPLAY_ENTRIES // sum(node.size for node in classifier.graph.nodes), 1)
+    return [rows for rows in wanted.nonzero()[:, 0].split(size) if len(rows)]
 
 
 def _distance_up(x: Tensor, points: Tensor, norm: float) -> Tensor:

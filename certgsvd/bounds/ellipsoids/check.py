@@ -37,6 +37,15 @@ class Evidence:
     sections: tuple[Section, ...] = ()
     multipliers: Mapping[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def cuts(self) -> list[tuple[int, int, int]]:
+        return [(section.start, section.handover, section.stop) for section in self.sections]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """As a certificate names them."""
+        return {f"multipliers/{key}": value for key, value in self.multipliers.items()}
+
     def proposals(self, sector: Sector) -> list[Tensor]:
         return [self.multipliers[sector.key]] if sector.key in self.multipliers else []
 
@@ -114,9 +123,15 @@ def conclude(
     return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence)
 
 
-def check(graph: Graph, ranges: Ranges, evidence: Evidence, progress: Progress = silent) -> Proof:
+def check(
+    graph: Graph,
+    ranges: Ranges,
+    evidence: Evidence,
+    progress: Progress = silent,
+    units: Sequence[Unit] | None = None,
+) -> Proof:
     """What the evidence proves, with no search. ProofFailure if it does not fit the graph."""
-    units, reached = bound_units(graph, ranges, progress), 0
+    units, reached = bound_units(graph, ranges, progress) if units is None else units, 0
     cuts = {0, *(unit.output for unit in units)}.intersection(graph.cuts)
     for section in evidence.sections:
         start, handover, stop = ends = section.start, section.handover, section.stop

@@ -66,6 +66,8 @@ class Ascent:
     With `readouts` (count × outputs), it aims at the largest of their constants instead of the norm.
     """
 
+    noise = NOISE
+
     def __init__(
         self, graph: Graph, columns: int, dtype: torch.dtype, seed: int, readouts: Tensor | None = None
     ) -> None:
@@ -88,8 +90,8 @@ class Ascent:
         if not 0 < length < math.inf:
             raise ProofFailure("the search for multipliers overflowed or found no slope")
         self.gain = length / size
-        x = backward(self.graph, (y / length + NOISE * self._random(*y.shape)) * size, self._pull)
-        x = (1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x + NOISE * self._random(*x.shape)
+        x = backward(self.graph, self._jittered(self._read(y / length)) * size, self._pull)
+        x = self._jittered((1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x)
         self.x = x / x.norm()
 
     def multipliers(self, times_radius: bool = False) -> Multipliers:
@@ -129,7 +131,7 @@ class Ascent:
                 return z if node.op.center is None else z.addcmul_(node.op.center, v)
 
             y = self._read(forward(self.graph, x.reshape(-1, *self.graph.input.shape), push))
-            x = backward(self.graph, y / self.gain, pull)
+            x = backward(self.graph, self._read(y / self.gain), pull)
             return torch.cat([x.reshape(len(x), -1), *pushes.values()], 1) * size
 
         start = self._random(1 if self.readouts is None else len(self.readouts), sum(sizes))
@@ -138,6 +140,9 @@ class Ascent:
     def _random(self, *shape: int) -> Tensor:
         noise = torch.randn(shape, generator=self.generator, dtype=self.dtype, device=self.graph.device)
         return noise / math.sqrt(noise.numel())
+
+    def _jittered(self, vectors: Tensor) -> Tensor:
+        return vectors + self.noise * vectors.norm() * self._random(*vectors.shape)
 
     def _read(self, y: Tensor) -> Tensor:
         """Each column's output, projected on its readout, and scaled by that readout's length."""

@@ -44,7 +44,7 @@ def load_onnx(
     def original(batch: Tensor) -> Tensor:
         return runtime(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
 
-    network = Network(graph, original, path.name)
+    network = Network(graph, original, path.name, *map(layers.as_floats, (mean, std)))
     try:
         replay(network, runtime.precision)
     except InputError:

@@ -68,7 +68,7 @@ def to_network(
         return source(x)
 
     _require_initialised(program, source)
-    network = Network(graph, original, source.name)
+    network = Network(graph, original, source.name, *map(layers.as_floats, (mean, std)))
     try:
         _require_independent_samples(source)
         replay(network, precision_of(program))

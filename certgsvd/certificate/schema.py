@@ -1,0 +1,78 @@
+"""The JSON half of a certificate, format version 1. docs/certificates.md describes each field."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = "certgsvd-certificate"
+VERSION = 1
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Size = Annotated[float, Field(ge=0)]
+# A decimal number as text, which may lie past float64's range.
+DecimalText = Annotated[str, Field(pattern=r"^[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,9})?$")]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Subject(Record):
+    """The model. `mean` and `std` say how to load it; the digest already covers them."""
+
+    name: str
+    digest: str
+    input_shape: list[Count]
+    outputs: Count
+    mean: list[float] | None
+    std: list[float] | None
+    assumptions: list[str]
+
+
+class LipschitzClaim(Record):
+    kind: Literal["lipschitz"] = "lipschitz"
+    lower: Size
+    upper: DecimalText
+
+
+class GSVDClaim(Record):
+    kind: Literal["gsvd"] = "gsvd"
+    construction: Literal["ellipsoid", "gains"]
+    slack: Annotated[float, Field(gt=0, lt=1)]
+
+
+class StoredProbe(Record):
+    route: Literal["lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"]
+    radius: Size
+
+
+class SampleClaim(Record):
+    label: Count
+    predicted: Count
+    radius: Size
+    attack_radius: Size | None
+    probes: list[StoredProbe]
+
+
+class RadiusClaim(Record):
+    kind: Literal["radius"] = "radius"
+    norm: Literal["2", "inf"]
+    arithmetic: Literal["float32", "real"]
+    samples: Annotated[list[SampleClaim], Field(min_length=1)]
+
+
+Claim = LipschitzClaim | GSVDClaim | RadiusClaim
+
+
+class Document(Record):
+    """`details` illustrate the claim in reports. They are not proved again."""
+
+    format: Literal["certgsvd-certificate"] = "certgsvd-certificate"
+    version: Literal[1] = 1
+    written_by: str
+    model: Subject
+    within: Annotated[float, Field(gt=0)] | None
+    claim: Annotated[Claim, Field(discriminator="kind")]
+    sections: list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
+    details: dict[str, Any]
+    seal: str

@@ -1,0 +1,60 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import certgsvd
+from certgsvd.cli.groups import CertificatePath, Data, Model, Reading, Where, Work, output_option
+from certgsvd.cli.running import Outcome
+from certgsvd.errors import InputError
+from certgsvd.options import Arithmetic, Engine, Progress
+
+
+@dataclass(frozen=True)
+class Question:
+    norm: Annotated[str, Option(metavar="[2|inf]")] = "2"
+    eps: Annotated[float | None, Option(metavar="E", help="Decide each sample at this radius.")] = None
+    eps_only: Annotated[bool, Option("--eps-only", help="Look for no radius beyond --eps: far quicker.")] = (
+        False
+    )
+    arithmetic: Annotated[Arithmetic, Option(help="float32 also covers the deployed model's rounding.")] = (
+        Arithmetic.FLOAT32
+    )
+    engine: Annotated[Engine, Option(help="auto-lirpa has no rounding control.")] = Engine.NATIVE
+
+
+def radius(
+    model: Model,
+    data: Data,
+    question: Question,
+    where: Where,
+    reading: Reading,
+    work: Work,
+    progress: Progress,
+    min_certified: Annotated[
+        float | None, Option(metavar="SHARE", help="Exit with 1 unless this share is certified at --eps.")
+    ] = None,
+    counterexamples: Annotated[
+        Path | None, output_option(metavar="FILE.npz", help="Save the attack's successes here.")
+    ] = None,
+    output: CertificatePath = None,
+) -> Outcome:
+    """Bracket how far each sample can move before its class changes."""
+    from certgsvd.reporting import documents, terminal
+
+    if min_certified is not None and (question.eps is None or not 0 <= min_certified <= 1):
+        raise InputError("--min-certified takes a share from 0 to 1, and needs --eps")
+    if (min_certified is not None or output) and question.engine is not Engine.NATIVE:
+        raise InputError("--min-certified and -o need a proof, which --engine auto-lirpa does not give")
+    network = model.load()
+    samples, domain = data.read(network, reading), where.domain(network, reading)
+    radii = certgsvd.radius(
+        network, samples.x, samples.y, **vars(question), domain=domain, **vars(work), progress=progress
+    )
+    if output:
+        radii.save(output)
+    if counterexamples is not None:
+        radii.save_counterexamples(counterexamples)
+    holds = min_certified is None or radii.verdict(question.eps, min_certified) == "proved"
+    return Outcome(documents.of_radii(radii, min_certified), terminal.of_radii(radii, min_certified), holds)

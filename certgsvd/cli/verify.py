@@ -1,0 +1,49 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import certgsvd
+from certgsvd.cli.groups import Model
+from certgsvd.cli.running import Outcome
+from certgsvd.errors import InvalidCertificate
+from certgsvd.options import Progress
+
+
+def verify(
+    certificate: Annotated[Path, Argument(help="A file that -o wrote.")],
+    model: Model,
+    progress: Progress,
+    device: Annotated[str, Option(metavar="[auto|cpu|cuda]")] = "auto",
+) -> Outcome:
+    """Prove a stored certificate again, with no search."""
+    from certgsvd.certificate.file import Certificate
+    from certgsvd.reporting.claims import statement
+    from certgsvd.reporting.terminal import line
+
+    try:
+        stored = Certificate.read(certificate)
+        subject = stored.document.model
+        hints = {"input_shape": subject.input_shape, "mean": subject.mean, "std": subject.std}
+        missing = {
+            key: ",".join(map(repr, values))
+            for key, values in hints.items()
+            if values and not getattr(model, key)
+        }
+        certgsvd.verify(stored, _load(model, replace(model, **missing)), device=device, progress=progress)
+    except InvalidCertificate as invalid:
+        return Outcome({"valid": False, "reason": str(invalid)}, line(f"Invalid: {invalid}.", "red"), False)
+    reason = statement(stored)
+    return Outcome({"valid": True, "reason": reason}, line(f"Valid. {reason}", "green"))
+
+
+def _load(given: Model, completed: Model) -> "certgsvd.Network":
+    """The model as the certificate says to load it. If only that fails, the certificate is about another."""
+    try:
+        return completed.load()
+    except certgsvd.InputError as error:
+        try:
+            return given.load()
+        except certgsvd.InputError:
+            raise error from None

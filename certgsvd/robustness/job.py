@@ -1,0 +1,105 @@
+"""One run's fixed choices, and the work on one chunk of its samples."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.graph.network import Network
+from certgsvd.options import Effort, Engine, Progress, silent
+from certgsvd.robustness.attack import attack
+from certgsvd.robustness.result import Findings
+from certgsvd.robustness.search import ROUNDS, Search
+from certgsvd.robustness.setting import Setting
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for."""
+
+    network: Network
+    setting: Setting
+    effort: Effort
+    engine: Engine
+    eps: float | None
+    eps_only: bool
+    seed: int
+
+    @torch.no_grad()
+    def run(self, x: Tensor, labels: Tensor | None, first: int, progress: Progress = silent) -> Findings:
+        """`first` is the number, in the data set, of the chunk's first sample."""
+        x = x.to(self.setting.graph.device, torch.float64)
+        predicted = self.setting.classifier.predict(x)
+        labels = predicted if labels is None else labels.to(x.device)
+        correct = (labels == predicted).nonzero()[:, 0]
+        radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
+        probes: list[list] = [[] for _ in x]
+        if len(correct):
+            search = Search(self.setting, x[correct], labels[correct], self.eps)
+            points[correct], distance[correct] = self._work(search, first + correct, progress)
+            radius[correct] = search.ledger.radii
+            for row, sample in enumerate(correct.tolist()):
+                probes[sample] = search.ledger.evidence(row)
+        if self.engine is Engine.NATIVE and ((radius >= distance) & (radius > 0)).any():
+            raise AssertionError("an attack succeeded within a certified radius")
+        return Findings(labels.cpu(), predicted.cpu(), radius.cpu(), distance.cpu(), points.cpu(), probes)
+
+    def _work(self, search: Search, numbers: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        """Fill the search's ledger, and return the counterexamples with their distances."""
+        points, distances = search.x.clone(), torch.full_like(search.ceiling, math.inf)
+
+        def strike(effort: Effort) -> None:
+            samples = search.undecided if self.eps_only else torch.arange(len(numbers), device=numbers.device)
+            if len(samples):
+                setting = self.setting
+                with torch.enable_grad():
+                    points[samples], distances[samples] = attack(
+                        self.network,
+                        setting.classifier,
+                        search.x[samples],
+                        search.labels[samples],
+                        norm=setting.norm,
+                        domain=setting.domain,
+                        effort=effort,
+                        seed=self.seed,
+                        indices=numbers[samples],
+                    )
+
+        progress("bounds", 0.0)
+        if self.eps_only:
+            self._cheap_routes(search)
+        # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
+        strike(Effort.FAST)
+        search.ceiling = distances.clone()
+        if not self.eps_only:
+            self._cheap_routes(search)
+        for rung in (
+            list(Effort)[1 : list(Effort).index(self.effort) + 1] if self.engine is Engine.NATIVE else ()
+        ):
+            progress("optimised slopes", 0.1)
+            search.by_optimised_crown(ROUNDS[rung])
+            search.by_ellipsoid(
+                ROUNDS[rung], self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done)
+            )
+        if self.effort is not Effort.FAST:
+            strike(self.effort)
+        return points, distances
+
+    def _cheap_routes(self, search: Search) -> None:
+        if self.engine is Engine.NATIVE:
+            search.by_constants()
+            search.by_crown(beyond_eps=not self.eps_only)
+            return
+        from certgsvd.lirpa.auto import AutoLirpa
+
+        for optimised in (False,) if self.effort is Effort.FAST else (False, True):
+            engine = AutoLirpa(self.setting.graph, optimised)
+
+            def bound(samples: Tensor, radii: Tensor, engine: AutoLirpa = engine) -> Tensor:
+                return engine.margin_bounds(
+                    self.setting.region(search.x[samples], radii), search.specs[samples]
+                )
+
+            route = f"auto-lirpa crown{'-optimized' * optimised}"
+            search.by_bounds(route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps))

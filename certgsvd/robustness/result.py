@@ -1,0 +1,156 @@
+"""What `certgsvd.radius` returns."""
+
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from certgsvd.bounds.ellipsoids.check import Evidence
+from certgsvd.certificate.file import Certificate
+from certgsvd.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.errors import InputError
+from certgsvd.files import write_whole
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.network import Network
+from certgsvd.options import Arithmetic, Engine, Verdict
+from certgsvd.robustness.routes import Probe
+
+
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """For each of some samples, on the CPU. Where no attack succeeded, its radius is infinite."""
+
+    label: Tensor
+    predicted: Tensor
+    radius: Tensor
+    attack_radius: Tensor
+    counterexamples: Tensor
+    probes: Sequence[Sequence[Probe]]
+
+    @staticmethod
+    def joined(parts: Sequence["Findings"]) -> "Findings":
+        tensors = {
+            name: torch.cat([vars(part)[name] for part in parts])
+            for name in vars(parts[0])
+            if name != "probes"
+        }
+        return Findings(**tensors, probes=[own for part in parts for own in part.probes])
+
+
+@dataclass(frozen=True, eq=False)
+class Radii(Findings):
+    """Sample i keeps its label within radius[i], on the domain, and loses it at attack_radius[i].
+
+    A radius of 0 claims nothing. `evidence` proves the global constants that the probes may use.
+    """
+
+    network: Network
+    x: Tensor
+    norm: float
+    domain: Domain
+    arithmetic: Arithmetic
+    engine: Engine
+    evidence: Evidence | None
+    eps: float | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def certified(self) -> bool:
+        """Whether the radii are proved, rounding included."""
+        return self.engine is Engine.NATIVE
+
+    @property
+    def method(self) -> list[str]:
+        """For each sample, the route that proved its closest rival class."""
+        return [own[0].route if own else "none" for own in self.probes]
+
+    @property
+    def mean_radius(self) -> float:
+        return max(
+            math.nextafter(math.nextafter(math.fsum(self.radius.tolist()), 0) / len(self.radius), 0), 0.0
+        )
+
+    @property
+    def accuracy(self) -> float:
+        return float((self.label == self.predicted).double().mean())
+
+    def status(self, eps: float) -> list[str]:
+        """For each sample: misclassified, certified, falsified or unknown."""
+        cases = zip(
+            (self.label != self.predicted).tolist(),
+            self.radius.tolist(),
+            self.attack_radius.tolist(),
+            strict=True,
+        )
+        return [
+            "misclassified"
+            if wrong
+            else "certified"
+            if proved >= eps and proved > 0
+            else "falsified"
+            if broken <= eps
+            else "unknown"
+            for wrong, proved, broken in cases
+        ]
+
+    def certified_accuracy(self, eps: float) -> float:
+        return self.status(eps).count("certified") / len(self.radius)
+
+    def attacked_accuracy(self, eps: float) -> float:
+        """The share that no attack broke within `eps`: nothing sound can certify more."""
+        return int((self.attack_radius > eps).sum()) / len(self.radius)
+
+    def verdict(self, eps: float, share: float) -> Verdict:
+        """Whether at least that share of the samples is robust within `eps`."""
+        if self.certified and self.certified_accuracy(eps) >= share:
+            return "proved"
+        return "refuted" if self.attacked_accuracy(eps) < share else "not proved"
+
+    def save_counterexamples(self, path: str | Path) -> None:
+        """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
+        found = (self.attack_radius.isfinite() & (self.label == self.predicted)).nonzero()[:, 0]
+        points, buffer = _narrowest(self.counterexamples[found]), io.BytesIO()
+        np.savez(buffer, x=points, y=self.label[found], index=found, distance=self.attack_radius[found])
+        write_whole(path, buffer.getvalue())
+
+    def certificate(self) -> Certificate:
+        if not self.certified:
+            raise InputError("auto_LiRPA's radii are not proved, so they make no certificate; drop --engine")
+        columns = (part.tolist() for part in (self.label, self.predicted, self.radius, self.attack_radius))
+        samples = [
+            SampleClaim(
+                label=label,
+                predicted=predicted,
+                radius=radius,
+                attack_radius=attack if math.isfinite(attack) else None,
+                probes=[StoredProbe.model_validate({"route": p.route, "radius": p.radius}) for p in probes],
+            )
+            for label, predicted, radius, attack, probes in zip(*columns, self.probes, strict=True)
+        ]
+        evidence = self.evidence or Evidence()
+        tensors = {
+            "samples": _narrowest(self.x),
+            "counterexamples": _narrowest(self.counterexamples),
+            **evidence.tensors,
+        }
+        for row, probes in enumerate(self.probes):
+            for slot, probe in enumerate(probes):
+                tensors |= {f"probes/{row}/{slot}/{key}": value for key, value in probe.parameters.items()}
+        claim = RadiusClaim(
+            norm="2" if self.norm == 2 else "inf", arithmetic=self.arithmetic.value, samples=samples
+        )
+        details = {"eps": self.eps, "notes": list(self.notes)}
+        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)
+
+    def save(self, path: str | Path) -> None:
+        """Write a certificate that `certgsvd.verify` proves again."""
+        self.certificate().write(path)
+
+
+def _narrowest(values: Tensor) -> Tensor:
+    return values.float() if torch.equal(values.float().double(), values) else values

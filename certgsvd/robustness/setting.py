@@ -1,0 +1,86 @@
+"""What a radius is claimed about, and what every route may use."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from certgsvd.bounds.blocks import Unit, bound_units, compose
+from certgsvd.bounds.ellipsoids.check import Proof
+from certgsvd.errors import UnsupportedModel
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.graph import Graph
+from certgsvd.lirpa.region import Region
+from certgsvd.options import Progress, silent
+from certgsvd.robustness.classifier import Classifier
+
+# What one sample may spend on refining ranges in one pass. Stored radii rely on it, so it never shrinks.
+REFINEMENT_WORK = 2e10
+
+# A chunk holds at most so many samples, and so many entries of their inputs and margins.
+CHUNK_SAMPLES = {"cpu": 128, "cuda": 4096}
+CHUNK_ENTRIES = 2**24
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The logits' block bounds and Lipschitz proof on all of Rⁿ."""
+
+    units: Sequence[Unit]
+    proof: Proof
+
+    @staticmethod
+    def of(
+        graph: Graph, prove: Callable[[Sequence[Unit]], Proof], progress: Progress = silent
+    ) -> "Constants | None":
+        """None for a model that has no global bound."""
+        try:
+            units = bound_units(graph, {}, progress)
+        except UnsupportedModel:
+            return None
+        return Constants(units, prove(units))
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """`domain` is fitted on the graph's device. With `float32`, claims cover float32 execution too."""
+
+    classifier: Classifier
+    norm: float
+    domain: Domain
+    float32: bool
+    constants: Constants | None
+    # Work that is the same for every sample.
+    shared: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.classifier.graph
+
+    @property
+    def least_margin(self) -> float:
+        return self.classifier.least_margin(self.float32)
+
+    @property
+    def chunk_size(self) -> int:
+        entries = self.graph.input.size + self.classifier.classes**2
+        return min(CHUNK_SAMPLES[self.graph.device.type], max(CHUNK_ENTRIES // entries, 1))
+
+    def region(self, x: Tensor, radii: Tensor) -> Region:
+        return Region(x, radii, self.norm, self.domain)
+
+    @cached_property
+    def balls(self) -> dict[int, Tensor] | None:
+        """Lipschitz constants of inner nodes, for CROWN's L2 offsets."""
+        if self.constants is None or self.norm != 2:
+            return None
+
+        bounds = {index: float(bound) for index, bound in compose(self.constants.units).items()}
+        return {
+            index: torch.tensor(bound, dtype=torch.float64, device=self.graph.device)
+            for index, bound in bounds.items()
+            if bound < math.inf
+        }
