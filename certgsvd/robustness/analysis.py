@@ -1,6 +1,7 @@
 """From a network and samples to a bracket on each sample's robustness radius."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,11 +38,13 @@ def radius(
     device: str = "auto",
     seed: int = 0,
     progress: Progress = silent,
+    enough: Callable[[Findings], bool] = lambda found: False,
 ) -> Radii:
     """Prove that each sample keeps its label on the closed ball of its `.radius`, within the domain.
 
     That holds for the real-valued function and, unless `arithmetic` is "real", for float32 execution.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
+    `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
     """
     arithmetic, engine, effort = (
         choose(Arithmetic, arithmetic),
@@ -72,10 +75,12 @@ def radius(
             progress(f"Samples {first + 1} to {last}: {doing}", (first + done * (last - first)) / len(x))
 
         parts.append(job.run(x[first:last], None if labels is None else labels[first:last], first, report))
+        if enough(parts[-1]):
+            break
     return Radii(
         **vars(Findings.joined(parts)),
         network=network,
-        x=x,
+        x=x[:last],
         norm=norm,
         domain=domain,
         arithmetic=Arithmetic.FLOAT32 if float32 else Arithmetic.REAL,
