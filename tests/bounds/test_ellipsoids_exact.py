@@ -1,11 +1,13 @@
 """The checking pass against the same recursion in rationals, where rounding decides the outcome."""
 
+import itertools
 from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 
+from certgsvd.bounds.ellipsoids import dense, frequency, steps
 from certgsvd.bounds.ellipsoids.check import check_section
 from certgsvd.bounds.ellipsoids.relaxation import relax
 from certgsvd.errors import ProofFailure
@@ -31,10 +33,14 @@ def matrices_of(node):
     return [rational(part.reshape(node.size, -1)) for part in linear.adjoint(node, basis)]
 
 
-def exact_matrix(graph, multipliers):
-    """The output's M. `picks` reads each live tensor off the joint vector."""
-    joint = rational(torch.eye(graph.input.size))
-    picks = {0: joint}
+def assert_above(proved, exact):
+    assert eliminated(proved - exact, len(exact)).size == 0
+
+
+def exact_matrix(graph, multipliers, start=None):
+    """The output's M, from the input's. `picks` reads each live tensor off the joint vector."""
+    picks = {0: rational(torch.eye(graph.input.size))}
+    joint = picks[0] if start is None else start
     for node in graph.nodes[1:]:
         noise = rational(torch.zeros(node.size))
         if node.is_linear:
@@ -76,42 +82,117 @@ def dense_net(inputs, slope, scale):
     return build((inputs,), body).graph, 0
 
 
-def circular_net(stride, slope, scale):
-    def conv(builder, x, weight, step):
-        x = layers.pad(builder, x, [(0, 0), (0, 0), (1, 0)], "circular")
-        return layers.conv(builder, x, weight, None, stride=[step], dilation=[1], margins=[(0, 0)], groups=1)
+def circular_conv(builder, x, weight, step):
+    x = layers.pad(builder, x, [(0, 0), (0, 0), (1, 0)], "circular")
+    return layers.conv(builder, x, weight, None, stride=[step], dilation=[1], margins=[(0, 0)], groups=1)
 
+
+def circular_net(stride, slope, scale):
     def body(builder, x):
-        x = conv(builder, x, scale * nearly_rank_one(2, 2)[:, None], stride)
-        x = conv(builder, builder.activation(x, "leaky_relu", slope), cancelling(2, 2).T[None], 1)
+        x = circular_conv(builder, x, scale * nearly_rank_one(2, 2)[:, None], stride)
+        x = circular_conv(builder, builder.activation(x, "leaky_relu", slope), cancelling(2, 2).T[None], 1)
         return builder.dense(x, randn(2, 3))
 
     graph = build((1, 1, 3 * stride), body).graph
     return graph, graph.output.index - 1
 
 
-def at_the_edge(relaxation):
-    """The ellipsoid for the least multiple of some multipliers that is accepted, and that multiple."""
-    ((key, direction),) = climbed(relaxation)[1].items()
+def least_accepted(step, direction):
+    """The least multiple of the multipliers that `step` takes, where 1 is enough."""
     low, high = 1e-300, 1.0
-    while low < (middle := low**0.5 * high**0.5) < high * (1 - 1e-15):
+    while low < (middle := low**0.5 * high**0.5) < high:
         try:
-            check_section(relaxation, lambda sector: [middle * direction])
+            step(middle * direction)
             high = middle
         except ProofFailure:
             low = middle
-    return key, high * direction
+    return high * direction
 
 
-@pytest.mark.parametrize("scale", [1.0, 1e-140])
-@pytest.mark.parametrize("slope", [0.0, 1 - 1e-12], ids=["relu", "nearly linear"])
-@pytest.mark.parametrize("net, size", [(dense_net, 2), (dense_net, 4), (circular_net, 1), (circular_net, 2)])
-def test_the_proved_matrix_lies_above_the_exact_one(net, size, slope, scale):
+@pytest.mark.parametrize("slope, scale", [(0.0, 1.0), (0.0, 1e-140), (1 - 1e-12, 1.0)])
+@pytest.mark.parametrize("net, size", [(dense_net, 2), (dense_net, 4), (circular_net, 2)])
+def test_a_whole_pass(net, size, slope, scale):
     graph, handover = net(size, slope, scale)
     relaxation = relax(graph, whole(graph, handover), {})
-    key, least = at_the_edge(relaxation)
+    ((key, direction),) = climbed(relaxation)[1].items()
+
+    def step(multipliers):
+        return check_section(relaxation, lambda sector: [multipliers])
+
+    least = least_accepted(step, direction)
     for multipliers in (least, 2 * least):
-        ellipsoid = check_section(relaxation, lambda sector, own=multipliers: [own])
+        ellipsoid = step(multipliers)
         generators = rational(ellipsoid.generators.mid) * Fraction(ellipsoid.scale.value)
-        exact = exact_matrix(relaxation.graph, {key: multipliers})
-        assert eliminated(generators @ generators.T - exact, len(exact)).size == 0
+        assert_above(generators @ generators.T, exact_matrix(relaxation.graph, {key: multipliers}))
+
+
+# In a whole pass, one step's allowance can hide that the next has none. So each also starts from an exact M.
+
+
+def singular(size):
+    """A matrix of rank one, with no rounding in it."""
+    column = torch.randint(1, 2**20, (size, 1)).double() / 2**20
+    return column @ column.T
+
+
+def last_stage(shape, body):
+    graph = build(shape, body).graph
+    relaxation = relax(graph, whole(graph), {})
+    return relaxation.graph, relaxation.dense_stages[-1]
+
+
+def advancing(start, stage):
+    node = stage.sector
+    return lambda own: dense.advance(start, stage, steps.weigh(node.op, own, node.shape, node.shape))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_sector_step(seed):
+    torch.manual_seed(seed)
+    graph, stage = last_stage((4,), lambda b, x: b.activation(x, "leaky_relu", 0.3))
+    start = singular(4)
+    least = least_accepted(advancing(start, stage), 8 + randn(4))
+    for own in (least, 2 * least):
+        assert_above(rational(advancing(start, stage)(own)), exact_matrix(graph, {"1": own}, rational(start)))
+
+
+def test_the_linear_step(monkeypatch):
+    monkeypatch.setattr(steps, "through_sector", lambda matrix, *others: matrix)
+    graph, stage = last_stage(
+        (4,), lambda b, x: b.dense(b.dense(b.activation(x, "leaky_relu", 1.0), randn(5, 4)), randn(6, 5))
+    )
+    start, own = singular(4), torch.full((4,), 8.0).double()
+    first, second = (rational(node.op.weight) for node in graph.nodes[2:])
+    assert_above(
+        rational(advancing(start, stage)(own)), second @ first @ rational(start) @ (second @ first).T
+    )
+
+
+@pytest.mark.parametrize("error", [0.0, 2.0**-30, 2.0**-22])
+def test_the_factor_step(error):
+    graph, stage = last_stage((4,), lambda b, x: b.activation(x, "leaky_relu", 1 - 2.0**-50))
+    rows = randn(4, 1)
+    step = advancing(dense.Factor(rows, torch.full((4,), error).double()), stage)
+    least = least_accepted(step, 1e6 * (8 + randn(4)))
+    for own, signs in itertools.product((least, 2 * least), (rows.sign(), randn(4, 1).sign())):
+        factor = rational(rows) + rational(error * signs)
+        assert_above(rational(step(own)), exact_matrix(graph, {"1": own}, factor @ factor.T))
+
+
+def test_the_linear_step_at_frequency_zero(monkeypatch):
+    monkeypatch.setattr(steps, "through_sector", lambda blocks, *others: blocks)
+    weight, start = cancelling(6, 4).view(6, 2, 2), singular(1).expand(2, 2)
+    graph = build((1, 2, 3), lambda b, x: circular_conv(b, b.activation(x, "relu"), weight, 1)).graph
+    stage = relax(graph, whole(graph, graph.output.index), {}).frequency_stages[-1]
+    sector = stage.sector.op
+    weights = steps.weigh(sector, torch.ones(sector.groups).double(), sector.groups, sector.groups)
+    found = frequency.advance(frequency.Spectrum((3,), start[None].cdouble()), stage, weights)
+    symbol = rational(weight).sum(2)
+    assert_above(rational(found.blocks[0].real), symbol @ rational(start) @ symbol.T)
+
+
+def test_the_handover():
+    weight, start = randn(24, 6), singular(2)
+    _, stage = last_stage((1, 2, 3), lambda b, x: b.dense(b.reshape(x, (6,)), weight))
+    found = frequency.hand_over(frequency.Spectrum((3,), start[None].cdouble()), stage)
+    assert_above(rational(found), rational(weight) @ rational(start.kron(torch.eye(3))) @ rational(weight).T)

@@ -56,7 +56,8 @@ def width(node: Node[Any]) -> int:
 
 def spawn(stage: Stage, variances: Tensor) -> Spectrum:
     """The ellipsoid after the stage, from M = diag(variances), by channel, for its only source."""
-    return _through_linear(Spectrum(stage.sources[0].shape[2:], variances.diag()[None].cdouble()), stage)
+    block = variances.diag()[None].to(torch.complex128)
+    return _through_linear(Spectrum(stage.sources[0].shape[2:], block), stage)
 
 
 def advance(spectrum: Spectrum, stage: Stage, weights: Weights) -> Spectrum:
