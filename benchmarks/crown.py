@@ -33,7 +33,7 @@ from certgsvd.robustness.classifier import Classifier
 
 # Each model's samples, and an eps at which CROWN certifies about half of them.
 MODELS = {
-    "mnist_256x4": ("mnist.npz", 0.015),
+    "mnist_256x4": ("mnist.npz", 0.017),
     "cifar_base": ("cifar_oval.npz", 0.038),
     "cifar_resnet_2b": ("cifar_resnet.npz", 0.0175),
 }
@@ -149,6 +149,7 @@ def main():
     compared, scaled = [], []
     for name in options.models:
         ours = in_child(options, name)
+        print(name, "ours", ours, file=sys.stderr)
         compared.append(comparison(name, ours, peer_runs(options, name)))
         scaled.append(scaling(name, ours, in_child(options, name, None, 10)))
     place = (

@@ -5,15 +5,18 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
+import certgsvd
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers
 from certgsvd.graph.domain import Domain
 from certgsvd.lirpa import propagation
 from certgsvd.lirpa.auto import INSTALL_COMMAND, AutoLirpa, compatibility
 from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.robustness.classifier import Classifier
 from tests.conftest import require
 from tests.nets import build, mlp, random_layers
 
@@ -160,6 +163,17 @@ def test_optimising_copes_with_stable_neurons_and_a_shorter_last_chunk(installed
     region, specs = problem(network, math.inf, radius=0.0)
     bounds = AutoLirpa(network.graph, optimised=True, chunk=2).margin_bounds(region, specs)
     assert (bounds - attacked(network, region, specs)).abs().max() < ITS_ROUNDING
+
+
+def test_a_trained_model_gains_from_our_crown_and_from_optimising(installed, corpus):
+    graph = certgsvd.load(corpus / "mnist_256x4.onnx").graph
+    with np.load(corpus / "mnist.npz") as data:
+        x = torch.from_numpy(data["x"][:2]).double().view(2, *graph.input.shape)
+        specs = Classifier.of(graph).margins(torch.from_numpy(data["y"][:2]))
+    region = Region(x, x.new_full((2,), 0.015), math.inf)
+    plain, optimised = (AutoLirpa(graph, choice).margin_bounds(region, specs) for choice in (False, True))
+    assert (propagation.margin_bounds(graph, region, specs, float32=False) >= plain - ITS_ROUNDING).all()
+    assert (optimised >= plain - ITS_ROUNDING).all() and (optimised - plain).max() > 0.01
 
 
 @pytest.mark.parametrize("norm", NORMS)

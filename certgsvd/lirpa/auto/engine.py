@@ -36,8 +36,9 @@ class AutoLirpa:
         self._chunk = chunk or _chunk_size(graph)
         options = {
             "conv_mode": conv_mode or ("patches" if module.takes_patches else "matrix"),
-            # Its sparse slopes fail on a layer where nearly every neuron is unstable.
+            # Its sparse slopes fail on a layer with no unstable neuron, or with hardly a stable one.
             "sparse_features_alpha": False,
+            "sparse_spec_alpha": False,
         }
         example = torch.zeros(1, *module.sample_shape, dtype=torch.float32, device=graph.device)
         with _failures_explained(), compatibility.tracing():
