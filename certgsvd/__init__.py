@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from certgsvd.decomposition.construction import gsvd as gsvd
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.pytorch import trace as trace
+    from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
     from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
     from certgsvd.robustness.analysis import radius as radius
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "load": "frontends.load",
     "trace": "frontends.pytorch",
+    "read_vnnlib": "frontends.vnnlib",
     "Domain": "graph.domain",
     "Network": "graph.network",
     "lipschitz": "bounds.analysis",
