@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.prover import Repairs
 from certgsvd.bounds.ellipsoids.search import Ascent, Multipliers, backward, widened
+from certgsvd.bounds.ellipsoids.sectors import Sector
 from certgsvd.errors import ProofFailure
 from certgsvd.graph.graph import Graph
 from certgsvd.rigor.definite import diagonal
@@ -52,9 +54,7 @@ def search(
             if problem.radius < known.min() * (LEAST_GAIN if done else FIRST_GAIN):
                 return
             repairs = Repairs(found, REPAIR_STEP, lambda done: None)
-            radii = problem.radii(
-                specs, lambda sector, r=repairs: (proposal.float() for proposal in r(sector))
-            )
+            radii = problem.radii(specs, partial(_as_stored, repairs))
         except ProofFailure:
             return
         yield problem.radius, {key: value.float().cpu() for key, value in repairs.used.items()}, radii
@@ -63,11 +63,15 @@ def search(
             {key: CAUTION * reach for key, reach in problem.reaches.items()},
         )
         order = problem.promised.maximum(known).argsort()
-        # The first pass finds tighter ranges than its search assumed, which hides the shortfall.
+        # What widening and execution errors cost. The first pass hides it, by finding tighter ranges.
         shortfall = max(
             -math.log(gain * float(problem.promised[rivals].min().clamp(min=1e-300))), 4 * WIDENING
         )
         shortfall = min(shortfall, MOST_SHORTFALL)
+
+
+def _as_stored(repairs: Repairs, sector: Sector) -> Iterator[Tensor]:
+    return (proposal.float() for proposal in repairs(sector))
 
 
 def _first_reaches(problem: Anchored) -> dict[str, Tensor]:

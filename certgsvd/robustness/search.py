@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,7 +108,12 @@ class Search:
         radii = self.ledger.radii[samples] if self.eps is None else self.x.new_full((len(samples),), self.eps)
         deep = plan.slope_steps * refinement_cost(setting.graph) <= plan.deep_work
         task = setting.graph, setting.region(self.x[samples], radii), self.specs[samples]
-        options = {"float32": setting.float32, "balls": setting.balls, "work": REFINEMENT_WORK, "deep": deep}
+        options: dict[str, Any] = {
+            "float32": setting.float32,
+            "balls": setting.balls,
+            "work": REFINEMENT_WORK,
+            "deep": deep,
+        }
         if self.eps is None:
             radii, slopes = optimise_radii(*task, steps=plan.slope_steps, **options)
             # That search aims at a margin of 0, with no hair to spare.
