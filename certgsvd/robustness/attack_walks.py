@@ -85,7 +85,9 @@ class Walks:
     def linearised(self, offsets: Tensor, blur: float) -> tuple[Tensor, Tensor]:
         """Each margin and its negated gradient, both over that gradient's largest entry."""
         points = self.points(offsets).requires_grad_()
-        rules = {**VALUE_RULES, Activation: partial(_blurred, blur)} if blur > 0 else VALUE_RULES
+        rules = dict(VALUE_RULES)
+        if blur > 0:
+            rules[Activation] = partial(_blurred, blur)
         logits = walk_to_output(self.graph, rules, points).reshape(len(points), -1)
         margins = _dot(logits, self.weights)
         descent = torch.autograd.grad(-margins.sum(), points)[0].flatten(1)
