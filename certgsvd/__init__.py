@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
     from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
+    from certgsvd.reporting.report import report as report
     from certgsvd.robustness.analysis import radius as radius
     from certgsvd.robustness.result import Radii as Radii
     from certgsvd.verifier import load_gsvd as load_gsvd
@@ -33,6 +34,7 @@ _HOMES = {
     "GSVD": "decomposition.certified",
     "radius": "robustness.analysis",
     "Radii": "robustness.result",
+    "report": "reporting.report",
     "verify": "verifier",
     "load_gsvd": "verifier",
 }

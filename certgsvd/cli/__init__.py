@@ -2,7 +2,7 @@
 
 import typer
 
-from certgsvd.cli import gsvd, lipschitz, radius, verify
+from certgsvd.cli import gsvd, lipschitz, radius, report, verify
 from certgsvd.cli.running import command
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify):
+for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify, report.report):
     app.command()(command(run))
 
 

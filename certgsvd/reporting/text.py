@@ -4,3 +4,14 @@
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that a layer's name cannot steer a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def clipped(text: str, most: int) -> str:
+    """At most that many printable characters. The middle goes, since names differ at their ends."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
+
+
+def percent(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{1000 * part // whole / 10:g}%"

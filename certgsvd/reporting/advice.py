@@ -1,0 +1,134 @@
+"""When a result is too loose to be of use, and what would help. The terminal and the reports say the same."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from certgsvd.rigor.scalar import UpperBound, text_down, text_up
+
+LOOSE_GAP, USELESS_GAP = 10, 1000
+# Past this constant, a margin of 10 between two logits certifies a radius below 1e-5.
+ASTRONOMICAL = 10**6
+LOOSE_RADII = 5
+NOTABLE_SHARE = 0.1
+
+LOCAL = "a smaller domain (--box, or --center with --within)"
+RETRAINING = "training with spectral normalisation or weight decay"
+
+
+@dataclass(frozen=True)
+class Advice:
+    problem: str
+    remedies: Sequence[str]
+
+    @property
+    def remedy(self) -> str:
+        return f"What would help: {'; '.join(self.remedies)}."
+
+
+@dataclass(frozen=True)
+class Bracket:
+    lower: float
+    upper: Decimal
+    method: str
+
+    @property
+    def gap(self) -> Decimal | None:
+        """At least upper/lower. None where the witness shows no slope."""
+        if not self.lower:
+            return None
+        _, digits, exponent = self.upper.as_tuple()
+        # The exponent is set aside, since it may lie past what Decimal's default context can divide.
+        quotient = (Decimal((0, digits, 0)) / Decimal(self.lower)).next_plus()
+        return (UpperBound.of(quotient) * UpperBound.of(f"1e{exponent}")).value
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    sigma: Sequence[float]
+    construction: str
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The radius and the attack's distance, infinite where it failed, of each correctly classified sample."""
+
+    pairs: Sequence[tuple[float, float]]
+    eps: float | None
+    float32: bool
+
+
+def advise(result: Bracket | Spectrum | Reach) -> Advice | None:
+    """What a reader must know before relying on the result. None where it is tight enough to use."""
+    if isinstance(result, Bracket):
+        return _on_bracket(result)
+    return _on_spectrum(result) if isinstance(result, Spectrum) else _on_reach(result)
+
+
+def _on_bracket(bracket: Bracket) -> Advice | None:
+    gap, search = bracket.gap, "--effort thorough"
+    if bracket.method == "blocks":
+        search = f"--method ellipsoid with {search}, where the model's layers allow it"
+    remedies = [search, LOCAL, "certgsvd radius, which bounds the model near each sample", RETRAINING]
+    if bracket.lower >= ASTRONOMICAL:
+        return Advice(
+            f"This bound is of no use for robustness, and no tighter one can be: the model itself has a "
+            f"slope of {text_down(bracket.lower, 3)}.",
+            ["checking the inputs' units (--mean, --std)", LOCAL, RETRAINING],
+        )
+    if gap is None:
+        problem = "The search found no slope at all, so nothing shows that this bound is tight."
+    else:
+        problem = f"It is {text_up(gap, 3)} times the steepest slope found, and the truth lies in between."
+    if bracket.upper >= ASTRONOMICAL or (gap or 0) >= USELESS_GAP:
+        return Advice(f"This bound is true, but of no use for robustness. {problem}", remedies)
+    if bracket.upper and (gap is None or gap >= LOOSE_GAP):
+        return Advice(f"This bound may be loose. {problem}", remedies)
+    return None
+
+
+def _on_spectrum(spectrum: Spectrum) -> Advice | None:
+    gains = spectrum.construction == "gains"
+    remedies = ["--construction ellipsoid"] * gains + ["--effort thorough", LOCAL, RETRAINING]
+    if spectrum.sigma[0] >= ASTRONOMICAL:
+        return Advice(f"With σ₁ = {text_up(spectrum.sigma[0], 3)}, Σ is of no use for robustness.", remedies)
+    if gains and len(spectrum.sigma) > 1:
+        return Advice("The gains construction bounds each output alone, so Σ may be loose.", remedies[:1])
+    return None
+
+
+def _on_reach(reach: Reach) -> Advice | None:
+    total, eps = len(reach.pairs), reach.eps
+    if not total:
+        return Advice(
+            "No sample is classified correctly, so nothing is certified.",
+            ["checking the labels, and the inputs' units (--scale, --mean, --std)"],
+        )
+    remedies = ["--effort thorough", "--box, if the inputs have a range", "training the model for robustness"]
+    # Once a sample is decided at eps, the search stops widening its radius, which then says nothing here.
+    still_open = [(proved, broken) for proved, broken in reach.pairs if eps is None or proved < eps < broken]
+    zeros = sum(not proved for proved, _ in still_open)
+    if zeros >= NOTABLE_SHARE * total:
+        rounding = ["--arithmetic real, to see whether float32's rounding is the cause"] * reach.float32
+        return Advice(
+            f"{zeros} of {total} correctly classified samples have radius 0: nothing is proved about them.",
+            rounding + remedies,
+        )
+    if len(still_open) < NOTABLE_SHARE * total:
+        return None
+    ratios = [broken / proved for proved, broken in still_open if proved and math.isfinite(broken / proved)]
+    if ratios and (ratio := statistics.median_low(ratios)) >= LOOSE_RADII:
+        return Advice(
+            f"These radii are far below the attack's, typically by a factor of {text_down(ratio, 2)}. "
+            "The model may be much more robust than is proved.",
+            remedies,
+        )
+    if eps is not None:
+        return Advice(
+            f"At eps {eps}, {len(still_open)} of {total} correctly classified samples are neither certified "
+            "nor falsified, so the model may be more robust than is proved.",
+            remedies,
+        )
+    return None

@@ -1,0 +1,118 @@
+"""Checkpoints side by side: a table and a shared plot for each kind of claim that several of them make."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from certgsvd.certificate.digest import digest
+from certgsvd.reporting.claims import NORM_NAMES
+from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
+from certgsvd.reporting.sections import accuracy_plot, gap_text, spectrum_plot, spectrum_series
+from certgsvd.reporting.stored import Checkpoint, Stored
+from certgsvd.rigor.scalar import UpperBound, text_down, text_up
+
+# As many as there are colours that can be told apart.
+MOST_CURVES = 8
+
+Entries = Sequence[tuple[str, Stored]]
+
+
+def chapter(checkpoints: Sequence[Checkpoint]) -> Chapter:
+    kinds: dict[tuple[str, str], list[tuple[str, Stored]]] = defaultdict(list)
+    for checkpoint in checkpoints:
+        for stored in checkpoint.certificates:
+            kinds[stored.claim.kind, getattr(stored.claim, "norm", "")].append((checkpoint.label, stored))
+    sections = [
+        replace(COMPARISONS[kind](entries), notes=_caveats(entries))
+        for (kind, _), entries in kinds.items()
+        if len({label for label, _ in entries}) > 1
+    ]
+    summary = f"{len(checkpoints)} checkpoints, told apart by the digest of graph and weights."
+    if not sections:
+        summary += " No two have the same kind of certificate, so there is nothing to compare."
+    return Chapter("Comparison", summary, sections)
+
+
+def _caveats(entries: Entries) -> list[str]:
+    settings = [_setting(stored) for _, stored in entries]
+    differing = [key for key in settings[0] if any(own[key] != settings[0][key] for own in settings)]
+    notes = [f"Not like for like: these certificates differ in their {', '.join(differing)}."] * bool(
+        differing
+    )
+    if len(entries) > MOST_CURVES and entries[0][1].claim.kind != "lipschitz":
+        notes.append(f"The plot shows the first {MOST_CURVES} of {len(entries)} certificates.")
+    return notes
+
+
+def _setting(stored: Stored) -> dict[str, object]:
+    certificate, claim = stored.certificate, stored.claim
+    domain = certificate.domain
+    samples = certificate.tensors["samples"].double().flatten() if claim.kind == "radius" else None
+    ends = [end if end is None else end.flatten() for end in (domain.low, domain.high, domain.center)]
+    return {
+        "domain": digest([*ends, domain.within]),
+        "samples": digest([samples]),
+        "labels": [sample.label for sample in getattr(claim, "samples", ())],
+        "arithmetic": getattr(claim, "arithmetic", None),
+        "slack": getattr(claim, "slack", None),
+    }
+
+
+def _lipschitz(entries: Entries) -> Section:
+    brackets = [stored.bracket for _, stored in entries]
+    rows = [
+        (label, stored.certificate.domain.description, text_down(b.lower), text_up(b.upper), gap_text(b))
+        for (label, stored), b in zip(entries, brackets, strict=True)
+    ]
+    uppers = {place: UpperBound.of(b.upper).log10 for place, b in enumerate(brackets) if b.upper}
+    lowers = {place: math.log10(b.lower) for place, b in enumerate(brackets) if b.lower}
+    series = [
+        Series("Upper bound", list(uppers), list(uppers.values()), 0),
+        Series("Witness", list(lowers), list(lowers.values()), 1, dashed=True),
+    ]
+    caption, names = "Each checkpoint's constant lies between its two marks.", [label for label, _ in entries]
+    return Section(
+        "Lipschitz constant",
+        plot=Plot("layers", "Brackets", caption, "", "L2 Lipschitz constant", series, names),
+        table=Table("Bounds", ("Checkpoint", "Domain", "Witness", "Bound", "Gap"), rows, 2),
+    )
+
+
+def _gsvd(entries: Entries) -> Section:
+    rows = [
+        (
+            label,
+            stored.claim.construction,
+            text_up(stored.spectrum.sigma[0]),
+            text_up(stored.spectrum.sigma[-1]),
+        )
+        for label, stored in entries
+    ]
+    series = [spectrum_series(stored, label, i) for i, (label, stored) in enumerate(entries[:MOST_CURVES])]
+    table = Table("Singular values", ("Checkpoint", "Construction", "Largest", "Smallest"), rows, 2)
+    return Section("Generalized SVD", plot=spectrum_plot(series), table=table)
+
+
+def _radius(entries: Entries) -> Section:
+    levels = sorted({stored.details.eps for _, stored in entries if stored.details.eps is not None})
+    rows = [
+        (
+            label,
+            stored.share(len(stored.correct)),
+            stored.mean_radius,
+            *(stored.share(stored.certified_at(eps)) for eps in levels),
+        )
+        for label, stored in entries
+    ]
+    headings = ("Checkpoint", "Accuracy", "Mean radius", *(f"Certified at {eps}" for eps in levels))
+    curves = [(stored, (label, i), ("", i)) for i, (label, stored) in enumerate(entries[:MOST_CURVES])]
+    title = f"{NORM_NAMES[entries[0][1].claim.norm]} robustness"
+    return Section(title, plot=accuracy_plot(curves), table=Table("Radii", headings, rows, 1))
+
+
+COMPARISONS: dict[str, Callable[[Entries], Section]] = {
+    "lipschitz": _lipschitz,
+    "gsvd": _gsvd,
+    "radius": _radius,
+}

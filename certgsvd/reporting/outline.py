@@ -1,0 +1,91 @@
+"""What a report says, apart from its format. Every string is plain text, which each format escapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from certgsvd.reporting.advice import Advice
+
+STORED_CLAIMS = (
+    "This report shows stored claims: making it proved nothing again. Each section gives the command "
+    "that proves its claim, with the model in place of MODEL. Upper bounds are rounded up, radii down."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `text_columns` hold words, the rest numbers."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    text_columns: int = 0
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    """`colour` counts through a palette."""
+
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    colour: int
+    dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Plot:
+    """For the kinds layers and ranks, y is a log10. For accuracy, it is a share that holds up to x."""
+
+    kind: Literal["layers", "ranks", "accuracy"]
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    layers: Sequence[str] = ()
+    eps: float | None = None
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    """A sample that is an image, as (height, width, channels), and the attack on it if one was found."""
+
+    title: str
+    caption: str
+    sample: Tensor
+    counterexample: Tensor | None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A headline number."""
+
+    label: str
+    value: str
+    remark: str
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    claim: str = ""
+    figures: Sequence[Figure] = ()
+    advice: Advice | None = None
+    notes: Sequence[str] = ()
+    plot: Plot | None = None
+    table: Table | None = None
+    formula: str = ""
+    exhibits: Sequence[Exhibit] = ()
+    command: str = ""
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    summary: str
+    sections: Sequence[Section]
+    assumptions: Sequence[str] = ()

@@ -1,0 +1,144 @@
+"""A report's plots and images, as data: URLs. An SVG shown as an image can run no script."""
+
+import base64
+import io
+import math
+import warnings
+from decimal import Decimal
+from typing import Any
+
+import matplotlib.image
+import matplotlib.style
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
+
+from certgsvd.reporting.outline import Exhibit, Plot, Series
+from certgsvd.reporting.text import clipped
+from certgsvd.rigor.scalar import text_up
+
+# The last is a grey, for what only gives context.
+PALETTE = ("#1f5fbf", "#d9640f", "#16876a", "#a8409c", "#c22f3e", "#2a9fc9", "#8a6d1a", "#7c8594")
+INK, RULE = "#465060", "#e4e8ee"
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A $ in a layer's name is a dollar sign.
+    "svg.fonttype": "none",  # The browser draws the text, in any script that it has a font for.
+    "svg.hashsalt": "certgsvd",  # The same certificates give the same file.
+    "font.size": 10.5,
+    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": PALETTE[-1],
+    "axes.labelcolor": INK,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": RULE,
+    "xtick.color": INK,
+    "ytick.color": INK,
+}
+MOST_TICKS, TICK_SHOWN, LEVEL_LETTERS, MOST_MARKS = 12, 24, 44, 32
+MOST_PIXELS = 256
+
+
+def colour_of(series: Series) -> str:
+    return PALETTE[series.colour]
+
+
+def drawn(plot: Plot) -> str:
+    buffer = io.BytesIO()
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        # matplotlib's fonts only measure the text here.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(5.4, 3.5), layout="constrained")
+        axes = figure.subplots()
+        axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+        KINDS[plot.kind](axes, plot)
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return _url("image/svg+xml", buffer)
+
+
+def _line(axes: Axes, series: Series, **style: Any) -> None:
+    dashes = (0, (3, 1.5)) if series.dashed else "-"
+    axes.plot(series.x, series.y, color=colour_of(series), linestyle=dashes, linewidth=1.9, **style)
+
+
+def _logarithmic(axes: Axes, plot: Plot) -> None:
+    """The axis is linear in log10, so that it reaches past float64's range."""
+    for series in plot.series:
+        _line(axes, series, marker="o" if len(series.x) <= MOST_MARKS else "", markersize=4.5)
+    values = [value for series in plot.series for value in series.y] or [0.0]
+    low, high = min(values), max(values)
+    room = max((high - low) / 16, (0.7 - (high - low)) / 2)
+    low, high = low - room, high + room
+    if high - low > 3:
+        powers = MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]).tick_values(low, high)
+        ticks = [(1, round(power)) for power in powers]
+    else:
+        leading = (1, 2, 5) if high - low > 1.2 else (1, 2, 3, 5, 7)
+        ticks = [(digit, power) for power in range(math.floor(low), math.ceil(high) + 1) for digit in leading]
+    labels = [text_up(Decimal(f"{digit}e{power}"), 4) for digit, power in ticks]
+    axes.set_yticks([math.log10(digit) + power for digit, power in ticks], labels)
+    axes.set_ylim(low, high)
+
+
+def _layers(axes: Axes, plot: Plot) -> None:
+    _logarithmic(axes, plot)
+    places = range(len(plot.layers) - 1, -1, -math.ceil(len(plot.layers) / MOST_TICKS))[::-1]
+    names = [clipped(plot.layers[place], TICK_SHOWN) for place in places]
+    level = max(map(len, names)) * len(names) <= LEVEL_LETTERS
+    slant: dict[str, Any] = {} if level else {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(places, names, fontsize=9.5, **slant)
+    axes.set_xlim(-0.35, len(plot.layers) - 0.65)
+
+
+def _ranks(axes: Axes, plot: Plot) -> None:
+    _logarithmic(axes, plot)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _accuracy(axes: Axes, plot: Plot) -> None:
+    for proved, attacked in zip(plot.series[::2], plot.series[1::2], strict=True):
+        axes.fill_between(
+            proved.x, proved.y, attacked.y, step="pre", color=colour_of(proved), alpha=0.08, linewidth=0
+        )
+        _line(axes, attacked, drawstyle="steps-pre")
+        _line(axes, proved, drawstyle="steps-pre")
+    end = plot.series[0].x[-1]
+    if plot.eps is not None and plot.eps < end:
+        axes.axvline(plot.eps, color=INK, linewidth=0.9, linestyle=":")
+        axes.text(plot.eps, 1, " eps", color=INK, va="top")
+    axes.set(xlim=(0, end), ylim=(-0.01, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:.3g}")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+KINDS = {"layers": _layers, "ranks": _ranks, "accuracy": _accuracy}
+
+
+def panels(exhibit: Exhibit) -> dict[str, str]:
+    """By caption: the sample and, on the same scale, its counterexample, then their difference magnified."""
+    images = {"sample": exhibit.sample}
+    if exhibit.counterexample is not None:
+        images["attacked"] = exhibit.counterexample
+    low, high = float(exhibit.sample.min()), float(exhibit.sample.max())
+    low, high = (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
+    shown = {caption: (image - low) / (high - low) for caption, image in images.items()}
+    if exhibit.counterexample is not None:
+        change = exhibit.counterexample - exhibit.sample
+        shown["change"] = 0.5 + change / change.abs().max() / 2
+    return {caption: _png(image) for caption, image in shown.items()}
+
+
+def _png(image: Tensor) -> str:
+    step, buffer = math.ceil(max(image.shape) / MOST_PIXELS), io.BytesIO()
+    levels = (255 * image[::step, ::step].nan_to_num(0.5).clamp(0, 1)).round().to(torch.uint8)
+    pixels = levels.expand(-1, -1, 3).contiguous().numpy()
+    matplotlib.image.imsave(buffer, pixels, format="png", origin="upper", metadata={"Software": None})  # type: ignore[dict-item]
+    return _url("image/png", buffer)
+
+
+def _url(media_type: str, content: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,43 @@
+"""From certificates to a report file."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from certgsvd.errors import InputError
+from certgsvd.files import check_writable, write_whole
+from certgsvd.options import Progress, silent
+from certgsvd.reporting import comparison, markdown, page, sections
+from certgsvd.reporting.outline import Chapter
+from certgsvd.reporting.stored import Source, by_model, read
+
+MOST_CERTIFICATES = 300
+FORMATS: dict[str, Callable[[Sequence[Chapter]], str]] = {
+    ".html": page.render,
+    ".htm": page.render,
+    ".md": markdown.render,
+}
+
+
+def report(certificates: Source | Iterable[Source], path: str | Path, *, progress: Progress = silent) -> None:
+    """Write an .html page or .md text on certificates, given as paths or as the results that would save them.
+
+    It needs no model and proves nothing: a seal shows damage, but only `verify` shows that a claim is true.
+    """
+    several = isinstance(certificates, Iterable) and not isinstance(certificates, str)
+    sources: list[Source] = list(certificates) if several else [certificates]  # type: ignore[arg-type, list-item]
+    render, target = FORMATS.get(Path(path).suffix.lower()), check_writable(path)
+    if render is None:
+        raise InputError(f"cannot tell which format {path} should have; end its name in .html or .md")
+    if not 0 < len(sources) <= MOST_CERTIFICATES:
+        raise InputError(f"a report takes 1 to {MOST_CERTIFICATES} certificates, not {len(sources)}")
+    if any(isinstance(source, str | os.PathLike) and Path(source).resolve() == target for source in sources):
+        raise InputError(f"{path} is one of the certificates; give the report another name")
+    stored = []
+    for source in sources:
+        progress("Reading certificates", len(stored) / len(sources) / 2)
+        stored.append(read(source))
+    progress("Writing the report", 0.5)
+    checkpoints = by_model(stored)
+    overview = [comparison.chapter(checkpoints)] if len(checkpoints) > 1 else []
+    write_whole(path, render([*overview, *map(sections.chapter, checkpoints)]).encode())

@@ -1,0 +1,183 @@
+"""Certificates as a report reads them: intact, grouped by model, and with `details` taken on no trust."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import Annotated, Any, Protocol, runtime_checkable
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from certgsvd.certificate.file import Certificate
+from certgsvd.certificate.schema import DecimalText, GSVDClaim, LipschitzClaim, SampleClaim
+from certgsvd.errors import InputError, InvalidCertificate
+from certgsvd.reporting.advice import Bracket, Reach, Spectrum
+from certgsvd.reporting.claims import statement
+from certgsvd.reporting.text import clipped, percent
+from certgsvd.rigor.scalar import text_down
+
+NAME_SHOWN, DIGEST_SHOWN = 80, 12
+
+Decades = Annotated[float, Field(gt=-1e12, lt=1e12)]
+
+
+@runtime_checkable
+class Result(Protocol):
+    def certificate(self) -> Certificate: ...
+
+
+Source = str | os.PathLike[str] | Certificate | Result
+
+
+class _Detail(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class BlockDetail(_Detail):
+    name: str
+    op: str
+    bound: DecimalText
+    decades: Decades
+
+
+class LayerDetail(_Detail):
+    name: str
+    blocks: Decades | None
+    bound: Decades | None
+    witness: Decades | None
+
+
+class Details(_Detail):
+    method: str = ""
+    block_bound: DecimalText | None = None
+    formula: str = ""
+    blocks: list[BlockDetail] = []
+    growth: list[LayerDetail] = []
+    eps: Annotated[float, Field(gt=0)] | None = None
+    notes: list[str] = []
+
+    @staticmethod
+    def readable_part(raw: dict[str, Any]) -> "Details":
+        try:
+            return Details.model_validate(raw)
+        except ValidationError as error:
+            unreadable = {str(problem["loc"][0]) for problem in error.errors()}
+        rest = Details.model_validate({key: value for key, value in raw.items() if key not in unreadable})
+        note = f"These details of the certificate cannot be read: {', '.join(sorted(unreadable))}."
+        return rest.model_copy(update={"notes": [note, *rest.notes]})
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One intact certificate. `path` is None for a result that was handed over in memory."""
+
+    certificate: Certificate
+    path: str | None
+    statement: str
+    details: Details
+
+    @property
+    def claim(self) -> Any:
+        return self.certificate.document.claim
+
+    @property
+    def bracket(self) -> Bracket:
+        return Bracket(self.claim.lower, Decimal(self.claim.upper), self.details.method)
+
+    @property
+    def spectrum(self) -> Spectrum:
+        return Spectrum(self.certificate.tensors["sigma"].tolist(), self.claim.construction)
+
+    @cached_property
+    def correct(self) -> dict[int, SampleClaim]:
+        """The correctly classified samples, by their index."""
+        return {index: s for index, s in enumerate(self.claim.samples) if s.label == s.predicted}
+
+    @cached_property
+    def reach(self) -> Reach:
+        pairs = [
+            (s.radius, math.inf if s.attack_radius is None else s.attack_radius)
+            for s in self.correct.values()
+        ]
+        return Reach(pairs, self.details.eps, self.claim.arithmetic == "float32")
+
+    @property
+    def mean_radius(self) -> str:
+        return text_down(math.fsum(s.radius for s in self.claim.samples) / len(self.claim.samples), 4)
+
+    def certified_at(self, eps: float) -> int:
+        return sum(proved >= eps for proved, _ in self.reach.pairs)
+
+    def share(self, count: int) -> str:
+        return percent(count, len(self.claim.samples))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The certificates about one model. No two checkpoints of a report have the same label."""
+
+    label: str
+    certificates: Sequence[Stored]
+
+
+def read(source: Source) -> Stored:
+    path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if path is None and not isinstance(source, Certificate | Result):
+        raise InputError(f"a report takes certificates' paths or results, not a {type(source).__name__}")
+    try:
+        found = source.certificate() if isinstance(source, Result) else source
+        certificate = found if isinstance(found, Certificate) else Certificate.read(os.fspath(found))
+        said = _checked_statement(certificate)
+    except InvalidCertificate as invalid:
+        raise InputError(f"cannot report on {path or 'a certificate'}: {invalid}") from invalid
+    return Stored(certificate, path, said, Details.readable_part(certificate.document.details))
+
+
+def _checked_statement(certificate: Certificate) -> str:
+    """The claim in words, once the seal and every tensor that a report shows are found whole."""
+    claim, subject = certificate.document.claim, certificate.document.model
+    if not certificate.is_intact:
+        raise InvalidCertificate("it was changed after it was written; write it again")
+    if not subject.outputs or not all(subject.input_shape):
+        raise InvalidCertificate("its model has no input or no output")
+    if isinstance(claim, LipschitzClaim):
+        certificate.tensor("witness", 2, *subject.input_shape)
+        consistent = Decimal(claim.lower) <= Decimal(claim.upper)
+    elif isinstance(claim, GSVDClaim):
+        certificate.tensor("anchor", *subject.input_shape)
+        certificate.tensor("U", subject.outputs, subject.outputs)
+        sigma = certificate.tensor("sigma", subject.outputs)
+        consistent = bool(sigma[-1] >= 0 and (sigma.diff() <= 0).all())
+    else:
+        for key in ("samples", "counterexamples"):
+            certificate.tensor(key, len(claim.samples), *subject.input_shape)
+        consistent = all(s.attack_radius is None or s.radius <= s.attack_radius for s in claim.samples)
+    if not consistent:
+        raise InvalidCertificate("its claim contradicts itself")
+    try:
+        # A report lists the assumptions apart.
+        return statement(certificate).partition(" Assumed: ")[0]
+    except OverflowError as error:
+        raise InvalidCertificate("its radii add up past float64's range") from error
+
+
+def by_model(certificates: Sequence[Stored]) -> list[Checkpoint]:
+    """In the order given, with a certificate that is given twice kept once."""
+    groups: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for stored in certificates:
+        document = stored.certificate.document
+        groups[document.model.digest].setdefault(document.seal, stored)
+    owned = [list(group.values()) for group in groups.values()]
+    names = [clipped(own[0].certificate.document.model.name, NAME_SHOWN) for own in owned]
+    uses = Counter(names)
+    return [
+        Checkpoint(name if uses[name] == 1 else f"{name} ({short_digest(own[0])})", own)
+        for name, own in zip(names, owned, strict=True)
+    ]
+
+
+def short_digest(stored: Stored) -> str:
+    return stored.certificate.document.model.digest.removeprefix("sha256:")[:DIGEST_SHOWN]
