@@ -7,13 +7,14 @@ one sample's gradients would not fit in memory, only the margins' own slopes are
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from certgsvd.graph import ops
 from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.graph import Graph
+from certgsvd.graph.graph import Graph, Node
 from certgsvd.lirpa.backward import State, chunk_of
 from certgsvd.lirpa.lines import relu_passes
 from certgsvd.lirpa.propagation import Balls, in_chunks, margin_bounds, margins_of, propagate
@@ -176,11 +177,15 @@ def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
 
     def per_row(target: int, one_hot: bool) -> int:
         windows = plan_from(graph, target, one_hot).windows.items()
-        kept = [(graph.nodes[index], window) for index, window in windows]
-        return sum(n.size if w is None else w.entries for n, w in kept if not n.is_linear)
+        kept = [(graph.nodes[index], window) for index, window in windows if not graph.nodes[index].is_linear]
+        return sum((n.size if w is None else w.entries) * (6 if curved(n) else 1) for n, w in kept)
 
-    # A curve's grid, and the intervals, keep a few dozen numbers for each entry.
-    own = margins * per_row(graph.output.index, False) + 32 * sum(node.size for node in graph.nodes)
+    def curved(node: Node[Any]) -> bool:
+        return isinstance(node.op, ops.Activation) and node.op.kind != "relu"
+
+    # Intervals keep a few dozen numbers for each entry. A curve keeps its grid, and its tilts in each row.
+    own = margins * per_row(graph.output.index, False)
+    own += sum(node.size * (512 if curved(node) else 32) for node in graph.nodes)
     inner = sum(2 * graph.nodes[index].size * per_row(index, True) for index in targets_of(graph))
     return {False: own, True: own + inner}
 
