@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from certgsvd.bounds.result import LipschitzBound as LipschitzBound
     from certgsvd.decomposition.certified import GSVD as GSVD
     from certgsvd.decomposition.construction import gsvd as gsvd
+    from certgsvd.decomposition.svdnet import SVDNet as SVDNet
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.pytorch import trace as trace
     from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
@@ -32,6 +33,7 @@ _HOMES = {
     "LipschitzBound": "bounds.result",
     "gsvd": "decomposition.construction",
     "GSVD": "decomposition.certified",
+    "SVDNet": "decomposition.svdnet",
     "radius": "robustness.analysis",
     "Radii": "robustness.result",
     "report": "reporting.report",

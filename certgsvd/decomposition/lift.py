@@ -36,9 +36,14 @@ class Decomposition(nn.Module):
             raise InputError("the model overflows at the anchor; choose another with --anchor")
 
     @property
+    def lifted_size(self) -> int:
+        """The number of entries of v."""
+        return len(self.sigma) + self.anchor.numel()
+
+    @property
     def Sigma(self) -> Tensor:
-        """[diag(σ) 0], of size p × (p + n)."""
-        return nn.functional.pad(self.sigma.diag(), (0, self.anchor.numel()))
+        """[diag(σ) 0], with one column for each entry of v."""
+        return nn.functional.pad(self.sigma.diag(), (0, self.lifted_size - len(self.sigma)))
 
     @property
     def distortion(self) -> tuple[float | None, float | None]:
@@ -49,7 +54,7 @@ class Decomposition(nn.Module):
         """v(x), as (batch, p + n), with ‖v(x)‖ = ‖x − x₀‖."""
         x = as_batch(x, tuple(self.anchor.shape), "the input").to(self.anchor.device)
         step = (x - self.anchor).reshape(len(x), -1)
-        length = _lengths(step)
+        length = lengths(step)
         moved = length > 0
         head = (self.function(x) - self.anchor_output) @ self.U / self.sigma
         if not (head.isfinite().all() and length.isfinite().all()):
@@ -61,13 +66,22 @@ class Decomposition(nn.Module):
         """The x with v(x) = v, as (batch, *input shape)."""
         v = self._lifted(v)
         tail = v[:, len(self.sigma) :]
-        length = _lengths(tail)
-        step = tail / torch.where(length > 0, length, 1) * _lengths(v)
+        length = lengths(tail)
+        step = tail / torch.where(length > 0, length, 1) * lengths(v)
         return self.anchor + step.view(len(v), *self.anchor.shape)
 
     def output(self, v: Any) -> Tensor:
         """f(x₀) + UΣv, as (batch, p)."""
         return self.anchor_output + (self._lifted(v)[:, : len(self.sigma)] * self.sigma) @ self.U.T
+
+    def row_space(self, v: Any) -> Tensor:
+        """The projection of v on the row space of UΣ: all of v that reaches the output."""
+        rank = int(self.sigma.count_nonzero())
+        return nn.functional.pad(self._lifted(v)[:, :rank], (0, self.lifted_size - rank))
+
+    def null_space(self, v: Any) -> Tensor:
+        """The rest of v, which UΣ maps to 0."""
+        return self._lifted(v) - self.row_space(v)
 
     def forward(self, x: Any) -> Tensor:
         return self.output(self.lift(x))
@@ -83,11 +97,10 @@ class Decomposition(nn.Module):
         return share
 
     def _lifted(self, v: Any) -> Tensor:
-        size = len(self.sigma) + self.anchor.numel()
-        return as_batch(v, (size,), "the lifted input").to(self.anchor.device)
+        return as_batch(v, (self.lifted_size,), "the lifted input").to(self.anchor.device)
 
 
-def _lengths(rows: Tensor) -> Tensor:
+def lengths(rows: Tensor) -> Tensor:
     """Euclidean norms, as a column, whose squares cannot overflow or underflow."""
     scale = power_of_two_near(rows.detach().abs().amax(1, keepdim=True))
     return torch.linalg.vector_norm(rows / scale, dim=1, keepdim=True) * scale
