@@ -2,7 +2,7 @@
 
 import typer
 
-from certgsvd.cli import gsvd, lipschitz, radius, report, verify
+from certgsvd.cli import check, gsvd, lipschitz, radius, report, verify
 from certgsvd.cli.running import command
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify, report.report):
+for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify, report.report, check.check):
     app.command()(command(run))
 
 

@@ -34,6 +34,7 @@ class Outcome:
     document: dict[str, Any]
     display: Any
     holds: bool = True
+    failing_status: int = NOT_PROVED
 
 
 def command(run: Callable[..., Outcome]) -> Callable[..., None]:
@@ -75,7 +76,7 @@ def _status(run: Callable[..., Outcome], as_json: bool) -> int:
     except Exception:  # noqa: BLE001
         traceback.print_exc()
         return _complain("this is a fault in certgsvd, and nothing is proved; please report it", OWN_FAULT)
-    return 0 if outcome.holds else NOT_PROVED
+    return 0 if outcome.holds else outcome.failing_status
 
 
 def _show(outcome: Outcome, as_json: bool) -> None:

@@ -1,0 +1,1 @@
+"""Requirements on models, read from a TOML file and decided with the least work."""

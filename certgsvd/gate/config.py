@@ -1,0 +1,108 @@
+"""Reads certgsvd.toml, or [tool.certgsvd] in pyproject.toml."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from certgsvd.errors import InputError
+from certgsvd.gate.requirements import KINDS, Positive, Table, Text, refuse_unknown, validated
+
+OWN_FILE, PROJECT_FILE = "certgsvd.toml", "pyproject.toml"
+MOST_BYTES = 2**22
+
+Numbers = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
+
+
+class Entry(Table):
+    """One [models.NAME] table. Its keys are the command line's options, and `require`."""
+
+    model: Text
+    weights: Text | None = None
+    input_shape: list[int] | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    trust_pickle: bool = False
+
+    data: Text | None = None
+    label_column: str | int | None = None
+    limit: Annotated[int, Field(ge=1)] | None = None
+    scale: Positive | None = None
+    layout: Literal["channels-first", "channels-last"] | None = None
+
+    box: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    center: Text | None = None
+    within: Positive | None = None
+    vnnlib: Text | None = None
+
+    effort: Literal["fast", "balanced", "thorough"] = "balanced"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+
+    require: Annotated[
+        list[dict[str, Any]], BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)
+    ] = Field(default_factory=list)
+
+
+def entry(table: Any) -> Entry:
+    if not isinstance(table, dict):
+        raise InputError("it must be a table; start it with a line such as [models.NAME]")
+    if misplaced := [key for key in KINDS if key in table]:
+        raise InputError(f"{misplaced[0]} belongs in a requirement: require = [{{ {misplaced[0]} = ... }}]")
+    found = validated(Entry, table)
+    if not found.require:
+        raise InputError("it has no requirement; add one, such as require = [{ max_lipschitz = 100 }]")
+    return found
+
+
+def find_config(given: str | Path | None) -> Path:
+    """The file itself, or the one in that folder. The default is the current folder."""
+    path = Path(given or "")
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise InputError(f"{path} is not a file; check the path")
+    own, project = path / OWN_FILE, path / PROJECT_FILE
+    if own.is_file() and project.is_file() and _tool_table(project) is not None:
+        raise InputError(f"both {own} and {project} configure certgsvd; name the one to check")
+    if not own.is_file() and not project.is_file():
+        raise InputError(f"{path.resolve()} has no {OWN_FILE} or {PROJECT_FILE}; name the file to check")
+    return own if own.is_file() else project
+
+
+def read_models(path: Path) -> dict[str, Any]:
+    """Each model's table, still unchecked, so that a mistake in one leaves the others usable."""
+    content = _tool_table(path)
+    if content is None and path.name == PROJECT_FILE:
+        raise InputError(f"{path} has no [tool.certgsvd] table; add one, or write a {OWN_FILE}")
+    content = _toml(path) if content is None else content
+    try:
+        refuse_unknown(content, ["models"])
+    except InputError as error:
+        raise InputError(f"{path}: {error} (each model has a table [models.NAME])") from None
+    models = content.get("models")
+    if not isinstance(models, dict) or not models:
+        raise InputError(f"{path} has no requirement; add a table [models.NAME] with 'model' and 'require'")
+    return models
+
+
+def _tool_table(path: Path) -> dict[str, Any] | None:
+    content = _toml(path)
+    tools = content.get("tool")
+    if not isinstance(tools, dict) or not isinstance(tools.get("certgsvd"), dict):
+        return None
+    if "models" in content:
+        raise InputError(f"{path} has both [models] and [tool.certgsvd]; move the models into one of them")
+    return tools["certgsvd"]
+
+
+def _toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MOST_BYTES:
+        raise InputError(f"{path} is past the limit of {MOST_BYTES:,} bytes; is it the configuration file?")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None

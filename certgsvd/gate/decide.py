@@ -1,0 +1,191 @@
+"""Decides one requirement: the cheapest method and effort first, and no sample more than it takes."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from decimal import ROUND_FLOOR, Decimal, localcontext
+from fractions import Fraction
+from typing import Any
+
+from torch import Tensor
+
+from certgsvd.bounds.result import LipschitzBound
+from certgsvd.errors import InputError
+from certgsvd.gate import baselines, requirements
+from certgsvd.gate.candidate import Candidate
+from certgsvd.graph.labels import as_labels
+from certgsvd.options import Effort, Method, Verdict
+from certgsvd.rigor.scalar import text_down, text_up
+from certgsvd.robustness.analysis import checked_samples, radius
+from certgsvd.robustness.result import Findings, Radii
+
+
+@dataclass(frozen=True, eq=False)
+class Decision:
+    """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried."""
+
+    verdict: Verdict
+    message: str
+    lower: float
+    upper: float
+    limit: float
+    effort: Effort
+    evidence: LipschitzBound | Radii
+
+
+@dataclass
+class Tally:
+    """Brackets the mean radius or, with `eps`, the robust share, of samples that arrive in chunks."""
+
+    size: int
+    eps: float | None
+    least: Fraction
+    seen: int = 0
+    proved: Fraction = Fraction(0)
+    possible: Fraction | float = Fraction(0)
+
+    def add(self, found: Findings) -> bool:
+        """Whether that decides it."""
+        self.seen += len(found.radius)
+        self.proved += _total(found.radius.tolist(), self.eps)
+        attacks = found.attack_radius.tolist()
+        if self.eps:
+            self.possible += sum(attack > self.eps for attack in attacks)
+        else:
+            self.possible += math.inf if math.inf in attacks else _total(attacks, None)
+        return self.verdict != "not proved"
+
+    @property
+    def lower(self) -> Fraction:
+        return self.proved / self.size
+
+    @property
+    def upper(self) -> Fraction | float:
+        unseen = self.size - self.seen
+        return (self.possible + (math.inf if unseen and not self.eps else unseen)) / self.size
+
+    @property
+    def verdict(self) -> Verdict:
+        return (
+            "proved" if self.lower >= self.least else "refuted" if self.upper < self.least else "not proved"
+        )
+
+    def __str__(self) -> str:
+        if self.eps:
+            said = (
+                f"{self.proved} of {self.size} samples are certified and {self.seen - self.possible} are "
+                f"misclassified or falsified; it takes {math.ceil(self.least * self.size)} certified."
+            )
+        else:
+            most = f" and at most {text_up(float(self.upper))}" if self.upper < math.inf else ""
+            said = (
+                f"The mean radius is at least {text_down(float(self.lower))}{most}; "
+                f"the limit is {float(self.least):.6g}."
+            )
+        return said + f" The first {self.seen} of {self.size} samples decided it." * (self.seen < self.size)
+
+
+def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
+    decision = RULES[type(requirement)](requirement, candidate)
+    if decision.verdict != "not proved":
+        return decision
+    advice = "" if decision.effort is Effort.THOROUGH else " A higher effort may decide it."
+    return replace(decision, message=f"{decision.message} It is not refuted either.{advice}")
+
+
+def _bound_at_most(limit: Decimal, candidate: Candidate) -> Decision:
+    verdict: Verdict
+    for method, effort in [(Method.BLOCKS, Effort.FAST), *((Method.ELLIPSOID, e) for e in candidate.efforts)]:
+        bound = candidate.bound(method, effort)
+        steeper = Decimal(bound.lower) > limit
+        verdict = "proved" if bound.exact_upper.value <= limit else "refuted" if steeper else "not proved"
+        if verdict != "not proved":
+            break
+    message = (
+        f"The Lipschitz constant is at most {bound.exact_upper}, and a witness shows at least "
+        f"{text_down(bound.lower)}; the limit is {limit:.6g}."
+    )
+    return Decision(verdict, message, bound.lower, bound.upper, float(limit), effort, bound)
+
+
+def _radii_at_least(
+    least: Fraction, eps: float | None, terms: requirements.OnRadii, candidate: Candidate
+) -> Decision:
+    x, labels = _samples(terms, candidate)
+    question = {"norm": terms.norm, "arithmetic": terms.arithmetic, **candidate.options}
+    for effort in candidate.efforts:
+        tally = Tally(len(x), eps, least)
+        radii = radius(
+            candidate.network,
+            x,
+            labels,
+            eps=eps,
+            eps_only=bool(eps),
+            effort=effort,
+            enough=tally.add,
+            **question,
+        )
+        if tally.verdict != "not proved":
+            break
+    if tally.seen < len(x):
+        note = f"These are the first {tally.seen} of {len(x)} samples, which decided a requirement."
+        radii = replace(radii, notes=(*radii.notes, note))
+    lower, upper = float(tally.lower), float(tally.upper)
+    return Decision(tally.verdict, str(tally), lower, upper, float(least), effort, radii)
+
+
+def _samples(terms: requirements.OnRadii, candidate: Candidate) -> tuple[Tensor, Tensor | None]:
+    if candidate.x is None:
+        raise InputError('this requirement needs samples; add data = "FILE" to the model\'s table')
+    network = candidate.network
+    x = checked_samples(candidate.x, network, candidate.domain.fitted(network.input_shape))
+    if terms.ignore_labels or candidate.y is None:
+        return x, None
+    return x, as_labels(candidate.y, len(x), network.output_size)
+
+
+def _total(radii: Iterable[float], eps: float | None) -> Fraction:
+    """The exact sum of the radii or, with `eps`, how many reach it."""
+    return sum((Fraction(radius >= eps if eps else radius) for radius in radii), Fraction(0))
+
+
+def _typed(number: float) -> Decimal:
+    """The number as it was written."""
+    return Decimal(repr(number))
+
+
+def _share(number: float) -> Fraction:
+    """The fraction that was meant, so that 5/6 of six samples is five."""
+    return Fraction(number).limit_denominator(10**9) or Fraction(number)
+
+
+def _lipschitz_baseline(wanted: requirements.LipschitzBaseline, candidate: Candidate) -> Decision:
+    stored = baselines.stored_bound(wanted.lipschitz_baseline, candidate)
+    with localcontext(rounding=ROUND_FLOOR):
+        limit = stored * (1 + _typed(wanted.tolerance))
+    return _bound_at_most(limit, candidate)
+
+
+def _radius_baseline(wanted: requirements.RadiusBaseline, candidate: Candidate) -> Decision:
+    stored = baselines.stored_radii(wanted, candidate, *_samples(wanted, candidate))
+    least = _total(stored, wanted.eps) / len(stored) * (1 - Fraction(_typed(wanted.tolerance)))
+    if not least:
+        raise InputError(
+            f"the baseline {wanted.radius_baseline} certifies no sample here, so every model would pass; "
+            "use a smaller eps or another baseline"
+        )
+    return _radii_at_least(least, wanted.eps, wanted, candidate)
+
+
+RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
+    requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), candidate),
+    requirements.MinCertified: lambda r, candidate: _radii_at_least(
+        _share(r.min_certified), r.eps, r, candidate
+    ),
+    requirements.MinRadius: lambda r, candidate: _radii_at_least(Fraction(1), r.min_radius, r, candidate),
+    requirements.MinMeanRadius: lambda r, candidate: _radii_at_least(
+        Fraction(_typed(r.min_mean_radius)), None, r, candidate
+    ),
+    requirements.LipschitzBaseline: _lipschitz_baseline,
+    requirements.RadiusBaseline: _radius_baseline,
+}

@@ -1,0 +1,130 @@
+"""What can be required of a model. No limit may be NaN, or one that every model meets."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from certgsvd.errors import InputError
+from certgsvd.reporting.claims import NORM_NAMES
+
+Positive = Annotated[float, Field(gt=0)]
+Tolerance = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Norm = Annotated[
+    Literal["2", "inf"],
+    BeforeValidator(lambda norm: "2" if norm == 2 else "inf" if norm == math.inf else norm),
+]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class MaxLipschitz(Table):
+    max_lipschitz: Annotated[float, Field(ge=0)]
+
+    def __str__(self) -> str:
+        return f"max_lipschitz = {self.max_lipschitz}"
+
+
+class LipschitzBaseline(Table):
+    lipschitz_baseline: Text
+    tolerance: Tolerance = 0.0
+
+    def __str__(self) -> str:
+        return f"lipschitz_baseline = {self.lipschitz_baseline}, tolerance {self.tolerance}"
+
+
+class OnRadii(Table):
+    """With `ignore_labels`, the prediction is the label."""
+
+    norm: Norm = "2"
+    arithmetic: Literal["float32", "real"] = "float32"
+    ignore_labels: bool = False
+
+    @property
+    def terms(self) -> str:
+        unusual = ", real arithmetic" * (self.arithmetic == "real") + ", labels ignored" * self.ignore_labels
+        return f"({NORM_NAMES[self.norm]}{unusual})"
+
+
+class MinCertified(OnRadii):
+    min_certified: Annotated[float, Field(gt=0, le=1)]
+    eps: Positive
+
+    def __str__(self) -> str:
+        return f"min_certified = {self.min_certified} at eps {self.eps} {self.terms}"
+
+
+class MinRadius(OnRadii):
+    min_radius: Positive
+
+    def __str__(self) -> str:
+        return f"min_radius = {self.min_radius} {self.terms}"
+
+
+class MinMeanRadius(OnRadii):
+    min_mean_radius: Positive
+
+    def __str__(self) -> str:
+        return f"min_mean_radius = {self.min_mean_radius} {self.terms}"
+
+
+class RadiusBaseline(OnRadii):
+    """Compares the mean radius or, with `eps`, the certified accuracy."""
+
+    radius_baseline: Text
+    tolerance: Tolerance = 0.0
+    eps: Positive | None = None
+
+    def __str__(self) -> str:
+        at = f" at eps {self.eps}" if self.eps else ""
+        return f"radius_baseline = {self.radius_baseline}{at}, tolerance {self.tolerance} {self.terms}"
+
+
+# A requirement's kind is given by the one of these keys that it holds.
+KINDS: dict[str, type[Table]] = {
+    "max_lipschitz": MaxLipschitz,
+    "min_certified": MinCertified,
+    "min_radius": MinRadius,
+    "min_mean_radius": MinMeanRadius,
+    "lipschitz_baseline": LipschitzBaseline,
+    "radius_baseline": RadiusBaseline,
+}
+REQUIREMENT_KEYS = {key for kind in KINDS.values() for key in kind.model_fields}
+
+AnyTable = TypeVar("AnyTable", bound=Table)
+
+
+def requirement(table: Mapping[str, Any]) -> Table:
+    refuse_unknown(table, REQUIREMENT_KEYS)
+    kinds = [key for key in KINDS if key in table]
+    if len(kinds) != 1:
+        raise InputError(f"a requirement holds exactly one of {', '.join(KINDS)}; give each its own table")
+    if foreign := table.keys() - KINDS[kinds[0]].model_fields.keys():
+        raise InputError(f"'{min(foreign)}' does not go with {kinds[0]}; remove it")
+    return validated(KINDS[kinds[0]], table)
+
+
+def validated(kind: type[AnyTable], table: Mapping[str, Any]) -> AnyTable:
+    refuse_unknown(table, kind.model_fields)
+    try:
+        return kind.model_validate(table)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = first["loc"][0]
+        if first["type"] == "missing":
+            raise InputError(f"the key '{key}' is missing; add it") from None
+        raise InputError(f"{key} = {table[str(key)]!r} cannot be used: {first['msg']}") from None
+
+
+def refuse_unknown(table: Iterable[str], known: Iterable[str]) -> None:
+    choices = sorted(known)
+    for key in table:
+        if key not in choices:
+            close = difflib.get_close_matches(key.lower(), choices, 1)
+            hint = f"did you mean '{close[0]}'?" if close else f"the keys here are {', '.join(choices)}"
+            raise InputError(f"unknown key '{key}'; {hint}")

@@ -1,0 +1,126 @@
+"""Checks every requirement of a configuration file. An error in one leaves the others' results standing."""
+
+import contextlib
+import functools
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from certgsvd.errors import InputError
+from certgsvd.gate.candidate import Candidate
+from certgsvd.gate.config import Entry, entry, find_config, read_models
+from certgsvd.gate.decide import decide
+from certgsvd.gate.requirements import requirement
+from certgsvd.options import Effort, Progress, Verdict, silent
+
+# What the model's own code, or ours, may raise.
+FAILURES = (Exception, SystemExit)
+
+
+@dataclass(frozen=True)
+class Result:
+    """One requirement's outcome. `own_fault` marks an error that is a bug in certgsvd."""
+
+    model: str
+    requirement: str
+    verdict: Verdict | Literal["error"]
+    message: str
+    lower: float | None = None
+    upper: float | None = None
+    limit: float | None = None
+    effort: Effort | None = None
+    assumptions: tuple[str, ...] = ()
+    certificate: str | None = None
+    seconds: float = 0.0
+    own_fault: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.model}: {self.requirement}: {self.verdict}: {self.message}"
+
+
+def check(
+    config: str | Path | None = None, *, certificates: str | Path | None = None, progress: Progress = silent
+) -> list[Result]:
+    """One or more results. The gate holds only if every verdict is "proved".
+
+    The models are loaded and checked with the file's folder as the current one.
+    """
+    folder = None if certificates is None else Path(certificates).resolve()
+    try:
+        path = find_config(config)
+        models = read_models(path)
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+    except (InputError, OSError) as error:
+        return [Result(str(config or "."), "configuration", "error", str(error))]
+    with contextlib.chdir(path.parent):
+        return [
+            result
+            for number, (name, table) in enumerate(models.items(), 1)
+            for result in _of_model(name, table, _files(folder, number, name), progress)
+        ]
+
+
+def _files(folder: Path | None, number: int, name: str) -> Callable[[int], Path | None]:
+    """Where a model's certificates go. The number keeps apart names that a file system would merge."""
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:64]
+    return lambda position: folder and folder / f"{number}-{stem}-{position}.cert"
+
+
+def _of_model(
+    name: str, table: Any, files: Callable[[int], Path | None], progress: Progress
+) -> Iterator[Result]:
+    step = "configuration"
+    try:
+        settings = entry(table)
+        step = "loading"
+        progress(f"{name}: loading", 0.0)
+        candidate = Candidate.of(settings, lambda doing, done: progress(f"{name}: {doing}", done))
+    except FAILURES as error:
+        yield _failed(name, step, error)
+        return
+    for position, wanted in enumerate(settings.require, 1):
+        started = time.monotonic()
+        result = _of_requirement(name, f"requirement {position}", wanted, candidate, files(position))
+        yield replace(result, seconds=time.monotonic() - started)
+
+
+def _of_requirement(
+    name: str, title: str, table: dict[str, Any], candidate: Candidate, file: Path | None
+) -> Result:
+    try:
+        wanted = requirement(table)
+        title = str(wanted)
+        found = decide(wanted, candidate)
+        if file:
+            found.evidence.save(file)
+    except FAILURES as error:
+        return _failed(name, title, error)
+    figures = found.lower, found.upper, found.limit, found.effort
+    assumptions = candidate.network.graph.assumptions
+    return Result(
+        name, title, found.verdict, found.message, *figures, assumptions, str(file) if file else None
+    )
+
+
+def _failed(name: str, title: str, error: BaseException) -> Result:
+    failure = functools.partial(Result, name, title, "error")
+    if isinstance(error, InputError | OSError):
+        return failure(_with_keys(str(error)))
+    if isinstance(error, MemoryError):
+        return failure("out of memory; use a lower effort")
+    if isinstance(error, SystemExit):
+        return failure("the model's code called exit(); guard it with if __name__ == '__main__'")
+    traceback.print_exception(error)
+    return failure(f"this is a fault in certgsvd ({error!r}); please report it", own_fault=True)
+
+
+def _with_keys(message: str) -> str:
+    """The message, naming the file's keys in place of the command line's options."""
+    for key in Entry.model_fields:
+        message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}\b", f"'{key}'", message)
+    return message

@@ -1,0 +1,62 @@
+"""Assertions for pytest, decided as `certgsvd check` decides them.
+
+Each raises AssertionError unless its requirement is proved, and InputError for bad input. `options` are
+`domain`, `effort` (the most to spend), `device` and `seed`, and for radii `norm` and `arithmetic`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from certgsvd.gate import run, summary
+from certgsvd.gate.candidate import Candidate
+from certgsvd.gate.decide import Decision, decide
+from certgsvd.gate.requirements import requirement
+from certgsvd.graph.network import Network
+
+# Has pytest leave this module out of tracebacks.
+__tracebackhide__ = True
+
+
+def assert_lipschitz(network: Network, at_most: float, **options: Any) -> Decision:
+    """The L2 Lipschitz constant is at most that."""
+    return _assert(network, None, None, options, max_lipschitz=float(at_most))
+
+
+def assert_certified(
+    network: Network, x: Any, y: Any = None, *, eps: float, share: float = 1.0, **options: Any
+) -> Decision:
+    """At least that share of the samples keeps its label within `eps`."""
+    return _assert(network, x, y, options, min_certified=float(share), eps=float(eps))
+
+
+def assert_mean_radius(
+    network: Network, x: Any, y: Any = None, *, at_least: float, **options: Any
+) -> Decision:
+    """The mean radius is at least that. A misclassified sample counts as 0."""
+    return _assert(network, x, y, options, min_mean_radius=float(at_least))
+
+
+def assert_no_regression(
+    network: Network, baseline: str | Path, x: Any = None, y: Any = None, **options: Any
+) -> Decision:
+    """Within `tolerance` of a Lipschitz certificate or, with `x`, of a radius certificate (at `eps`)."""
+    key = "lipschitz_baseline" if x is None else "radius_baseline"
+    return _assert(network, x, y, options, **{key: str(baseline)})
+
+
+def assert_config(config: str | Path | None = None) -> list[run.Result]:
+    """Every requirement in the file is proved. Here an error fails the assertion too."""
+    results = run.check(config)
+    if not summary.passed(results):
+        failures = [str(result) for result in results if result.verdict != "proved"]
+        raise AssertionError("\n".join([summary.headline(results), *failures]))
+    return results
+
+
+def _assert(network: Network, x: Any, y: Any, options: dict[str, Any], **limits: Any) -> Decision:
+    work = {key: options.pop(key) for key in ("domain", "effort", "device", "seed") if key in options}
+    wanted = requirement(options | limits)
+    decision = decide(wanted, Candidate(network, x, y, **work))
+    if decision.verdict != "proved":
+        raise AssertionError(f"{network.name}: {wanted}: {decision.verdict}: {decision.message}")
+    return decision
