@@ -13,8 +13,8 @@ from torch import Tensor
 from certgsvd.bounds.blocks import bound_units
 from certgsvd.bounds.ellipsoids.check import Evidence, check
 from certgsvd.bounds.ellipsoids.relaxation import Section
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.output import coordinate_gains
-from certgsvd.bounds.rules import ranges_on
 from certgsvd.bounds.witness import proved_slope
 from certgsvd.certificate.digest import graph_digest
 from certgsvd.certificate.file import Certificate

@@ -8,8 +8,9 @@ from certgsvd.bounds.ellipsoids.check import Evidence, Proof, conclude
 from certgsvd.bounds.ellipsoids.prover import prove
 from certgsvd.bounds.formula import describe
 from certgsvd.bounds.growth import growth
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.result import LipschitzBound
-from certgsvd.bounds.rules import Ranges, ranges_on
+from certgsvd.bounds.rules import Ranges
 from certgsvd.bounds.witness_search import find_witness
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.graph import Graph

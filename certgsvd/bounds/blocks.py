@@ -2,15 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from certgsvd.bounds import products
 from certgsvd.bounds.chains import chain_norm
+from certgsvd.bounds.magnitudes import magnitudes
 from certgsvd.bounds.rules import BLOCK_RULES, Ranges
 from certgsvd.errors import ProofFailure, UnsupportedModel
 from certgsvd.graph.graph import Graph, Node, rule_for
-from certgsvd.graph.ops import Concat
+from certgsvd.graph.ops import PRODUCTS, Concat
 from certgsvd.options import Progress, silent
 from certgsvd.rigor.scalar import ONE, UpperBound
 
@@ -19,15 +21,19 @@ from certgsvd.rigor.scalar import ONE, UpperBound
 class Unit:
     """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1.
 
-    With `start`, it is all the nodes from that cut to another, bounded together.
+    With `start`, it is all the nodes from that cut to another, bounded together. With `weights`, it
+    is a product or an attention, and each input's constant is multiplied by its weight first.
     """
 
     nodes: tuple[Node[Any], ...]
     bound: UpperBound
     start: int | None = None
+    weights: tuple[UpperBound, ...] = ()
 
     @property
     def inputs(self) -> tuple[int, ...]:
+        if self.weights:
+            return products.operands(self.nodes)
         return self.nodes[0].inputs if self.start is None else (self.start,)
 
     @property
@@ -39,14 +45,25 @@ class Unit:
         """The inputs' constants combine as their norm of this order."""
         return 2 if self.start is None and isinstance(self.nodes[0].op, Concat) else 1
 
+    def parts(self, reach: Mapping[int, UpperBound]) -> list[UpperBound]:
+        """What each input contributes, given the inputs' constants."""
+        weights = self.weights or (ONE,) * len(self.inputs)
+        return [reach[source] * weight for source, weight in zip(self.inputs, weights, strict=True)]
+
 
 def bound_units(graph: Graph, ranges: Ranges, progress: Progress = silent) -> list[Unit]:
     """Every unit of the graph with its proved bound, each after those that it reads."""
     groups, units = _groups(graph), []
+    factors = {i for nodes in groups if isinstance(nodes[0].op, PRODUCTS) for i in products.operands(nodes)}
+    known = magnitudes(graph, ranges, factors) if factors else {}
+    # Products go first, so that a refusal comes before the costly norms.
+    weights = {
+        nodes: products.weights_of(nodes, known) for nodes in groups if isinstance(nodes[0].op, PRODUCTS)
+    }
     for done, nodes in enumerate(groups):
         progress("Bounding each block", done / len(groups))
         try:
-            units.append(Unit(nodes, _bound(graph, nodes, ranges)))
+            units.append(Unit(nodes, _bound(graph, nodes, ranges), weights=weights.get(nodes, ())))
         except ProofFailure as failure:
             raise UnsupportedModel(nodes[-1].name, f"{failure}; rescale its weights") from failure
     return units
@@ -56,7 +73,7 @@ def compose(units: Sequence[Unit], start: int = 0) -> dict[int, UpperBound]:
     """The Lipschitz bound of each unit's output, as a function of the node `start`."""
     reach = {start: ONE}
     for unit in units:
-        parts = [reach[source] for source in unit.inputs]
+        parts = unit.parts(reach)
         if unit.power == 2:
             joined = functools.reduce(operator.add, (part * part for part in parts)).sqrt()
         else:
@@ -71,8 +88,19 @@ def is_chain(node: Node[Any]) -> bool:
 
 def _groups(graph: Graph) -> list[tuple[Node[Any], ...]]:
     by_last: dict[int, list[Node[Any]]] = {}
+    attentions: dict[Node[Any], tuple[Node[Any], ...]] = {}
+    for node in graph.nodes:
+        # One attention's last product cannot be another's first as well.
+        if (nodes := products.attention_ending_at(graph, node)) and nodes[0] not in attentions:
+            attentions[node] = nodes
+    inner = {node for nodes in attentions.values() for node in nodes[:-1]}
     for node in graph.nodes[1:]:
         source = node.inputs[0]
+        if node in inner:
+            continue
+        if node in attentions:
+            by_last[node.index] = list(attentions[node])
+            continue
         extends = is_chain(node) and is_chain(graph.nodes[source]) and len(graph.consumers[source]) == 1
         by_last[node.index] = by_last.pop(source) if extends else []
         by_last[node.index].append(node)

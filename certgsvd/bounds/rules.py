@@ -11,38 +11,21 @@ from torch import Tensor
 
 from certgsvd.graph import activations, ops
 from certgsvd.graph.activations import Interval
-from certgsvd.graph.domain import Domain
 from certgsvd.graph.graph import Graph, Node
-from certgsvd.lirpa.propagation import node_ranges
-from certgsvd.lirpa.region import Region
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, norm_down, up
-from certgsvd.rigor.scalar import UpperBound
+from certgsvd.rigor.scalar import ONE, UpperBound
 
 # For some nodes, by index: a box, of the node's shape, that holds its values on the domain.
 Ranges = Mapping[int, Interval]
 
-# The same at every effort, so that stored multipliers meet the slopes that they were found for.
-RANGE_WORK = 5e10
-
 
 @dataclass(frozen=True)
 class BlockRule:
-    """`bound(node, box around its input or None)`. Linear ops have none: `chains` bounds them in runs."""
+    """`bound(node, box around its input or None)`. Linear ops and products have modules of their own."""
 
     lemma: str
     bound: Callable[[Node[Any], Interval | None], UpperBound] | None = None
-
-
-def ranges_on(graph: Graph, domain: Domain) -> Ranges:
-    """Boxes for the inputs of the nonlinear nodes on a bounded domain; none on all of Rⁿ."""
-    if not domain.is_bounded:
-        return {}
-    region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
-    with torch.no_grad():
-        boxes = node_ranges(graph, region, float32=False, work=RANGE_WORK)
-    wanted = {source for node in graph.nodes if not node.is_linear for source in node.inputs}
-    return {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted}
 
 
 def slopes_on(node: Node[ops.Activation], box: Interval | None) -> Interval:
@@ -107,4 +90,7 @@ BLOCK_RULES: dict[type, BlockRule] = {
         "normalization", lambda node, box: UpperBound.of(float(normalize_gains(node, box).max()))
     ),
     ops.Softmax: BlockRule("softmax", _softmax),
+    ops.Length: BlockRule("length", lambda node, box: ONE),
+    ops.Multiply: BlockRule("product"),
+    ops.MatMul: BlockRule("product"),
 }

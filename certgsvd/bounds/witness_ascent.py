@@ -18,7 +18,7 @@ from certgsvd.graph.activations import activate
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES, windows_of
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, Activation, MaxPool, Normalize, Softmax
+from certgsvd.graph.ops import LINEAR, PRODUCTS, Activation, Length, MaxPool, Normalize, Softmax
 
 # A batch of values, and their derivatives along the directions.
 Dual = tuple[Tensor, Tensor]
@@ -96,8 +96,19 @@ def _normalize(node: Node[Normalize], dual: Dual) -> Dual:
 def _softmax(node: Node[Softmax], dual: Dual) -> Dual:
     x, tangent = dual
     value, axis = VALUE_RULES[Softmax](node, x), node.op.axis + 1
-    relative = tangent - (x.softmax(axis) * tangent).sum(axis, keepdim=True)
+    relative = tangent - ((value.exp() if node.op.log else value) * tangent).sum(axis, keepdim=True)
     return value, relative if node.op.log else value * relative
+
+
+def _length(node: Node[Length], dual: Dual) -> Dual:
+    x, tangent = dual
+    value = VALUE_RULES[Length](node, x)
+    return value, (x / torch.where(value > 0, value, 1) * tangent).sum(-1, keepdim=True)
+
+
+def _product(node: Node[Any], a: Dual, b: Dual) -> Dual:
+    multiply = partial(VALUE_RULES[type(node.op)], node)
+    return multiply(a[0], b[0]), multiply(a[1], b[0]) + multiply(a[0], b[1])
 
 
 def _rules(blur: float) -> dict[type, Callable[..., Dual]]:
@@ -107,6 +118,8 @@ def _rules(blur: float) -> dict[type, Callable[..., Dual]]:
         MaxPool: partial(_max_pool, blur),
         Normalize: _normalize,
         Softmax: _softmax,
+        Length: _length,
+        **dict.fromkeys(PRODUCTS, _product),
     }
 
 

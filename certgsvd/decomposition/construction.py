@@ -7,8 +7,8 @@ import torch
 from certgsvd.bounds.analysis import upper_bound
 from certgsvd.bounds.blocks import bound_units
 from certgsvd.bounds.ellipsoids.check import Evidence
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.output import coordinate_gains
-from certgsvd.bounds.rules import ranges_on
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.factors import check_slack, from_ellipsoid, from_gains
 from certgsvd.errors import InputError

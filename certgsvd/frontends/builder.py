@@ -171,8 +171,36 @@ class Builder:
             self.refuse(f"with eps = {eps} its slope has no bound; give it a positive eps")
         return self._emit(ops.Normalize(float(eps), centered), (x,), x.shape)
 
-    def softmax(self, x: Value, axis: int, log: bool = False) -> Value:
-        return self._emit(ops.Softmax(self.axis(x, axis), log), (x,), x.shape)
+    def softmax(self, x: Value, axis: int, log: bool = False, keep: Tensor | None = None) -> Value:
+        """Entries where the boolean `keep` is False count as −∞."""
+        axis = self.axis(x, axis)
+        if keep is None or keep.all():
+            return self._emit(ops.Softmax(axis, log), (x,), x.shape)
+        x = self.broadcast(x, keep.shape)
+        keep = _of_rank(keep, x).clone()
+        if log or not keep.any(axis).all():
+            self.refuse(
+                "its mask makes an output NaN or infinite; keep an entry of each row, and take no log"
+            )
+        return self._emit(ops.Softmax(axis, log, keep), (x,), x.shape)
+
+    def length(self, x: Value, eps: float = 0.0) -> Value:
+        """√(Σx² + eps) along the last axis, which shrinks to length 1."""
+        if not 0 <= eps < math.inf:
+            self.refuse(f"with eps = {eps} its slope has no bound; give it an eps of 0 or more")
+        return self._emit(ops.Length(float(eps)), (x,), (*x.shape[:-1], 1))
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        a, b = self.broadcast(a, b.shape), self.broadcast(b, a.shape)
+        return self._emit(ops.Multiply(), (a, b), a.shape)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        """The matrix product of two computed tensors of rank 2 or more, whose leading axes broadcast."""
+        if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+            self.refuse(f"cannot multiply matrices of shapes {a.shape} and {b.shape}; check --input-shape")
+        a = self.broadcast(a, (*b.shape[:-2], 1, 1))
+        b = self.broadcast(b, (*a.shape[:-2], 1, 1))
+        return self._emit(ops.MatMul(), (a, b), (*a.shape[:-1], b.shape[-1]))
 
     def _weights(self, constant: Constant, allow_infinite: bool = False) -> Tensor:
         if isinstance(constant, Tensor) and constant.is_complex():

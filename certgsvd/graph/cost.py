@@ -3,7 +3,7 @@
 from typing import Any
 
 from certgsvd.graph.graph import Graph, Node
-from certgsvd.graph.ops import Conv, ConvTranspose, Dense, MaxPool
+from certgsvd.graph.ops import Conv, ConvTranspose, Dense, MatMul, MaxPool
 
 # What handling one entry of one node costs, in multiply-adds.
 ENTRY_COST = 30
@@ -14,7 +14,7 @@ def node_cost(node: Node[Any]) -> float:
     cost = ENTRY_COST * node.size * (node.op.windows.shape[1] if isinstance(node.op, MaxPool) else 1)
     if isinstance(node.op, Dense | Conv | ConvTranspose):
         cost += node.size * node.op.weight[0].numel()
-    return cost
+    return cost + (node.size * node.input_shapes[0][-1] if isinstance(node.op, MatMul) else 0)
 
 
 def pass_cost(graph: Graph) -> float:

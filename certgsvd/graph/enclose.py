@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 from certgsvd.graph import activations, linear
-from certgsvd.graph.evaluate import windows_of
+from certgsvd.graph.evaluate import masked, windows_of
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, Activation, MaxPool, Normalize, Softmax
+from certgsvd.graph.ops import LINEAR, Activation, Length, MatMul, MaxPool, Multiply, Normalize, Softmax
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import LIBM_ERROR, TINY, down, gamma, up
+from certgsvd.rigor.rounding import LIBM_ERROR, TINY, down, gamma, norm_down, norm_up, up
 
 
 def _activation(node: Node[Activation], x: Ball) -> Ball:
@@ -40,14 +40,29 @@ def _normalize(node: Node[Normalize], x: Ball) -> Ball:
 
 def _softmax(node: Node[Softmax], x: Ball) -> Ball:
     axis = node.op.axis + 1
-    ends = torch.stack([x.low, x.high])
+    ends = masked(node.op, torch.stack([x.low, x.high]))
     totals = ends.logsumexp(axis + 1, keepdim=True)
     error = (LIBM_ERROR + gamma(2 * node.shape[node.op.axis])) * (1 + totals.abs())
-    low = down(x.low - up(totals[1] + error[1]))
-    high = up(x.high - down(totals[0] - error[0])).clamp(max=0)
+    low = down(ends[0] - up(totals[1] + error[1]))
+    high = up(ends[1] - down(totals[0] - error[0])).clamp(max=0)
     if node.op.log:
         return Ball.between(low, high)
     return Ball.between(low.exp() * (1 - LIBM_ERROR) - TINY, high.exp() * (1 + LIBM_ERROR) + TINY)
+
+
+def _length(node: Node[Length], x: Ball) -> Ball:
+    root = x.mid.new_full((*x.mid.shape[:-1], 1), math.sqrt(node.op.eps))
+    least, most = (
+        torch.cat([x.least_magnitude, down(root).clamp(min=0)], -1),
+        torch.cat([x.magnitude, up(root)], -1),
+    )
+    return Ball.between(norm_down(least)[..., None], norm_up(most)[..., None])
+
+
+def _multiply(node: Node[Multiply], a: Ball, b: Ball) -> Ball:
+    # The corners are up to half again as tight as a product of balls, which matters when gates are chained.
+    corners = torch.stack([left * right for left in (a.low, a.high) for right in (b.low, b.high)])
+    return Ball.between(down(corners.amin(0)), up(corners.amax(0)))
 
 
 ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
@@ -56,6 +71,9 @@ ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
     MaxPool: _max_pool,
     Normalize: _normalize,
     Softmax: _softmax,
+    Length: _length,
+    Multiply: _multiply,
+    MatMul: lambda node, a, b: a @ b,
 }
 
 

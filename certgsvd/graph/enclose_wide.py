@@ -14,7 +14,7 @@ from torch import Tensor
 
 from certgsvd.graph import linear
 from certgsvd.graph.enclose import ENCLOSURE_RULES
-from certgsvd.graph.evaluate import windows_of
+from certgsvd.graph.evaluate import masked, windows_of
 from certgsvd.graph.graph import Graph, Node, rule_for, walk_to_output
 from certgsvd.graph.ops import (
     Activation,
@@ -25,7 +25,9 @@ from certgsvd.graph.ops import (
     ConvTranspose,
     Dense,
     Gather,
+    MatMul,
     MaxPool,
+    Multiply,
     Normalize,
     Reshape,
     Softmax,
@@ -89,8 +91,15 @@ def _softmax(node: Node[Softmax], x: Wide) -> Wide:
     axis = node.op.axis + 1
     if node.op.log or node.shape[node.op.axis] > MOST_TERMS:
         return _in_float64(node, x)
-    weights = exp(x - x.constant(x.ball().mid.amax(axis, keepdim=True)))
+    keep = x.rad.new_ones((), dtype=torch.bool) if node.op.keep is None else node.op.keep
+    shifted = x - x.constant(masked(node.op, x.ball().mid).amax(axis, keepdim=True))
+    weights = exp(shifted.rearranged(lambda t: t * keep)).rearranged(lambda t: t * keep)
     return weights * reciprocal(_sum(weights, axis))
+
+
+def _matmul(node: Node[MatMul], a: Wide, b: Wide) -> Wide:
+    terms = node.input_shapes[0][-1]
+    return _in_float64(node, a, b) if terms > MOST_TERMS else product(torch.matmul, a, b, terms)
 
 
 def _hardswish(x: Wide) -> Wide:
@@ -147,6 +156,8 @@ WIDE_RULES: dict[type, Callable[..., Wide]] = {
     MaxPool: _max_pool,
     Normalize: _normalize,
     Softmax: _softmax,
+    Multiply: lambda node, a, b: a * b,
+    MatMul: _matmul,
 }
 
 

@@ -1,14 +1,16 @@
 """The graph's value on a batch: plain, batched and differentiable."""
 
+import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.graph import linear
 from certgsvd.graph.activations import activate
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, Activation, MaxPool, Normalize, Softmax
+from certgsvd.graph.ops import LINEAR, Activation, Length, MatMul, MaxPool, Multiply, Normalize, Softmax
 
 
 def windows_of(node: Node[MaxPool], x: Tensor) -> Tensor:
@@ -22,8 +24,17 @@ def _normalize(node: Node[Normalize], x: Tensor) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + node.op.eps).sqrt()
 
 
+def masked(op: Softmax, x: Tensor) -> Tensor:
+    return x if op.keep is None else torch.where(op.keep, x, -math.inf)
+
+
+def _length(node: Node[Length], x: Tensor) -> Tensor:
+    # Unlike a root of the sum, the norm has a finite gradient at 0.
+    return torch.linalg.vector_norm(F.pad(x, (0, 1), value=math.sqrt(node.op.eps)), dim=-1, keepdim=True)
+
+
 def _softmax(node: Node[Softmax], x: Tensor) -> Tensor:
-    return (torch.log_softmax if node.op.log else torch.softmax)(x, node.op.axis + 1)
+    return (torch.log_softmax if node.op.log else torch.softmax)(masked(node.op, x), node.op.axis + 1)
 
 
 _linear: Callable[..., Tensor] = linear.apply
@@ -34,6 +45,9 @@ VALUE_RULES: dict[type, Callable[..., Tensor]] = {
     MaxPool: lambda node, x: windows_of(node, x).max(-1).values,
     Normalize: _normalize,
     Softmax: _softmax,
+    Length: _length,
+    Multiply: lambda node, a, b: a * b,
+    MatMul: lambda node, a, b: a @ b,
 }
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from certgsvd.graph import linear, ops
 from certgsvd.graph.activations import Interval
+from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import Graph, Node, rule_for
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import FLOAT32_UNIT, gamma
@@ -211,6 +212,21 @@ def _softmax(graph: Graph, node: Node[ops.Softmax], ranges: Ranges) -> Tensor:
     return _within_limit(torch.where(shift <= 0.125, 4 * shift, math.inf), size)
 
 
+def _length(graph: Graph, node: Node[ops.Length], ranges: Ranges) -> Tensor:
+    squares = _magnitude(ranges, node.inputs[0]).square().sum(-1, keepdim=True) + node.op.eps
+    # The root magnifies an underflow of the squares.
+    error = (_gamma(node.input_shapes[0][-1] + 16) + CURVE_ERROR) * squares.sqrt() + math.sqrt(FLOOR)
+    return _within_limit(error, squares)
+
+
+def _product(graph: Graph, node: Node[ops.Multiply | ops.MatMul], ranges: Ranges) -> Tensor:
+    a, b = (_magnitude(ranges, source) for source in node.inputs)
+    total = rule_for(node, VALUE_RULES)(node, a, b)
+    # Fused attention moves the scale into a factor, and rescales its partial sums as it goes.
+    roundings = 4 * node.input_shapes[0][-1] + 32 if isinstance(node.op, ops.MatMul) else 4
+    return _within_limit(_gamma(roundings) * total, a, b, total)
+
+
 EXECUTION_RULES: dict[type, Callable[..., Tensor]] = {
     ops.Input: _input,
     **dict.fromkeys(WEIGHTED, _weighted),
@@ -220,4 +236,6 @@ EXECUTION_RULES: dict[type, Callable[..., Tensor]] = {
     ops.Activation: _activation,
     ops.Normalize: _normalize,
     ops.Softmax: _softmax,
+    ops.Length: _length,
+    **dict.fromkeys(ops.PRODUCTS, _product),
 }

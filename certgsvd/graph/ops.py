@@ -127,12 +127,36 @@ class Normalize:
 
 @dataclass(frozen=True, eq=False)
 class Softmax:
+    """Where `keep` (broadcast like Affine's constants) is False, the input counts as −∞.
+
+    It keeps at least one entry of each row, and goes only with the plain softmax.
+    """
+
     axis: int
     log: bool
+    keep: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Length:
+    """√(Σx² + eps) along the last axis, which shrinks to length 1."""
+
+    eps: float
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply:
+    """The product of two tensors of one shape, entry by entry."""
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul:
+    """(…, m, k) times (…, k, n), with the same leading axes."""
 
 
 LINEAR = (Dense, Conv, ConvTranspose, Affine, Gather, Reshape, Add, Concat)
+PRODUCTS = (Multiply, MatMul)
 Op = (
     Input | Dense | Conv | ConvTranspose | Affine | Gather | Reshape | Add | Concat
-    | Activation | MaxPool | Normalize | Softmax
+    | Activation | MaxPool | Normalize | Softmax | Length | Multiply | MatMul
 )  # fmt: skip

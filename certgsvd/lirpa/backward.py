@@ -37,7 +37,9 @@ BACKWARD_RULES: dict[type, Rule] = {
     ops.Activation: Rule(relaxations.activation, "back-substitution"),
     ops.MaxPool: Rule(relaxations.max_pool, "max-pool-lines"),
     ops.Normalize: Rule(relaxations.by_range, "back-substitution"),
-    ops.Softmax: Rule(relaxations.by_range, "back-substitution"),
+    **dict.fromkeys(
+        (ops.Softmax, ops.Length, *ops.PRODUCTS), Rule(relaxations.by_range, "back-substitution")
+    ),
 }
 
 

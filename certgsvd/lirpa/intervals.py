@@ -89,18 +89,18 @@ def _moved(
     )
 
 
-def _nonlinear(box: Callable[[Node[Any], Tensor, Tensor], Interval]) -> Callable[..., Enclosure]:
+def _nonlinear(box: Callable[..., Interval]) -> Callable[..., Enclosure]:
     def rule(
         node: Node[Any], inputs: list[Enclosure], reference: Tensor, error: Tensor, rounding: float
     ) -> Any:
-        low, high = _widened(*box(node, inputs[0].low, inputs[0].high), error, rounding)
+        low, high = _widened(*box(node, *(end for x in inputs for end in (x.low, x.high))), error, rounding)
         return Enclosure(low, high, reference, error, error.new_zeros(()).expand_as(error))
 
     return rule
 
 
-def _by_balls(node: Node[Any], low: Tensor, high: Tensor) -> Interval:
-    ball = rule_for(node, ENCLOSURE_RULES)(node, Ball.between(low, high))
+def _by_balls(node: Node[Any], *ends: Tensor) -> Interval:
+    ball = rule_for(node, ENCLOSURE_RULES)(node, *map(Ball.between, ends[::2], ends[1::2]))
     return ball.low, ball.high
 
 
@@ -111,8 +111,7 @@ INTERVAL_RULES: dict[type, Callable[..., Enclosure]] = {
     ops.MaxPool: _nonlinear(
         lambda node, low, high: (windows_of(node, low).amax(-1), windows_of(node, high).amax(-1))
     ),
-    ops.Normalize: _nonlinear(_by_balls),
-    ops.Softmax: _nonlinear(_by_balls),
+    **dict.fromkeys((ops.Normalize, ops.Softmax, ops.Length, *ops.PRODUCTS), _nonlinear(_by_balls)),
 }
 
 

@@ -126,12 +126,15 @@ def max_pool(
     return substitute
 
 
-def by_range(node: Node[Any], x: Enclosure, y: Enclosure, rounding: float, tunable: bool) -> Substitution:
+def by_range(node: Node[Any], *arguments: Any) -> Substitution:
     """Constant bounds, from the node's own box."""
+    *inputs, y, rounding, _ = arguments
     middle, spread = (y.low + y.high) / 2 - y.reference, (y.high - y.low) / 2 + rounding * y.size + TINY
 
     def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
         offset, gap = rows.read(window, middle, spread)
-        return (a.new_zeros(*a.shape[:2], x.low[0].numel()),), dot(a, offset) - dot(a.abs(), gap)
+        return tuple(a.new_zeros(*a.shape[:2], x.low[0].numel()) for x in inputs), dot(a, offset) - dot(
+            a.abs(), gap
+        )
 
     return substitute

@@ -13,6 +13,7 @@ from certgsvd.bounds.ellipsoids.check import Proof
 from certgsvd.errors import UnsupportedModel
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.graph import Graph
+from certgsvd.graph.ops import PRODUCTS
 from certgsvd.lirpa.region import Region
 from certgsvd.options import Progress, silent
 from certgsvd.robustness.classifier import Classifier
@@ -37,6 +38,8 @@ class Constants:
         graph: Graph, prove: Callable[[Sequence[Unit]], Proof], progress: Progress = silent
     ) -> "Constants | None":
         """None for a model that has no global bound."""
+        if any(isinstance(node.op, PRODUCTS) for node in graph.nodes):
+            return None  # their rules rest on magnitudes that float32 execution can exceed
         try:
             units = bound_units(graph, {}, progress)
         except UnsupportedModel:

@@ -14,7 +14,7 @@ import certgsvd
 from certgsvd.bounds.ellipsoids import dense, prover, search
 from certgsvd.bounds.ellipsoids.check import Evidence, check, check_section
 from certgsvd.bounds.ellipsoids.relaxation import relax
-from certgsvd.bounds.rules import ranges_on
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.errors import ProofFailure
 from certgsvd.frontends import layers
 from certgsvd.graph import ops

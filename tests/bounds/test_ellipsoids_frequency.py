@@ -8,7 +8,7 @@ import torch
 from certgsvd.bounds.ellipsoids import frequency
 from certgsvd.bounds.ellipsoids.check import Evidence, check_section
 from certgsvd.bounds.ellipsoids.relaxation import relax
-from certgsvd.bounds.rules import ranges_on
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.frontends import layers
 from certgsvd.graph import linear
 from certgsvd.graph.domain import EVERYWHERE, Domain

@@ -13,7 +13,7 @@ from certgsvd.bounds.analysis import upper_bound
 from certgsvd.bounds.blocks import bound_units
 from certgsvd.bounds.ellipsoids import sdp
 from certgsvd.bounds.ellipsoids.check import check
-from certgsvd.bounds.rules import ranges_on
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.cli import app
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.options import Effort, Method, silent

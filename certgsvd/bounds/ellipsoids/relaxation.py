@@ -1,6 +1,7 @@
 """A stretch of the graph with every nonlinear node replaced by its sector (lemma `sector-relaxation`)."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from certgsvd.bounds.ellipsoids.embedding import crop, embed
 from certgsvd.bounds.ellipsoids.sectors import Draft, Sector, between_slopes, scaling
 from certgsvd.bounds.ellipsoids.stages import Stage, schedule
+from certgsvd.bounds.products import spectral_norms
 from certgsvd.bounds.rules import BLOCK_RULES, Ranges, feeds_max_pool, normalize_gains, slopes_on, steepest
 from certgsvd.graph import ops
 from certgsvd.graph.activations import Interval
@@ -61,16 +63,16 @@ def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
         elif feeds_max_pool(graph, node) and node.index < section.stop:
             relaxed[node.index] = draft.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
         else:
-            relaxed[node.index] = rule_for(node, SECTOR_RULES)(draft, node, box, *inputs)
+            relaxed[node.index] = rule_for(node, SECTOR_RULES)(draft, node, ranges, *inputs)
     return Relaxation(draft.finish(), handover, {index: node.index for index, node in relaxed.items()})
 
 
-def _activation(draft: Draft, node: Node[ops.Activation], box: Interval | None, x: Node[Any]) -> Node[Any]:
-    sector = between_slopes(str(node.index), node.shape, *slopes_on(node, box))
+def _activation(draft: Draft, node: Node[ops.Activation], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+    sector = between_slopes(str(node.index), node.shape, *slopes_on(node, ranges.get(node.inputs[0])))
     return draft.add(node.name, sector, [x], node.shape)
 
 
-def _max_pool(draft: Draft, node: Node[ops.MaxPool], box: Interval | None, x: Node[Any]) -> Node[Any]:
+def _max_pool(draft: Draft, node: Node[ops.MaxPool], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     ordered = node.op.windows.sort(1).values
     repeated = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0))
     positions = torch.arange(x.size, device=ordered.device).view(*x.shape[:2], -1)
@@ -81,17 +83,56 @@ def _max_pool(draft: Draft, node: Node[ops.MaxPool], box: Interval | None, x: No
     return draft.add(node.name, ops.Reshape(), [draft.add(node.name, sector, [windows], groups)], node.shape)
 
 
-def _normalize(draft: Draft, node: Node[ops.Normalize], box: Interval | None, x: Node[Any]) -> Node[Any]:
-    sector = Sector(str(node.index), (*node.shape[:-1], 1), None, normalize_gains(node, box))
+def _normalize(draft: Draft, node: Node[ops.Normalize], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+    sector = Sector(
+        str(node.index), (*node.shape[:-1], 1), None, normalize_gains(node, ranges.get(node.inputs[0]))
+    )
     return draft.add(node.name, sector, [x], node.shape)
 
 
-def _softmax(draft: Draft, node: Node[ops.Softmax], box: Interval | None, x: Node[Any]) -> Node[Any]:
+def _softmax(draft: Draft, node: Node[ops.Softmax], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     groups = tuple(1 if axis == node.op.axis else length for axis, length in enumerate(node.shape))
     bound = BLOCK_RULES[ops.Softmax].bound
     assert bound is not None
-    radius = torch.tensor(float(bound(node, box)), dtype=torch.float64)
+    radius = torch.tensor(float(bound(node, None)), dtype=torch.float64)
     return draft.add(node.name, Sector(str(node.index), groups, None, radius), [x], node.shape)
+
+
+def _length(draft: Draft, node: Node[ops.Length], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+    sector = Sector(str(node.index), node.shape, None, torch.ones((), dtype=torch.float64))
+    return draft.add(node.name, sector, [x], node.shape)
+
+
+def _factor_boxes(node: Node[Any], ranges: Ranges) -> list[Interval]:
+    """Infinite where nothing is known, which the checking pass then refuses."""
+    far = [torch.full(shape, math.inf, dtype=torch.float64) for shape in node.input_shapes]
+    return [ranges.get(source, (-end, end)) for source, end in zip(node.inputs, far, strict=True)]
+
+
+def _summed(draft: Draft, node: Node[Any], sectors: list[Sector], inputs: Sequence[Node[Any]]) -> Node[Any]:
+    terms = [draft.add(node.name, sector, [x], node.shape) for sector, x in zip(sectors, inputs, strict=True)]
+    return draft.add(node.name, ops.Add(), terms, node.shape)
+
+
+def _multiply(draft: Draft, node: Node[ops.Multiply], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
+    """Each factor's slopes are the other's values (lemma `product`)."""
+    others = reversed(_factor_boxes(node, ranges))
+    sectors = [between_slopes(f"{node.index}.{side}", node.shape, *box) for side, box in enumerate(others)]
+    return _summed(draft, node, sectors, inputs)
+
+
+def _matmul(draft: Draft, node: Node[ops.MatMul], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
+    """Each row of the left factor meets the whole right one, and each column of the right the whole left."""
+    *leading, rows, columns = node.shape
+    left, right = (
+        spectral_norms(torch.maximum(-low, high))[..., None, None]
+        for low, high in _factor_boxes(node, ranges)
+    )
+    sectors = [
+        Sector(f"{node.index}.0", (*leading, rows, 1), None, right),
+        Sector(f"{node.index}.1", (*leading, 1, columns), None, left),
+    ]
+    return _summed(draft, node, sectors, inputs)
 
 
 SECTOR_RULES: dict[type, Callable[..., Node[Any]]] = {
@@ -99,4 +140,7 @@ SECTOR_RULES: dict[type, Callable[..., Node[Any]]] = {
     ops.MaxPool: _max_pool,
     ops.Normalize: _normalize,
     ops.Softmax: _softmax,
+    ops.Length: _length,
+    ops.Multiply: _multiply,
+    ops.MatMul: _matmul,
 }

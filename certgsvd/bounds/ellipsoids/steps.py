@@ -42,6 +42,8 @@ def weigh(sector: Sector, multipliers: Tensor, inputs: Shape, outputs: Shape) ->
     multipliers = multipliers.to(sector.radius.device)
     if not ((multipliers > 0) & multipliers.isfinite()).all():
         raise ProofFailure(f"the multipliers of node {sector.key} are not all positive numbers")
+    if not sector.radius.isfinite().all():
+        raise ProofFailure(f"node {sector.key} has no bound on this domain")
     uncertain = (sector.radius != 0).expand(inputs).reshape(-1).nonzero()[:, 0]
     noise = up(up(sector.radius * multipliers) * sector.radius)
     center = None if sector.center is None else sector.center.expand(outputs).reshape(-1)
