@@ -47,13 +47,26 @@ def load(
     name, path = str(model), Path(model)
     shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
     if path.suffix.lower() in (".onnx", ".pt2"):
-        _require_whole_model(path, weights, trust_pickle)
+        require_whole_model(path, weights, trust_pickle)
         if path.suffix.lower() == ".pt2":
             return load_archive(path, input_shape=shape, mean=mean, std=std)
         from certgsvd.frontends.onnx import load_onnx
 
         return load_onnx(path, input_shape=shape, mean=mean, std=std)
 
+    with built_module(name, weights, shape, trust_pickle) as (module, shape):
+        network = trace(module, torch.empty(1, *shape, device="meta"), mean=mean, std=std)
+    graph = network.graph
+    if weights is None and not name.startswith("timm:"):
+        graph = dataclasses.replace(graph, assumptions=(NO_WEIGHTS, *graph.assumptions))
+    return dataclasses.replace(network, graph=graph, name=name)
+
+
+@contextlib.contextmanager
+def built_module(
+    name: str, weights: str | Path | None, shape: tuple[int, ...] | None, trust_pickle: bool
+) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
+    """A factory's or timm's model in eval mode, and the shape of one sample."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(private_randomness(seed=0))
         # The model's code may print, and stdout is kept for results.
@@ -70,14 +83,10 @@ def load(
         if weights is not None:
             load_weights(module, Path(weights), trust_pickle)
         module.eval()
-        network = trace(module, torch.empty(1, *shape, device="meta"), mean=mean, std=std)
-    graph = network.graph
-    if weights is None and not name.startswith("timm:"):
-        graph = dataclasses.replace(graph, assumptions=(NO_WEIGHTS, *graph.assumptions))
-    return dataclasses.replace(network, graph=graph, name=name)
+        yield module, shape
 
 
-def _require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:
+def require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path")
     if weights is not None:
