@@ -8,14 +8,26 @@ from certgsvd.errors import CertgsvdError, InputError, InvalidCertificate, Unsup
 if TYPE_CHECKING:
     from certgsvd.bounds.analysis import lipschitz as lipschitz
     from certgsvd.bounds.result import LipschitzBound as LipschitzBound
+    from certgsvd.decomposition.bias import Bias as Bias
+    from certgsvd.decomposition.bias import bias as bias
     from certgsvd.decomposition.certified import GSVD as GSVD
     from certgsvd.decomposition.construction import gsvd as gsvd
+    from certgsvd.decomposition.detector import Detector as Detector
+    from certgsvd.decomposition.detector import detection as detection
+    from certgsvd.decomposition.estimation import estimate as estimate
+    from certgsvd.decomposition.pullbacks import Pullbacks as Pullbacks
+    from certgsvd.decomposition.pullbacks import interpolate as interpolate
+    from certgsvd.decomposition.pullbacks import null_samples as null_samples
+    from certgsvd.decomposition.query_attack import guided_attack as guided_attack
     from certgsvd.decomposition.svdnet import SVDNet as SVDNet
+    from certgsvd.frontends.bare import load_bare as load_bare
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.pytorch import trace as trace
     from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
     from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
+    from certgsvd.reporting.figures import plot_bias as plot_bias
+    from certgsvd.reporting.figures import plot_pullbacks as plot_pullbacks
     from certgsvd.reporting.report import report as report
     from certgsvd.robustness.analysis import radius as radius
     from certgsvd.robustness.result import Radii as Radii
@@ -34,6 +46,18 @@ _HOMES = {
     "gsvd": "decomposition.construction",
     "GSVD": "decomposition.certified",
     "SVDNet": "decomposition.svdnet",
+    "bias": "decomposition.bias",
+    "Bias": "decomposition.bias",
+    "null_samples": "decomposition.pullbacks",
+    "interpolate": "decomposition.pullbacks",
+    "Pullbacks": "decomposition.pullbacks",
+    "plot_bias": "reporting.figures",
+    "plot_pullbacks": "reporting.figures",
+    "load_bare": "frontends.bare",
+    "estimate": "decomposition.estimation",
+    "guided_attack": "decomposition.query_attack",
+    "Detector": "decomposition.detector",
+    "detection": "decomposition.detector",
     "radius": "robustness.analysis",
     "Radii": "robustness.result",
     "report": "reporting.report",

@@ -2,7 +2,7 @@
 
 import typer
 
-from certgsvd.cli import check, gsvd, lipschitz, radius, report, verify
+from certgsvd.cli import bias, check, gsvd, lipschitz, pullback, radius, report, verify
 from certgsvd.cli.running import command
 
 app = typer.Typer(
@@ -14,7 +14,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for run in (lipschitz.lipschitz, gsvd.gsvd, radius.radius, verify.verify, report.report, check.check):
+for run in (
+    lipschitz.lipschitz,
+    gsvd.gsvd,
+    radius.radius,
+    verify.verify,
+    report.report,
+    check.check,
+    bias.bias,
+    pullback.pullback,
+):
     app.command()(command(run))
 
 

@@ -78,7 +78,7 @@ class Data:
     label_column: Annotated[str | None, Option(help="A CSV's column of labels, by name or position.")] = None
     limit: Annotated[int | None, Option(metavar="N", help="Use the first N samples only.")] = None
 
-    def read(self, network: "Network", reading: Reading) -> "Samples":
+    def read(self, network: "Network | certgsvd.SVDNet", reading: Reading) -> "Samples":
         from certgsvd.frontends.data import read_data
 
         shape = network.input_shape

@@ -196,6 +196,12 @@ class SVDNetGSVD(Decomposition):
         return torch.cat([rows[:, : len(turn)] @ turn, rows[:, len(turn) :]], 1)
 
 
+def as_decomposition(svd: Decomposition | SVDNet) -> Decomposition:
+    if not isinstance(svd, Decomposition | SVDNet):
+        raise InputError(f"a {type(svd).__name__} is no GSVD; pass certgsvd.gsvd(network), or an SVDNet")
+    return svd.gsvd() if isinstance(svd, SVDNet) else svd
+
+
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers from the first width to the last, with a ReLU between each two."""
     layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]

@@ -1,0 +1,32 @@
+from pathlib import Path
+from typing import Annotated
+
+import certgsvd
+from certgsvd.cli.decomposing import Lens, check_picture
+from certgsvd.cli.groups import Data, Model, Reading, Where, Work, output_option
+from certgsvd.cli.running import Outcome
+from certgsvd.options import Progress
+
+
+def bias(
+    model: Model,
+    data: Data,
+    lens: Lens,
+    where: Where,
+    reading: Reading,
+    work: Work,
+    progress: Progress,
+    plot: Annotated[
+        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the spectrum and the shares.")
+    ] = None,
+) -> Outcome:
+    """Show the spectrum, and where each class's energy lies. MODEL may be a saved SVDNet."""
+    from certgsvd.reporting import diagnostics
+
+    check_picture(plot)
+    svd, samples = lens.open(model, data, where, reading, work, progress)
+    found = certgsvd.bias(svd, samples.x, samples.y, progress=progress)
+    if plot:
+        certgsvd.plot_bias(found, plot)
+    about = model.model, svd.certified, samples.y is not None
+    return Outcome(diagnostics.bias_document(found, *about), diagnostics.bias_display(found, *about))

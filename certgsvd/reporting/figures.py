@@ -1,0 +1,97 @@
+"""Picture files of bias and of pullbacks."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import matplotlib.style
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
+
+from certgsvd.decomposition.bias import Bias
+from certgsvd.decomposition.pullbacks import Pullbacks
+from certgsvd.errors import InputError
+from certgsvd.files import write_whole
+from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, STYLE
+from certgsvd.reporting.sections import as_image
+
+FORMATS = ("png", "svg", "pdf")
+# A grid's measures, in widths of one image. CELL is that width in inches.
+CELL, GAP, CAPTION = 0.62, 0.08, 0.3
+
+
+def picture_format(path: str | Path) -> str:
+    ending = Path(path).suffix.lower().removeprefix(".")
+    if ending not in FORMATS:
+        raise InputError(f"cannot draw {path}: a picture's name must end in .{', .'.join(FORMATS)}")
+    return ending
+
+
+@contextlib.contextmanager
+def drawing(path: str | Path, width: float, height: float) -> Iterator[Figure]:
+    """A figure in the reports' style, measured in inches, which is written whole at the end."""
+    ending, buffer = picture_format(path), io.BytesIO()
+    with matplotlib.style.context(["default", STYLE]):
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
+        figure.savefig(buffer, format=ending)
+    write_whole(path, buffer.getvalue())
+
+
+def plot_bias(bias: Bias, path: str | Path) -> None:
+    """Draw the spectrum, and each class's share of energy in the null space and the leading direction."""
+    with drawing(path, 11, 3.3) as figure:
+        spectrum, null, leading = figure.subplots(1, 3)
+        spectrum.plot(range(1, len(bias.sigma) + 1), bias.sigma.numpy(), "o-", color=PALETTE[0], markersize=4)
+        title = f"Effective rank {bias.effective_rank:.2f}, σ1/σ2 = {bias.sigma_ratio:.3g}"
+        spectrum.set(title=title, xlabel="i", ylabel="σ", ylim=(0, 1.08 * float(bias.sigma[0])))
+        spectrum.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        _shares(null, bias.classes, bias.null_share, "Energy in the null space", PALETTE[2])
+        _shares(leading, bias.classes, bias.leading_share, "Energy along the leading direction", PALETTE[1])
+
+
+def _shares(axes: Axes, classes: Tensor, shares: Tensor, title: str, colour: str) -> None:
+    axes.bar(range(len(classes)), shares.numpy(), color=colour)
+    marked = range(0, len(classes), 1 + (len(classes) - 1) // MOST_TICKS)
+    axes.set_xticks(marked, [str(int(classes[place])) for place in marked])
+    axes.set(title=title, xlabel="class")
+    axes.xaxis.grid(False)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def plot_pullbacks(grid: Pullbacks, path: str | Path) -> None:
+    """Draw each row beside its samples, with the relative output error under each decoded image."""
+    if as_image(grid.starts[0]) is None:
+        raise InputError(
+            f"inputs of shape {tuple(grid.starts.shape[1:])} are not grey or colour images, so they cannot "
+            "be drawn; save them with -o instead"
+        )
+    rows, columns = grid.error.shape
+    width, height = (columns + 1 + (grid.ends is not None)) * (1 + GAP), rows * (1 + CAPTION)
+    with drawing(path, max(width * CELL, 4), height * CELL + 0.35) as figure:
+        axes = figure.subplots()
+        for row, errors in enumerate(grid.relative_error.tolist()):
+            cells = [(grid.starts[row], "sample" if grid.ends is None else "from")]
+            cells += [(x, f"{error:.1%}") for x, error in zip(grid.x[row], errors, strict=True)]
+            cells += [] if grid.ends is None else [(grid.ends[row], "to")]
+            for column, (x, caption) in enumerate(cells):
+                _cell(axes, x, grid.value_range, column * (1 + GAP), row * (1 + CAPTION), caption)
+        axes.set(xlim=(-GAP / 2, width - GAP / 2), ylim=(height, 0))
+        axes.set_axis_off()
+        kind = "Null-space samples" if grid.ends is None else "A line of outputs"
+        axes.set_title(f"{kind}, with relative output errors", fontsize=10.5)
+
+
+def _cell(
+    axes: Axes, x: Tensor, value_range: tuple[float, float], left: float, top: float, text: str
+) -> None:
+    low, high = value_range
+    image: Any = as_image((x - low) / ((high - low) or 1))
+    pixels = (255 * image).round().to(torch.uint8).expand(-1, -1, 3).numpy()
+    axes.imshow(pixels, extent=(left, left + 1, top + 1, top), interpolation="nearest")
+    axes.text(left + 0.5, top + 1.04, text, color=INK, fontsize=8, ha="center", va="top")
