@@ -28,6 +28,8 @@ class Builder:
         self._assumptions: dict[str, None] = {}
         # For each padded tensor: its source, margins and mode, so that a convolution can absorb them.
         self.paddings: dict[int, tuple[Value, Sequence[tuple[int, int]], str]] = {}
+        # The minimum and the maximum of each two tensors compared so far, so that MaxMin stays one block.
+        self.comparisons: dict[object, tuple[Value, Value]] = {}
         self.input = self._emit(ops.Input(), (), input_shape)
 
     def finish(self, output: Value) -> Graph:
@@ -40,9 +42,9 @@ class Builder:
         """Record where the graph is a reading of the source model rather than a copy."""
         self._assumptions[sentence] = None
 
-    def source(self, x: Value) -> Value:
-        """The first input of the node that computed x."""
-        return self._nodes[x.inputs[0]]
+    def source(self, x: Value, which: int = 0) -> Value:
+        """An input of the node that computed x."""
+        return self._nodes[x.inputs[which]]
 
     def check_size(self, shape: Sequence[int]) -> None:
         if min(shape, default=1) < 1 or math.prod(shape) > MAX_TENSOR_SIZE:
