@@ -1,3 +1,4 @@
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -39,9 +40,16 @@ def radius(
         Path | None, output_option(metavar="FILE.npz", help="Save the attack's successes here.")
     ] = None,
     output: CertificatePath = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS|local", help="Spread the samples over a Ray cluster.")
+    ] = None,
 ) -> Outcome:
-    """Bracket how far each sample can move before its class changes."""
+    """Bracket how far each sample can move before its class changes.
+
+    With -o FILE, finished samples are kept in FILE.journal until the end, and a rerun resumes from there.
+    """
     from certgsvd.reporting import documents, terminal
+    from certgsvd.robustness.journal import Journal
 
     if min_certified is not None and (question.eps is None or not 0 <= min_certified <= 1):
         raise InputError("--min-certified takes a share from 0 to 1, and needs --eps")
@@ -49,12 +57,20 @@ def radius(
         raise InputError("--min-certified and -o need a proof, which --engine auto-lirpa does not give")
     network = model.load()
     samples, domain = data.read(network, reading), where.domain(network, reading)
-    radii = certgsvd.radius(
-        network, samples.x, samples.y, **vars(question), domain=domain, **vars(work), progress=progress
-    )
+    journal = Journal(f"{output}.journal") if output else None
+    running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
+    radii = certgsvd.radius(network, samples.x, samples.y, **vars(question), domain=domain, **running)
     if output:
         radii.save(output)
     if counterexamples is not None:
         radii.save_counterexamples(counterexamples)
-    holds = min_certified is None or radii.verdict(question.eps, min_certified) == "proved"
+    if journal:
+        journal.clear()
+        if journal.resumed:
+            print(
+                f"certgsvd: {journal.resumed} samples came from an earlier run, proved again", file=sys.stderr
+            )
+    holds = min_certified is None or (
+        question.eps is not None and radii.verdict(question.eps, min_certified) == "proved"
+    )
     return Outcome(documents.of_radii(radii, min_certified), terminal.of_radii(radii, min_certified), holds)

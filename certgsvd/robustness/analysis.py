@@ -1,7 +1,9 @@
 """From a network and samples to a bracket on each sample's robustness radius."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +17,11 @@ from certgsvd.graph.labels import as_labels
 from certgsvd.graph.network import Network
 from certgsvd.options import Arithmetic, Effort, Engine, Method, Progress, choose, resolve_device, silent
 from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.connection import connected
 from certgsvd.robustness.job import Job
+from certgsvd.robustness.journal import Journal
 from certgsvd.robustness.result import Findings, Radii
+from certgsvd.robustness.schedule import in_order
 from certgsvd.robustness.search import crown_is_affordable
 from certgsvd.robustness.setting import Constants, Setting
 
@@ -39,12 +44,16 @@ def radius(
     seed: int = 0,
     progress: Progress = silent,
     enough: Callable[[Findings], bool] = lambda found: False,
+    journal: str | Path | Journal | None = None,
+    ray: str | None = None,
 ) -> Radii:
     """Prove that each sample keeps its label on the closed ball of its `.radius`, within the domain.
 
     That holds for the real-valued function and, unless `arithmetic` is "real", for float32 execution.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
     `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
+    Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
+    Ray cluster that does the work, or "local".
     """
     arithmetic, engine, effort = (
         choose(Arithmetic, arithmetic),
@@ -54,38 +63,33 @@ def radius(
     norm, domain = check_norm(norm), domain.fitted(network.input_shape)
     if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
         raise InputError("--eps must be a positive number, and --eps-only needs it")
+    if journal is not None and engine is not Engine.NATIVE:
+        raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     if network.output_size > MOST_CLASSES:
         raise InputError(
             f"the model has {network.output_size:,} outputs, past the limit of {MOST_CLASSES:,} classes"
         )
     x = checked_samples(x, network, domain)
     labels = None if y is None else as_labels(y, len(x), network.output_size)
-    classifier = Classifier.of(network.graph.to(resolve_device(device)))
-    constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
-    float32 = arithmetic is Arithmetic.FLOAT32 and engine is Engine.NATIVE
-    setting = Setting(
-        classifier, norm, domain.fitted(network.input_shape, classifier.graph.device), float32, constants
-    )
-    job = Job(network, setting, effort, engine, eps, eps_only, seed)
-    parts = []
-    for first in range(0, len(x), size := setting.chunk_size):
-        last = min(first + size, len(x))
-
-        def report(doing: str, done: float, first: int = first, last: int = last) -> None:
-            progress(f"Samples {first + 1} to {last}: {doing}", (first + done * (last - first)) / len(x))
-
-        parts.append(job.run(x[first:last], None if labels is None else labels[first:last], first, report))
-        if enough(parts[-1]):
-            break
+    journal = Journal(journal) if isinstance(journal, str | Path) else journal
+    with _devices(device, ray) as (own_device, working_device):
+        float32 = arithmetic is Arithmetic.FLOAT32 and engine is Engine.NATIVE
+        classifier = Classifier.of(network.graph.to(own_device))
+        constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
+        setting = Setting(
+            classifier, norm, domain.fitted(network.input_shape, own_device), float32, constants
+        )
+        job = Job(network, setting, effort, engine, eps, eps_only, seed, working_device)
+        found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
-        **vars(Findings.joined(parts)),
+        **vars(found),
         network=network,
-        x=x[:last],
+        x=x[: len(found.radius)],
         norm=norm,
         domain=domain,
         arithmetic=Arithmetic.FLOAT32 if float32 else Arithmetic.REAL,
         engine=engine,
-        evidence=constants and constants.proof.evidence,
+        evidence=constants.proof.evidence if constants else None,
         eps=eps,
         notes=_notes(setting, engine),
     )
@@ -110,6 +114,30 @@ def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
             "widen --box, or rescale the data with --scale"
         )
     return samples
+
+
+@contextlib.contextmanager
+def _devices(device: str, ray: str | None) -> Iterator[tuple[torch.device, str]]:
+    """This process's device, and the type of those that run the chunks."""
+    # A cluster may have GPUs though this machine has none.
+    own = resolve_device("auto" if ray is not None and device == "cuda" else device)
+    if ray is None:
+        yield own, own.type
+        return
+    with connected(ray):
+        from certgsvd.robustness.cluster import device_type
+
+        yield own, device_type(device)
+
+
+def _until(enough: Callable[[Findings], bool], chunks: Generator[Findings, None, None]) -> Findings:
+    parts = []
+    with contextlib.closing(chunks):
+        for part in chunks:
+            parts.append(part)
+            if enough(part):
+                break
+    return Findings.joined(parts)
 
 
 def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Constants | None:

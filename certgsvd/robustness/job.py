@@ -1,22 +1,43 @@
 """One run's fixed choices, and the work on one chunk of its samples."""
 
+import importlib.metadata
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.certificate.digest import graph_digest
 from certgsvd.graph.network import Network
 from certgsvd.options import Effort, Engine, Progress, silent
 from certgsvd.robustness.attack import attack
 from certgsvd.robustness.result import Findings
+from certgsvd.robustness.routes import Probe
 from certgsvd.robustness.search import ROUNDS, Search
 from certgsvd.robustness.setting import Setting
+from certgsvd.robustness.workload import chunk_size
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """`first` is the number, in the data set, of the chunk's first sample."""
+
+    first: int
+    x: Tensor
+    labels: Tensor | None
+
+    def copy(self) -> "Chunk":
+        """No longer a view of the whole data set, which pickle would send along."""
+        return Chunk(self.first, self.x.clone(), None if self.labels is None else self.labels.clone())
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for."""
+    """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for.
+
+    `device_type` is that of the process that runs the chunks.
+    """
 
     network: Network
     setting: Setting
@@ -25,22 +46,48 @@ class Job:
     eps: float | None
     eps_only: bool
     seed: int
+    device_type: str
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("network", "setting")}
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that a chunk's findings depend on besides its samples, for a digest."""
+        question = self.setting.norm, self.setting.float32, vars(self.setting.domain)
+        return [
+            importlib.metadata.version("certgsvd"),
+            graph_digest(self.network.graph),
+            question,
+            self.choices,
+        ]
+
+    def chunks(self, x: Tensor, labels: Tensor | None) -> list[Chunk]:
+        size = chunk_size(self.setting, self.effort, self.device_type)
+        return [
+            Chunk(first, x[first : first + size], None if labels is None else labels[first : first + size])
+            for first in range(0, len(x), size)
+        ]
+
+    def classified(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        """The samples, their labels and their predicted classes, on the graph's device."""
+        x = chunk.x.to(self.setting.graph.device, torch.float64)
+        predicted = self.setting.classifier.predict(x)
+        return x, predicted if chunk.labels is None else chunk.labels.to(x.device), predicted
 
     @torch.no_grad()
-    def run(self, x: Tensor, labels: Tensor | None, first: int, progress: Progress = silent) -> Findings:
-        """`first` is the number, in the data set, of the chunk's first sample."""
-        x = x.to(self.setting.graph.device, torch.float64)
-        predicted = self.setting.classifier.predict(x)
-        labels = predicted if labels is None else labels.to(x.device)
+    def run(self, chunk: Chunk, progress: Progress = silent) -> Findings:
+        x, labels, predicted = self.classified(chunk)
         correct = (labels == predicted).nonzero()[:, 0]
         radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
-        probes: list[list] = [[] for _ in x]
+        probes: list[list[Probe]] = [[] for _ in x]
         if len(correct):
             search = Search(self.setting, x[correct], labels[correct], self.eps)
-            points[correct], distance[correct] = self._work(search, first + correct, progress)
+            points[correct], distance[correct] = self._work(search, chunk.first + correct, progress)
             radius[correct] = search.ledger.radii
             for row, sample in enumerate(correct.tolist()):
-                probes[sample] = search.ledger.evidence(row)
+                probes[sample] = [_on_cpu(probe) for probe in search.ledger.evidence(row)]
         if self.engine is Engine.NATIVE and ((radius >= distance) & (radius > 0)).any():
             raise AssertionError("an attack succeeded within a certified radius")
         return Findings(labels.cpu(), predicted.cpu(), radius.cpu(), distance.cpu(), points.cpu(), probes)
@@ -103,3 +150,10 @@ class Job:
 
             route = f"auto-lirpa crown{'-optimized' * optimised}"
             search.by_bounds(route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps))
+
+
+def _on_cpu(probe: Probe) -> Probe:
+    """A copy, since a view would keep its whole batch alive."""
+    return replace(
+        probe, parameters={key: value.to("cpu", copy=True) for key, value in probe.parameters.items()}
+    )

@@ -69,8 +69,11 @@ class Setting:
 
     @property
     def chunk_size(self) -> int:
+        return self.chunk_size_on(self.graph.device.type)
+
+    def chunk_size_on(self, device_type: str) -> int:
         entries = self.graph.input.size + self.classifier.classes**2
-        return min(CHUNK_SAMPLES[self.graph.device.type], max(CHUNK_ENTRIES // entries, 1))
+        return min(CHUNK_SAMPLES[device_type], max(CHUNK_ENTRIES // entries, 1))
 
     def region(self, x: Tensor, radii: Tensor) -> Region:
         return Region(x, radii, self.norm, self.domain)

@@ -1,0 +1,134 @@
+"""Keeps a run's finished chunks on disk. Nothing read back counts until it has been proved again."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from certgsvd.certificate.digest import digest
+from certgsvd.certificate.schema import StoredProbe
+from certgsvd.errors import InputError, ProofFailure
+from certgsvd.files import write_whole
+from certgsvd.robustness.counterexamples import distances_to
+from certgsvd.robustness.job import Chunk, Job
+from certgsvd.robustness.result import Findings
+from certgsvd.robustness.routes import Probe, proved_radii
+
+PROBES = TypeAdapter(list[list[StoredProbe]])
+# What a file that is missing, or is not a chunk of this run, can raise.
+UNUSABLE = (
+    OSError,
+    safetensors.SafetensorError,
+    KeyError,
+    ValueError,
+    RuntimeError,
+    InputError,
+    ProofFailure,
+)
+
+
+class Journal:
+    """A folder with a subfolder for each run, named by a digest of all that its results depend on."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.resumed = 0
+        self._files: dict[int, Path] = {}
+
+    def resume(self, job: Job, chunks: Sequence[Chunk]) -> dict[int, Findings]:
+        """Start on that run, and return its sound chunks by their first samples."""
+        key = digest([job.identity, [vars(chunk) for chunk in chunks]]).removeprefix("sha256:")[:32]
+        try:
+            (self.folder / key).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"cannot keep finished samples in {self.folder} ({error.strerror}); use another name"
+            ) from error
+        self._files = {chunk.first: self.folder / key / f"{chunk.first}.safetensors" for chunk in chunks}
+        found = {}
+        for chunk in chunks:
+            with contextlib.suppress(*UNUSABLE):
+                found[chunk.first] = _proved_again(job, chunk, _read(self._files[chunk.first], chunk))
+        self.resumed = sum(len(part.radius) for part in found.values())
+        return found
+
+    def save(self, chunk: Chunk, found: Findings) -> None:
+        routes = [[{"route": probe.route, "radius": probe.radius} for probe in own] for own in found.probes]
+        tensors = {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
+        tensors["probes"] = _as_tensor(PROBES.dump_json(PROBES.validate_python(routes)))
+        for row, own in enumerate(found.probes):
+            for slot, probe in enumerate(own):
+                tensors |= {f"probes/{row}/{slot}/{key}": value for key, value in probe.parameters.items()}
+        tensors = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
+        file = self._files[chunk.first]
+        write_whole(file, safetensors.torch.save({**tensors, "seal": _seal(file, tensors)}))
+
+    def clear(self) -> None:
+        """Remove the last run's own files, and then the folders if they are empty."""
+        with contextlib.suppress(OSError):
+            for file in self._files.values():
+                file.unlink(missing_ok=True)
+            for run in {file.parent for file in self._files.values()}:
+                # What `write_whole` leaves when it is killed.
+                for partial in run.glob(f".{'[0-9a-f]' * 16}.partial"):
+                    partial.unlink()
+                run.rmdir()
+            self.folder.rmdir()
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+
+def _seal(file: Path, tensors: dict[str, Tensor]) -> Tensor:
+    """Covers the file's place too, which names the run and the chunk."""
+    return _as_tensor(digest([file.parent.name, file.name, tensors]).encode())
+
+
+def _read(file: Path, chunk: Chunk) -> Findings:
+    tensors = safetensors.torch.load(file.read_bytes())
+    if not torch.equal(tensors.pop("seal"), _seal(file, tensors)):
+        raise ProofFailure("the chunk is damaged")
+    probes = [
+        [
+            Probe(probe.route, probe.radius, _group(tensors, f"probes/{row}/{slot}/"))
+            for slot, probe in enumerate(own)
+        ]
+        for row, own in enumerate(PROBES.validate_json(tensors["probes"].numpy().tobytes()))
+    ]
+    if len(probes) != len(chunk.x):
+        raise ProofFailure("the chunk is of another size")
+    classes = (tensors[name].long().view(len(probes)) for name in ("label", "predicted"))
+    radii = (tensors[name].double().view(len(probes)) for name in ("radius", "attack_radius"))
+    return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), probes)  # type: ignore[call-arg, arg-type]
+
+
+def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+@torch.no_grad()
+def _proved_again(job: Job, chunk: Chunk, found: Findings) -> Findings:
+    setting = job.setting
+    x, labels, predicted = job.classified(chunk)
+    radii = proved_radii(setting, x, labels, found.probes).cpu()
+    distances = distances_to(
+        setting.classifier, x, labels, found.counterexamples, setting.norm, setting.domain
+    ).cpu()
+    correct = (labels == predicted).cpu()
+    holds = (
+        (found.label == labels.cpu())
+        & (found.predicted == predicted.cpu())
+        & (found.radius >= 0)
+        & (found.radius <= radii.where(correct, 0))
+        & (found.attack_radius >= distances.where(correct, 0) * (1 - 1e-9))
+        & (found.attack_radius <= torch.where(correct, math.inf, 0))
+    )
+    if not holds.all():
+        raise ProofFailure("the chunk claims more than it proves")
+    return found

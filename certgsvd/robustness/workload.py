@@ -1,0 +1,54 @@
+"""How many samples make about a minute's work, by a cost model and not by the clock."""
+
+from certgsvd.bounds.ellipsoids.costs import check_cost
+from certgsvd.bounds.ellipsoids.relaxation import Section, relax
+from certgsvd.errors import ProofFailure, UnsupportedModel
+from certgsvd.graph.cost import pass_cost
+from certgsvd.lirpa.propagation import refinement_cost
+from certgsvd.options import Effort
+from certgsvd.robustness import attack, search
+from certgsvd.robustness.bisection import MOST_PROBES
+from certgsvd.robustness.setting import REFINEMENT_WORK, Setting
+
+# The multiply-adds that one core, or one GPU, gets through in a minute of these searches.
+MINUTE = {"cpu": 1.2e12, "cuda": 6e13}
+# A step with gradients costs so many plain passes, and an anchored search's pass so many checks.
+GRADIENT_PASSES = 3
+SEARCH_CHECKS = 4
+
+
+def chunk_size(setting: Setting, effort: Effort, device_type: str) -> int:
+    affordable = int(MINUTE[device_type] / sample_work(setting, effort))
+    return max(min(affordable, setting.chunk_size_on(device_type)), 1)
+
+
+def sample_work(setting: Setting, effort: Effort) -> float:
+    """About the multiply-adds for a sample that every route has to serve."""
+    graph, efforts = setting.graph, list(Effort)
+    rounds = [search.ROUNDS[rung] for rung in efforts[1 : efforts.index(effort) + 1]]
+    work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: attack.ROUND_COUNTS[effort]])
+    if search.crown_is_affordable(setting):
+        margins, refinement = setting.classifier.classes * pass_cost(graph), refinement_cost(graph)
+        work += MOST_PROBES * (margins + min(refinement, REFINEMENT_WORK))
+        for plan in rounds:
+            deep = plan.slope_steps * refinement <= plan.deep_work
+            work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)
+    return work + _ellipsoid_work(setting, rounds)
+
+
+def _attack_work(plan: attack.Round, cost: float) -> float:
+    steps = plan.rivals * plan.starts * plan.scouting_steps + plan.walks * plan.steps
+    least_steps = 2 * plan.scouting_steps + plan.least_steps
+    return max(min(plan.work, GRADIENT_PASSES * steps * cost), GRADIENT_PASSES * least_steps * cost)
+
+
+def _ellipsoid_work(setting: Setting, rounds: list[search.Round]) -> float:
+    graph = setting.graph
+    if setting.norm != 2 or not rounds:
+        return 0.0
+    try:
+        work = check_cost(relax(graph, Section(0, 0, graph.output.index), {}), continues=True).work
+    except (ProofFailure, UnsupportedModel):
+        return 0.0
+    passes = sum(plan.ellipsoid_passes for plan in rounds if work <= plan.ellipsoid_cost.work)
+    return SEARCH_CHECKS * passes * work
