@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 Progress = Callable[[str, float], None]
 
 DEFAULT_SLACK = 0.1
+DEFAULT_HELD_OUT = 0.2
+# Default budgets: for the whole ascent of `estimate`, and for each sample of `guided_attack`.
+ASCENT_QUERIES, ATTACK_QUERIES = 100_000, 20_000
 
 # A requirement is refuted where a witness or a counterexample shows it false.
 Verdict = Literal["proved", "refuted", "not proved"]

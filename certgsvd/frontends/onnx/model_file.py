@@ -39,6 +39,14 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
 
 
+def nodes_within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """The node, and those in its branches and loop bodies."""
+    yield node
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from nodes_within(inner)
+
+
 def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for node in graph.node:
@@ -73,7 +81,8 @@ def _drop_unused(graph: onnx.GraphProto) -> None:
         if needed.isdisjoint(node.output):
             del graph.node[position]
         else:
-            needed.update(filter(None, node.input))
+            needed.update(name for inner in nodes_within(node) for name in inner.input if name)
+            needed.update(output.name for entry in node.attribute for output in entry.g.output)
     stored = {tensor.name for tensor in graph.initializer}
     for position in reversed(range(len(graph.initializer))):
         if graph.initializer[position].name not in needed:

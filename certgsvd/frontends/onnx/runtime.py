@@ -10,7 +10,7 @@ from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
 from certgsvd.errors import InputError, UnsupportedModel
-from certgsvd.frontends.onnx.model_file import opset_of, tensors_of
+from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, nodes_within, opset_of, tensors_of
 from certgsvd.frontends.onnx.signature import Signature
 
 ONLY_FATAL_MESSAGES = 4
@@ -117,11 +117,16 @@ def _cannot_run(file: str, error: Exception) -> InputError:
 
 def _make_portable(model: onnx.ModelProto) -> None:
     """Declare the oldest opset that means the same, since onnxruntime lags behind the onnx package."""
-    versions = [
-        onnx.defs.get_schema(node.op_type, opset_of(model)).since_version for node in model.graph.node
-    ]
+    nodes = [inner for node in model.graph.node for inner in nodes_within(node)]
+    opset, domains = opset_of(model), {node.domain for node in nodes}.difference(STANDARD_DOMAINS)
+    known = {
+        node.op_type for node in nodes if node.domain not in domains and onnx.defs.has(node.op_type, opset)
+    }
+    versions = [onnx.defs.get_schema(op, opset).since_version for op in known]
+    others = [(entry.domain, entry.version) for entry in model.opset_import if entry.domain in domains]
     model.ClearField("opset_import")
-    model.opset_import.add(domain="", version=max([8, *versions]))
+    for domain, version in [("", max([8, *versions])), *others]:
+        model.opset_import.add(domain=domain, version=version)
     model.ir_version = IR_VERSION
     # Shapes noted at export need not hold for this input shape.
     model.graph.ClearField("value_info")

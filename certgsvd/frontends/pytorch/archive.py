@@ -22,6 +22,13 @@ def load_archive(
     path: Path, *, input_shape: Sequence[int] | None, mean: Statistics, std: Statistics
 ) -> Network:
     """The program in the file, exported for a fixed or a dynamic batch."""
+    program, source = open_archive(path, input_shape)
+    example = input_node(program).meta["val"]
+    with private_randomness(), silence():
+        return to_network(program, source, mean, std, len(example) if _has_fixed_batch(example) else 1)
+
+
+def open_archive(path: Path, input_shape: Sequence[int] | None) -> tuple[ExportedProgram, Source]:
     with private_randomness(), silence():
         try:
             with path.open("rb") as file:
@@ -38,7 +45,7 @@ def load_archive(
         module = program.module()
         dtype = widen(module, example, *module.parameters())
         source = Source(str(path), module, shape, dtype, _only_batch(program, example), lambda _: module)
-        return to_network(program, source, mean, std, len(example) if _has_fixed_batch(example) else 1)
+    return program, source
 
 
 def _has_fixed_batch(example: Tensor) -> bool:

@@ -1,0 +1,46 @@
+"""A black box read as a classifier, from its outputs alone."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.errors import InputError
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One output means class 1 above `threshold`. Probabilities are read through their logarithms."""
+
+    threshold: float
+    probabilities: bool
+
+    @staticmethod
+    def of(outputs: Tensor, threshold: float | None) -> "Decision":
+        """Judged from the outputs at the data. `probabilities` steers the search, but changes no class."""
+        in_unit_range = bool(((outputs >= 0) & (outputs <= 1)).all())
+        if outputs.shape[1] > 1:
+            if threshold is not None:
+                raise InputError("--threshold is for a model with one output; drop it")
+            return Decision(0.0, in_unit_range and bool(((outputs.sum(1) - 1).abs() < 1e-2).all()))
+        if threshold is None and in_unit_range:
+            raise InputError(
+                "the model's one output lies between 0 and 1 on all the data; pass --threshold 0.5 if it is "
+                "a probability, or --threshold 0 if it is a logit. Class numbers alone cannot be used"
+            )
+        if threshold is not None and not math.isfinite(threshold):
+            raise InputError(f"--threshold must be a finite number, not {threshold}")
+        return Decision(threshold or 0.0, in_unit_range and 0 < (threshold or 0) < 1)
+
+    def predict(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1) if outputs.shape[1] > 1 else (outputs[:, 0] > self.threshold).long()
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        """A score for each class, the largest for the predicted one."""
+        if outputs.shape[1] == 1:
+            level = torch.full_like(outputs, self.threshold)
+            if self.probabilities:
+                level, outputs = level.logit(), outputs.logit(2.0**-53)
+            return torch.cat([level, outputs], 1)
+        return outputs.clamp(min=2.0**-149).log() if self.probabilities else outputs
