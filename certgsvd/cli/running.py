@@ -85,7 +85,9 @@ def _show(outcome: Outcome, as_json: bool) -> None:
     else:
         from rich.console import Console
 
-        console = Console(highlight=False, markup=False, emoji=False)
+        # A pipe has no width to wrap at.
+        width = None if sys.stdout.isatty() else 10**6
+        console = Console(highlight=False, markup=False, emoji=False, width=width)
         with console.capture() as shown:
             console.print(outcome.display)
         sys.stdout.write(shown.get().encode(console.encoding, "replace").decode(console.encoding))

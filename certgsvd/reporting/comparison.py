@@ -1,7 +1,7 @@
 """Checkpoints side by side: a table and a shared plot for each kind of claim that several of them make."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def chapter(checkpoints: Sequence[Checkpoint]) -> Chapter:
         for stored in checkpoint.certificates:
             kinds[stored.claim.kind, getattr(stored.claim, "norm", "")].append((checkpoint.label, stored))
     sections = [
-        replace(COMPARISONS[kind](entries), notes=_caveats(entries))
+        replace(COMPARISONS[kind](_told_apart(entries)), notes=_caveats(entries))
         for (kind, _), entries in kinds.items()
         if len({label for label, _ in entries}) > 1
     ]
@@ -32,6 +32,15 @@ def chapter(checkpoints: Sequence[Checkpoint]) -> Chapter:
     if not sections:
         summary += " No two have the same kind of certificate, so there is nothing to compare."
     return Chapter("Comparison", summary, sections)
+
+
+def _told_apart(entries: Entries) -> Entries:
+    """Where a checkpoint has several certificates of one kind, each is named by its file too."""
+    uses = Counter(label for label, _ in entries)
+    return [
+        (f"{label}, {stored.path}" if uses[label] > 1 and stored.path else label, stored)
+        for label, stored in entries
+    ]
 
 
 def _caveats(entries: Entries) -> list[str]:
@@ -62,7 +71,7 @@ def _setting(stored: Stored) -> dict[str, object]:
 def _lipschitz(entries: Entries) -> Section:
     brackets = [stored.bracket for _, stored in entries]
     rows = [
-        (label, stored.certificate.domain.description, text_down(b.lower), text_up(b.upper), gap_text(b))
+        (label, text_up(b.upper), text_down(b.lower), gap_text(b), stored.certificate.domain.description)
         for (label, stored), b in zip(entries, brackets, strict=True)
     ]
     uppers = {place: UpperBound.of(b.upper).log10 for place, b in enumerate(brackets) if b.upper}
@@ -75,7 +84,7 @@ def _lipschitz(entries: Entries) -> Section:
     return Section(
         "Lipschitz constant",
         plot=Plot("layers", "Brackets", caption, "", "L2 Lipschitz constant", series, names),
-        table=Table("Bounds", ("Checkpoint", "Domain", "Witness", "Bound", "Gap"), rows, 2),
+        table=Table("Bounds", ("Checkpoint", "Bound", "Witness", "Gap", "Domain"), rows, 1),
     )
 
 

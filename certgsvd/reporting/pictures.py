@@ -51,7 +51,7 @@ def drawn(plot: Plot) -> str:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         # matplotlib's fonts only measure the text here.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(5.4, 3.5), layout="constrained")
+        figure = Figure(figsize=(4.8, 3.15), layout="constrained")
         axes = figure.subplots()
         axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
         KINDS[plot.kind](axes, plot)
@@ -108,7 +108,7 @@ def _accuracy(axes: Axes, plot: Plot) -> None:
     end = plot.series[0].x[-1]
     if plot.eps is not None and plot.eps < end:
         axes.axvline(plot.eps, color=INK, linewidth=0.9, linestyle=":")
-        axes.text(plot.eps, 1, " eps", color=INK, va="top")
+        axes.text(plot.eps + end / 100, 0.99, "eps", color=INK, va="top")
     axes.set(xlim=(0, end), ylim=(-0.01, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:.3g}")

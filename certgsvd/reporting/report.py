@@ -9,7 +9,7 @@ from certgsvd.files import check_writable, write_whole
 from certgsvd.options import Progress, silent
 from certgsvd.reporting import comparison, markdown, page, sections
 from certgsvd.reporting.outline import Chapter
-from certgsvd.reporting.stored import Source, by_model, read
+from certgsvd.reporting.stored import Source, Stored, by_model, read
 
 MOST_CERTIFICATES = 300
 FORMATS: dict[str, Callable[[Sequence[Chapter]], str]] = {
@@ -33,7 +33,7 @@ def report(certificates: Source | Iterable[Source], path: str | Path, *, progres
         raise InputError(f"a report takes 1 to {MOST_CERTIFICATES} certificates, not {len(sources)}")
     if any(isinstance(source, str | os.PathLike) and Path(source).resolve() == target for source in sources):
         raise InputError(f"{path} is one of the certificates; give the report another name")
-    stored = []
+    stored: list[Stored] = []
     for source in sources:
         progress("Reading certificates", len(stored) / len(sources) / 2)
         stored.append(read(source))

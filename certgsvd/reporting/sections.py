@@ -30,10 +30,10 @@ def chapter(checkpoint: Checkpoint) -> Chapter:
     assumptions = list(dict.fromkeys(line for document in documents for line in document.model.assumptions))
     summary = (
         f"Inputs of shape {'×'.join(map(str, subject.input_shape)) or 1}, outputs of size {subject.outputs}. "
-        f"The digest of graph and weights begins {short_digest(checkpoint.certificates[0])}."
+        f"The model's digest begins {short_digest(checkpoint.certificates[0])}."
     )
     if not assumptions:
-        summary += " The claims state no further assumption about the model."
+        summary += " No further assumption is stated."
     return Chapter(checkpoint.label, summary, list(map(_section, checkpoint.certificates)), assumptions)
 
 
@@ -74,7 +74,7 @@ def _lipschitz(stored: Stored) -> Section:
         figures=[
             Figure("Upper bound", text_up(bracket.upper), method),
             Figure("Witness", text_down(bracket.lower), "the steepest slope found"),
-            Figure("Gap", gap_text(bracket), "the most that is lost"),
+            Figure("Gap", gap_text(bracket), "bound over witness"),
         ],
         advice=advise(bracket),
         plot=_growth_plot(details.growth),
@@ -192,6 +192,8 @@ def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int
             Series(attack_label, x, (unbroken / count).tolist(), attack_colour, dashed=True),
         ]
     caption = "The true robust accuracy lies between the certified curve and the attack's, dashed, above it."
+    if first.details.eps is not None:
+        caption += " The search aimed at eps, so more may be provable at other radii."
     x_label = f"{NORM_NAMES[first.claim.norm]} radius"
     return Plot("accuracy", "Accuracy against radius", caption, x_label, "", series, eps=first.details.eps)
 

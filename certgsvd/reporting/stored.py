@@ -18,6 +18,7 @@ from certgsvd.reporting.advice import Bracket, Reach, Spectrum
 from certgsvd.reporting.claims import statement
 from certgsvd.reporting.text import clipped, percent
 from certgsvd.rigor.scalar import text_down
+from certgsvd.robustness.result import mean_down
 
 NAME_SHOWN, DIGEST_SHOWN = 80, 12
 
@@ -106,7 +107,7 @@ class Stored:
 
     @property
     def mean_radius(self) -> str:
-        return text_down(math.fsum(s.radius for s in self.claim.samples) / len(self.claim.samples), 4)
+        return text_down(mean_down([sample.radius for sample in self.claim.samples]), 4)
 
     def certified_at(self, eps: float) -> int:
         return sum(proved >= eps for proved, _ in self.reach.pairs)
@@ -157,11 +158,8 @@ def _checked_statement(certificate: Certificate) -> str:
         consistent = all(s.attack_radius is None or s.radius <= s.attack_radius for s in claim.samples)
     if not consistent:
         raise InvalidCertificate("its claim contradicts itself")
-    try:
-        # A report lists the assumptions apart.
-        return statement(certificate).partition(" Assumed: ")[0]
-    except OverflowError as error:
-        raise InvalidCertificate("its radii add up past float64's range") from error
+    # A report lists the assumptions apart.
+    return statement(certificate).partition(" Assumed: ")[0]
 
 
 def by_model(certificates: Sequence[Stored]) -> list[Checkpoint]:

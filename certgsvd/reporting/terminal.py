@@ -1,7 +1,6 @@
 """Results for a person at a terminal."""
 
 import math
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -11,6 +10,8 @@ from rich.text import Text
 
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+from certgsvd.reporting.advice import Advice, Bracket, Reach, Spectrum, advise
+from certgsvd.reporting.claims import ARITHMETIC_NAMES
 from certgsvd.reporting.text import printable
 from certgsvd.rigor.scalar import text_down, text_up
 from certgsvd.robustness.result import Radii
@@ -35,82 +36,91 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableType:
     lower, upper, where = text_down(bound.lower), bound.exact_upper, bound.domain.description
+    bracket = Bracket(bound.lower, upper.value, bound.method)
+    gap = "" if bracket.gap is None else f": the gap is {text_up(bracket.gap, 3)}×"
     costly = sorted((block for block in bound.blocks if block.bound != 1), key=lambda block: -block.decades)
     rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
-    formula = textwrap.shorten(str(bound.block_formula), FORMULA_SHOWN, placeholder=" … (see --json)")
-    parts: list[RenderableType] = [
-        line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
-        line(f"On {where}, the output moves at most {upper} times as far as the input ({bound.method})."),
-        line(f"A stored pair of inputs moves it {lower} times as far."),
-        "",
-        line(f"Block rules give {bound.block_bound} = {formula}"),
-        table(("Costliest blocks", "op", "bound", "decades"), rows[:ROWS_SHOWN], text_columns=2),
-        *map(line, bound.notes),
-        *_assumptions(bound.assumptions),
-    ]
-    if limit is not None:
-        parts += ["", _verdict(f"--max {limit}", bound.verdict(limit))]
-    return Group(*parts)
+    formula = str(bound.block_formula)
+    formula = formula if len(formula) <= FORMULA_SHOWN else f"{formula[:FORMULA_SHOWN]}… (see --json)"
+    return _paragraphs(
+        [
+            line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
+            line(f"On {where}, the output moves at most {upper} times as far as the input."),
+            line(f"A pair of inputs moves it {lower} times as far{gap}."),
+        ],
+        _advice(advise(bracket)),
+        [line(f"Method: {bound.method}. Block rules alone give {bound.block_bound} = {formula}")],
+        _first_rows(("Costliest blocks", "op", "bound", "decades"), rows, text_columns=2),
+        _remarks(bound.notes, bound.assumptions),
+        [] if limit is None else [_verdict(f"--max {limit}", bound.verdict(limit))],
+    )
 
 
 def of_gsvd(svd: GSVD) -> RenderableType:
     low, high = svd.distortion
     sigma, lifted = svd.sigma.tolist(), len(svd.sigma) + math.prod(svd.anchor.shape)
-    rows = [
-        (str(rank + 1), text_up(value), str(int(svd.U[:, rank].abs().argmax())))
-        for rank, value in enumerate(sigma[:ROWS_SHOWN])
-    ]
-    return Group(
-        line(
-            f"{svd.network.name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"
-        ),
-        line(
-            f"On {svd.domain.description}, v has {lifted} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."
-        ),
-        line(f"At slack {svd.slack} it scales other distances by {text_down(low)} to {text_up(high)}."),
-        "",
-        table(("i", "σ", "mostly output"), rows),
-        *(
-            [line(f"… and {len(sigma) - ROWS_SHOWN} more, down to {text_up(sigma[-1])}")]
-            * (len(sigma) > ROWS_SHOWN)
-        ),
-        *map(line, svd.notes),
-        *_assumptions(svd.network.graph.assumptions),
+    outputs = svd.U.abs().argmax(0).tolist()
+    rows = [(str(rank + 1), text_up(value), str(outputs[rank])) for rank, value in enumerate(sigma)]
+    name, where = svd.network.name, svd.domain.description
+    return _paragraphs(
+        [
+            line(f"{name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"),
+            line(f"On {where}, v has {lifted} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."),
+            line(f"At slack {svd.slack} it scales other distances by {text_down(low)} to {text_up(high)}."),
+            line(f"σ runs from {text_up(sigma[0])} down to {text_up(sigma[-1])}."),
+        ],
+        _advice(advise(Spectrum(sigma, svd.construction))),
+        _first_rows(("i", "σ", "mostly output"), rows),
+        _remarks(svd.notes, svd.network.graph.assumptions),
     )
 
 
 def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
-    norm, count, method = "L2" if radii.norm == 2 else "L∞", len(radii.radius), radii.method
-    correct = (radii.label == radii.predicted).nonzero()[:, 0]
-    rows = [
-        (
-            str(i),
-            method[i],
-            str(int(radii.label[i])),
-            text_down(float(radii.radius[i])),
-            _distance(float(radii.attack_radius[i])),
-        )
-        for i in correct[radii.radius[correct].argsort(stable=True)][:ROWS_SHOWN].tolist()
-    ]
+    norm, method = "L2" if radii.norm == 2 else "L∞", radii.method
+    labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
+    correct = sorted((radii.label == radii.predicted).nonzero()[:, 0].tolist(), key=proved.__getitem__)
+    rows = [(str(i), method[i], str(labels[i]), text_down(proved[i]), _distance(broken[i])) for i in correct]
+    reach = Reach([(proved[i], broken[i]) for i in correct], radii.eps, radii.arithmetic == "float32")
     kind = "certified" if radii.certified else "uncertified"
-    covers = "exact and float32 arithmetic" if radii.arithmetic == "float32" else "exact arithmetic only"
-    parts: list[RenderableType] = [
-        line(f"{radii.network.name}: mean {kind} {norm} radius {text_down(radii.mean_radius)}", "bold"),
-        line(f"{len(correct)} of {count} samples are classified correctly; the others count as radius 0."),
-        line(f"Each keeps its class within its radius, on {radii.domain.description}, in {covers}."),
-        "",
-        table(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
-        *map(line, radii.notes),
-        *_assumptions(radii.network.graph.assumptions),
-    ]
-    if radii.eps is not None:
-        counts = ", ".join(f"{n} {status}" for status, n in sorted(Counter(radii.status(radii.eps)).items()))
-        parts += ["", line(f"At eps {radii.eps}: {counts}.", "bold")]
-        if min_certified is not None:
-            parts.append(
-                _verdict(f"--min-certified {min_certified}", radii.verdict(radii.eps, min_certified))
-            )
-    return Group(*parts)
+    others = "; the others count as radius 0" * (len(correct) < len(labels))
+    covers = f"on {radii.domain.description}, in {ARITHMETIC_NAMES[radii.arithmetic]}"
+    return _paragraphs(
+        [
+            line(f"{radii.network.name}: mean {kind} {norm} radius {text_down(radii.mean_radius)}", "bold"),
+            line(f"{len(correct)} of {len(labels)} samples are classified correctly{others}."),
+            *[line(f"Each keeps its class within its radius, {covers}.")] * (radii.certified and any(proved)),
+        ],
+        _advice(advise(reach)),
+        _first_rows(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
+        _remarks(radii.notes, radii.network.graph.assumptions),
+        [] if radii.eps is None else _decision(radii, radii.eps, min_certified),
+    )
+
+
+def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Text]:
+    counts = ", ".join(f"{n} {status}" for status, n in sorted(Counter(radii.status(eps)).items()))
+    lines = [line(f"At eps {eps}: {counts}.", "bold")]
+    if min_certified is not None:
+        lines.append(_verdict(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
+    return lines
+
+
+def _paragraphs(*paragraphs: Sequence[RenderableType]) -> Group:
+    """With a blank line between those that are not empty."""
+    return Group(*[part for paragraph in paragraphs if paragraph for part in ("", *paragraph)][1:])
+
+
+def _first_rows(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0
+) -> list[RenderableType]:
+    shown: list[RenderableType] = [table(headings, rows[:ROWS_SHOWN], text_columns)] if rows else []
+    if len(rows) > ROWS_SHOWN:
+        shown.append(line(f"… and {len(rows) - ROWS_SHOWN} more (see --json)", "dim"))
+    return shown
+
+
+def _advice(advice: Advice | None) -> list[Text]:
+    return [line(advice.problem, "yellow"), line(advice.remedy)] if advice else []
 
 
 def _distance(distance: float) -> str:
@@ -121,5 +131,5 @@ def _verdict(requirement: str, verdict: str) -> Text:
     return line(f"{requirement}: {verdict}", "green" if verdict == "proved" else "red")
 
 
-def _assumptions(sentences: Sequence[str]) -> list[Text]:
-    return [line(f"Assumed: {sentence}", "yellow") for sentence in sentences]
+def _remarks(notes: Sequence[str], assumptions: Sequence[str]) -> list[Text]:
+    return [*map(line, notes), *(line(f"Assumed: {sentence}", "yellow") for sentence in assumptions)]
