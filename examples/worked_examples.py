@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from matplotlib import colormaps
-from torch import Tensor, nn
+from torch import nn
 
 import certgsvd
 from certgsvd.reporting.figures import drawing
@@ -14,16 +14,16 @@ from certgsvd.reporting.figures import drawing
 SLACK = 0.1
 
 
-class TwoGains(nn.Module):
-    """The gains (10, 0.5) are those of Brown et al.'s example. The map that has them is ours."""
+def two_gains() -> nn.Module:
+    """(10 tanh x₁, 0.5 tanh x₂). The gains are those of Brown et al.'s example; the map is ours."""
+    scale = nn.Linear(2, 2, bias=False)
+    scale.load_state_dict({"weight": torch.tensor([10.0, 0.5]).diag()})
+    return nn.Sequential(nn.Tanh(), scale)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([10 * x[:, :1].tanh(), 0.5 * x[:, 1:].relu()], 1)
 
-
-def decomposed(module: nn.Module, inputs: int, construction: str) -> certgsvd.GSVD:
+def decomposed(module: nn.Module, inputs: int) -> certgsvd.GSVD:
     network = certgsvd.trace(module, torch.zeros(1, inputs))
-    return certgsvd.gsvd(network, slack=SLACK, construction=construction)
+    return certgsvd.gsvd(network, slack=SLACK, construction="gains")
 
 
 def show(title: str, svd: certgsvd.GSVD, point: list[float]) -> None:
@@ -41,8 +41,8 @@ def draw_circles(svd: certgsvd.GSVD, path: Path) -> None:
     unit = torch.stack([angles.cos(), angles.sin()], 1)
     with drawing(path, 10.5, 3.6) as figure:
         inputs, heads, outputs = figure.subplots(1, 3)
-        for radius in (0.5, 1, 1.5):
-            v, colour = svd.lift(radius * unit), colormaps["viridis"](radius / 2)
+        for radius in (0.5, 1, 2):
+            v, colour = svd.lift(radius * unit), colormaps["viridis"](radius / 2.5)
             inputs.plot(*(radius * unit).T, color=colour)
             heads.plot(*v[:, :2].T, color=colour)
             heads.plot(*(radius * unit).T, ":", color=colour)
@@ -73,9 +73,8 @@ def main(argv: list[str] | None = None) -> None:
     folder = parser.parse_args(argv).out
     folder.mkdir(parents=True, exist_ok=True)
 
-    gains, line = decomposed(TwoGains(), 2, "gains"), decomposed(nn.Tanh(), 1, "gains")
+    gains, line = decomposed(two_gains(), 2), decomposed(nn.Tanh(), 1)
     show("Gains (10, 0.5), by the paper's construction", gains, [3, 4])
-    show("The same map, by the ellipsoid", decomposed(TwoGains(), 2, "ellipsoid"), [3, 4])
     show("tanh on the line (our example)", line, [2])
     draw_circles(gains, folder / "circles.png")
     draw_lift(line, folder / "lift.png")

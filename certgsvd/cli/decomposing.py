@@ -12,6 +12,8 @@ from certgsvd.errors import InputError
 from certgsvd.options import DEFAULT_SLACK, Progress, resolve_device
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from certgsvd.decomposition.lift import Decomposition
     from certgsvd.frontends.data import Samples
 
@@ -46,10 +48,7 @@ class Lens:
         return svd, samples
 
     def _svdnet(self, model: Model, where: Where) -> "certgsvd.SVDNet":
-        from certgsvd.frontends.load import build_module
-
-        parts = [None if name is None else build_module(name) for name in (self.encoder, self.decoder)]
-        net = certgsvd.SVDNet.load(model.model, *parts)
+        net = certgsvd.SVDNet.load(model.model, _part(self.encoder), _part(self.decoder))
         given = vars(model) | vars(where) | vars(self)
         plain = (
             vars(Model(model.model)) | vars(Where()) | vars(Lens(encoder=self.encoder, decoder=self.decoder))
@@ -58,6 +57,15 @@ class Lens:
         if idle:
             raise InputError(f"an SVDNet's file holds its whole decomposition; drop {', '.join(idle)}")
         return net
+
+
+def _part(factory: str | None) -> "nn.Module | None":
+    from certgsvd.frontends.load import built_module
+
+    if factory is None:
+        return None
+    with built_module(factory, weights=None, shape=(), trust_pickle=False) as (module, _):
+        return module
 
 
 def check_picture(path: Path | None) -> None:
