@@ -10,6 +10,7 @@ import certgsvd
 from certgsvd.bounds.rules import BLOCK_RULES
 from certgsvd.graph import ops
 from certgsvd.graph.activations import CURVES
+from certgsvd.robustness.routes import ROUTES
 
 SECTIONS = [
     section
@@ -27,6 +28,11 @@ def test_every_op_has_a_block_rule_with_a_lemma(op):
 @pytest.mark.parametrize("kind", CURVES)
 def test_every_activation_has_a_lemma(kind):
     assert CURVES[kind].lemma in PROVED
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_radius_route_has_a_lemma(route):
+    assert ROUTES[route].lemma in PROVED
 
 
 def test_the_source_cites_only_proved_lemmas():

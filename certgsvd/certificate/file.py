@@ -1,8 +1,6 @@
 """A certificate in memory and on disk: a zip of claim.json and tensors.safetensors."""
 
 import importlib.metadata
-import io
-import json
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
@@ -16,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from certgsvd.certificate.archive import CLAIM, TENSORS, pack, unpack
 from certgsvd.certificate.digest import digest, graph_digest
 from certgsvd.certificate.schema import FORMAT, VERSION, Claim, Document, Subject
 from certgsvd.errors import InputError, InvalidCertificate
@@ -23,8 +22,21 @@ from certgsvd.files import write_whole
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 
-CLAIM, TENSORS = "claim.json", "tensors.safetensors"
-MOST_BYTES = {CLAIM: 2**29, TENSORS: 2**33}
+ANY_JSON: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+DTYPES = (torch.float64, torch.float32, torch.int8)
+# What the zip, JSON and safetensors readers raise on bytes that they cannot read.
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    OSError,
+    OverflowError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,11 +79,13 @@ class Certificate:
             key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
             for key, value in {**ends, **tensors}.items()
         }
-        return Certificate(document, own).sealed()
+        # The seal must cover what a reader sees, and JSON turns an infinity among the details into null.
+        return Certificate(_document(document.model_dump_json().encode()), own).sealed()
 
     def sealed(self) -> "Certificate":
         """With a digest of all else in it, which shows damage or a careless edit. It is no signature."""
-        seal = digest([self.document.model_dump(exclude={"seal"}), dict(self.tensors)])
+        fields = self.document.model_dump(exclude={"seal", "details"}) | {"details": self.document.details}
+        seal = digest([fields, dict(self.tensors)])
         return Certificate(self.document.model_copy(update={"seal": seal}), self.tensors)
 
     @property
@@ -81,9 +95,10 @@ class Certificate:
     @property
     def domain(self) -> Domain:
         """Fitted to the model's input."""
-        ends = (self.tensors.get(f"domain/{name}") for name in ("low", "high", "center"))
+        shape, keys = tuple(self.document.model.input_shape), ("domain/low", "domain/high", "domain/center")
+        low, high, center = (self.tensor(key, *shape) if key in self.tensors else None for key in keys)
         try:
-            return Domain(*ends, within=self.document.within).fitted(tuple(self.document.model.input_shape))  # type: ignore[misc]
+            return Domain(low, high, center, self.document.within).fitted(shape)
         except InputError as error:
             raise InvalidCertificate(f"its domain is damaged: {error}") from error
 
@@ -105,52 +120,34 @@ class Certificate:
         }
 
     def write(self, path: str | Path) -> None:
-        members = {
-            CLAIM: self.document.model_dump_json(indent=1).encode(),
-            TENSORS: safetensors.torch.save(dict(self.tensors)),
-        }
-        buffer = io.BytesIO()
-        with zipfile.ZipFile(buffer, "w") as archive:
-            for name, content in members.items():
-                if len(content) > MOST_BYTES[name]:
-                    raise InputError(
-                        f"the certificate would pass {MOST_BYTES[name]:,} bytes; use fewer samples"
-                    )
-                # A ZipInfo has a fixed date, so that the same result gives the same file.
-                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, compresslevel=1)
-        write_whole(path, buffer.getvalue())
+        claim = self.document.model_dump_json(indent=1).encode()
+        write_whole(path, pack({CLAIM: claim, TENSORS: safetensors.torch.save(dict(self.tensors))}))
 
     @staticmethod
     def read(path: str | Path) -> "Certificate":
         if not Path(path).is_file():
             raise InputError(f"{path} is not a file; check the path")
-        try:
-            with zipfile.ZipFile(path) as archive:
-                document = _document(_member(archive, CLAIM))
-                return Certificate(document, safetensors.torch.load(_member(archive, TENSORS)))
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            OSError,
-            KeyError,
-            ValueError,
-            RuntimeError,
-            safetensors.SafetensorError,
-        ) as error:
-            raise InvalidCertificate(f"{path} is damaged, or is not a certificate ({error})") from error
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> bytes:
-    if archive.namelist().count(name) != 1:
-        raise InvalidCertificate(f"it does not hold exactly one {name}")
-    if archive.getinfo(name).file_size > MOST_BYTES[name]:
-        raise InvalidCertificate(f"its {name} is past the limit of {MOST_BYTES[name]:,} bytes")
-    return archive.read(name)
+        with Path(path).open("rb") as file:
+            try:
+                document = _document(unpack(file, CLAIM))
+                tensors = safetensors.torch.load(unpack(file, TENSORS))
+            except DAMAGE as error:
+                raise InvalidCertificate(f"{path} is damaged, or is not a certificate ({error})") from error
+        for key, tensor in tensors.items():
+            if tensor.dtype not in DTYPES or not tensor.numel():
+                raise InvalidCertificate(f"its tensor '{key}' is damaged")
+        # Every kind stores an input. This bounds the shape before a model is loaded with it.
+        shape = tuple(document.model.input_shape)
+        if not any(shape in (tensor.shape, tensor.shape[1:]) for tensor in tensors.values()):
+            raise InvalidCertificate("it is damaged: none of its tensors has its input shape")
+        return Certificate(document, tensors)
 
 
 def _document(text: bytes) -> Document:
-    content = json.loads(text)
+    try:
+        content = ANY_JSON.validate_json(text)
+    except pydantic.ValidationError as error:
+        raise InvalidCertificate(f"its {CLAIM} is damaged: {error.errors()[0]['msg']}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise InvalidCertificate("it is not a certgsvd certificate")
     if isinstance(version := content.get("version"), int) and version > VERSION:

@@ -1,11 +1,11 @@
 """A certificate's claim in plain words."""
 
-import math
 from decimal import Decimal
 
 from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim
 from certgsvd.rigor.scalar import text_down, text_up
+from certgsvd.robustness.result import mean_down
 
 NORM_NAMES = {"2": "L2", "inf": "L∞"}
 ARITHMETIC_NAMES = {"float32": "exact and float32 arithmetic", "real": "exact arithmetic only"}
@@ -28,7 +28,7 @@ def statement(certificate: Certificate) -> str:
         said = (
             f"On {where}, in {ARITHMETIC_NAMES[claim.arithmetic]}, {sum(map(bool, radii))} of {len(radii)} "
             f"samples keep their label within their {NORM_NAMES[claim.norm]} radius. "
-            f"The mean over all is {text_down(math.fsum(radii) / len(radii))}."
+            f"The mean over all is {text_down(mean_down(radii))}."
         )
     if subject.mean or subject.std:
         said += f" Inputs are normalised first, with mean {subject.mean or 0} and std {subject.std or 1}."

@@ -63,7 +63,7 @@ class Anchored:
 
     def sector(self, sector: Sector, reach: Tensor | None) -> Sector:
         """The sector narrowed to secants from the anchor, if its input moves by at most reach·radius."""
-        node = self.setting.graph.nodes[int(sector.key)]
+        node = self.setting.graph.nodes[int(sector.key.partition(".")[0])]
         if not isinstance(node.op, ops.Activation):
             return sector
         anchor, (low, high) = (
@@ -130,12 +130,13 @@ class Anchored:
 
         passing = [matrix.new_zeros(1, node.size) for node in stage.sources[:-1]]
         box = stage.push(torch.cat([*passing, own(stage.sources[-1])], 1), dense.width, apply)[0]
-        box = up(box / self._least_radius())
+        # A GPU divides by a number through its reciprocal, which rounds twice.
+        box = inflate(box / self._least_radius(), 2)
         squares = inflate(box * box.sum(), len(box) + 1)
         share = min(max(float((squares.sum() / (4 * growth * diagonal(matrix).sum())).sqrt()), 2.0**-40), 1.0)
         if not squares.isfinite().all() or math.isnan(share):
             raise ProofFailure("float32 execution may overflow")
-        matrix = add_to_diagonal_(matrix, up(up(squares / share) / growth))
+        matrix = add_to_diagonal_(matrix, inflate(squares / share / growth, 4))
         return matrix, math.nextafter(growth * math.nextafter(1 + share, math.inf), math.inf)
 
 

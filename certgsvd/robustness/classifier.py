@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.errors import InputError
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.graph.ops import Activation, Reshape, Softmax
 
 # Logits this far apart stay in order through a float32 softmax or sigmoid (lemma `decision`).
 SQUASHED_MARGIN = 2.0**-10
+# One sample's margins are a matrix of about this side.
+MOST_CLASSES = 2**13
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,10 @@ class Classifier:
     @staticmethod
     def of(graph: Graph) -> "Classifier":
         last = graph.output
+        if last.size > MOST_CLASSES:
+            raise InputError(
+                f"the model has {last.size:,} outputs, past the limit of {MOST_CLASSES:,} classes"
+            )
         while isinstance(last.op, Reshape):
             last = graph.nodes[last.inputs[0]]
         return Classifier(graph.up_to(last.inputs[0]), True) if _squashes(last) else Classifier(graph, False)

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -71,9 +72,7 @@ class Radii(Findings):
 
     @property
     def mean_radius(self) -> float:
-        return max(
-            math.nextafter(math.nextafter(math.fsum(self.radius.tolist()), 0) / len(self.radius), 0), 0.0
-        )
+        return mean_down(self.radius.tolist())
 
     @property
     def accuracy(self) -> float:
@@ -150,6 +149,11 @@ class Radii(Findings):
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""
         self.certificate().write(path)
+
+
+def mean_down(radii: Sequence[float]) -> float:
+    exact = sum(map(Fraction, radii), Fraction()) / len(radii)
+    return float(exact) if float(exact) <= exact else math.nextafter(float(exact), 0)
 
 
 def _narrowest(values: Tensor) -> Tensor:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from certgsvd.bounds.ellipsoids.check import MOST_ENTRIES
+from certgsvd.bounds.ellipsoids.costs import check_cost
+from certgsvd.bounds.ellipsoids.relaxation import Section, relax
 from certgsvd.errors import ProofFailure
 from certgsvd.lirpa.propagation import in_chunks, margin_bounds
 from certgsvd.robustness.anchored import Anchored
@@ -22,6 +25,17 @@ class Probe:
     route: str
     radius: float
     parameters: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Route:
+    """`check` gives a proved radius for each probe and rival class, by that lemma."""
+
+    lemma: str
+    check: Callable[[Setting, Tensor, Tensor, Sequence[Probe]], Tensor]
+
+    def __call__(self, setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
+        return self.check(setting, x, labels, probes)
 
 
 def crown_margins(
@@ -69,6 +83,9 @@ def _by_crown(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Prob
 def _by_ellipsoid(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
     if setting.norm != 2:
         raise ProofFailure("an ellipsoid proves L2 radii only")
+    whole = relax(setting.graph, Section(0, 0, setting.graph.output.index), {})
+    if check_cost(whole, continues=True).entries > MOST_ENTRIES:
+        raise ProofFailure("the model is too large for an anchored ellipsoid")
 
     def radii(sample: Tensor, specs: Tensor, stored: Mapping[str, Tensor], radius: float) -> Tensor:
         return Anchored(setting, sample, radius).radii(
@@ -81,11 +98,11 @@ def _by_ellipsoid(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[
     )
 
 
-ROUTES: dict[str, Callable[[Setting, Tensor, Tensor, Sequence[Probe]], Tensor]] = {
-    CONSTANTS: _by_constants,
-    CROWN: _by_crown,
-    OPTIMISED: _by_crown,
-    ANCHORED: _by_ellipsoid,
+ROUTES: dict[str, Route] = {
+    CONSTANTS: Route("constant-radius", _by_constants),
+    CROWN: Route("crown-radius", _by_crown),
+    OPTIMISED: Route("crown-radius", _by_crown),
+    ANCHORED: Route("anchored-radius", _by_ellipsoid),
 }
 
 
@@ -97,8 +114,9 @@ def proved_radii(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[S
         pairs = [
             (sample, probe) for sample, own in enumerate(probes) for probe in own if probe.route == route
         ]
-        if pairs:
-            samples = torch.tensor([sample for sample, _ in pairs], device=x.device)
-            radii = check(setting, x[samples], labels[samples], [probe for _, probe in pairs])
+        for first in range(0, len(pairs), setting.chunk_size):
+            owners, chunk = zip(*pairs[first : first + setting.chunk_size], strict=True)
+            samples = torch.tensor(owners, device=x.device)
+            radii = check(setting, x[samples], labels[samples], chunk)
             best.scatter_reduce_(0, samples[:, None].expand_as(radii), radii, "amax")
     return best.amin(1)
