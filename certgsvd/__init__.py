@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from certgsvd.decomposition.query_attack import guided_attack as guided_attack
     from certgsvd.decomposition.svdnet import SVDNet as SVDNet
     from certgsvd.frontends.bare import load_bare as load_bare
+    from certgsvd.frontends.custom import register_rule as register_rule
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.pytorch import trace as trace
     from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
     from certgsvd.graph.domain import Domain as Domain
     from certgsvd.graph.network import Network as Network
+    from certgsvd.reporting.black_box_figures import plot_roc as plot_roc
+    from certgsvd.reporting.black_box_figures import plot_spectra as plot_spectra
     from certgsvd.reporting.figures import plot_bias as plot_bias
     from certgsvd.reporting.figures import plot_pullbacks as plot_pullbacks
     from certgsvd.reporting.report import report as report
@@ -38,6 +41,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "load": "frontends.load",
     "trace": "frontends.pytorch",
+    "register_rule": "frontends.custom",
     "read_vnnlib": "frontends.vnnlib",
     "Domain": "graph.domain",
     "Network": "graph.network",
@@ -58,6 +62,8 @@ _HOMES = {
     "guided_attack": "decomposition.query_attack",
     "Detector": "decomposition.detector",
     "detection": "decomposition.detector",
+    "plot_spectra": "reporting.black_box_figures",
+    "plot_roc": "reporting.black_box_figures",
     "radius": "robustness.analysis",
     "Radii": "robustness.result",
     "report": "reporting.report",

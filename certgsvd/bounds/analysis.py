@@ -12,6 +12,7 @@ from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.bounds.rules import Ranges
 from certgsvd.bounds.witness_search import find_witness
+from certgsvd.graph.custom import blame_rules
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
@@ -36,6 +37,7 @@ def lipschitz(
     proof, notes = upper_bound(graph, units, ranges, method, effort, seed, progress)
     witness = find_witness(graph, domain, effort, seed, progress)
     if witness.slope > float(proof.upper):
+        blame_rules(graph)
         raise AssertionError(f"the witness's slope {witness.slope} exceeds the bound {proof.upper}")
     used = method if proof.evidence.sections else Method.BLOCKS
     block_bound = compose(units)[graph.output.index]

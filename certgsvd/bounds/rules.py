@@ -93,4 +93,5 @@ BLOCK_RULES: dict[type, BlockRule] = {
     ops.Length: BlockRule("length", lambda node, box: ONE),
     ops.Multiply: BlockRule("product"),
     ops.MatMul: BlockRule("product"),
+    ops.Custom: BlockRule("user-rule", lambda node, box: UpperBound.of(node.op.lipschitz)),
 }

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.graph import linear
+from certgsvd.graph import custom, linear
 from certgsvd.graph.activations import activate
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES, windows_of
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, PRODUCTS, Activation, Length, MaxPool, Normalize, Softmax
+from certgsvd.graph.ops import LINEAR, PRODUCTS, Activation, Custom, Length, MaxPool, Normalize, Softmax
 
 # A batch of values, and their derivatives along the directions.
 Dual = tuple[Tensor, Tensor]
@@ -119,6 +119,7 @@ def _rules(blur: float) -> dict[type, Callable[..., Dual]]:
         Normalize: _normalize,
         Softmax: _softmax,
         Length: _length,
+        Custom: custom.with_tangent,
         **dict.fromkeys(PRODUCTS, _product),
     }
 

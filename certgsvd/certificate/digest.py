@@ -19,7 +19,9 @@ def graph_digest(graph: Graph) -> str:
     """
     parts = []
     for node in graph.nodes:
-        fields = [(f.name, getattr(node.op, f.name), f.default) for f in dataclasses.fields(node.op)]
+        fields = [
+            (f.name, getattr(node.op, f.name), f.default) for f in dataclasses.fields(node.op) if f.compare
+        ]
         own = {
             name: value for name, value, default in fields if isinstance(value, Tensor) or value != default
         }

@@ -204,6 +204,9 @@ class Builder:
         b = self.broadcast(b, (*a.shape[:-2], 1, 1))
         return self._emit(ops.MatMul(), (a, b), (*a.shape[:-1], b.shape[-1]))
 
+    def custom(self, x: Value, op: ops.Custom, shape: Sequence[int]) -> Value:
+        return self._emit(op, (x,), shape)
+
     def _weights(self, constant: Constant, allow_infinite: bool = False) -> Tensor:
         if isinstance(constant, Tensor) and constant.is_complex():
             self.refuse("it has complex weights; write it with real ones")

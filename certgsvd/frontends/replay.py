@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from certgsvd.errors import InputError
-from certgsvd.graph import linear
+from certgsvd.graph import custom, linear
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import Graph, Node, rule_for, walk_to_output
 from certgsvd.graph.network import Network
+from certgsvd.graph.ops import Custom
 
 INPUT_SCALES = (1.0, 0.1, 8.0)
 NOISE_MULTIPLE = 64
@@ -66,6 +67,9 @@ def _with_rounding_noise(
         value = rule_for(node, VALUE_RULES)(node, *inputs)
         if node.is_linear:
             size = linear.apply(linear.absolute(node), *(tensor.abs() for tensor in inputs))
+        elif isinstance(node.op, Custom):
+            stated = node.op.float32_error * custom.error_scale(node, inputs[0], value) / NOISE_MULTIPLE
+            size = stated.view(-1, *[1] * len(node.shape)) / torch.finfo(torch.float32).eps
         else:
             # Runtimes approximate curves to an absolute error, not a relative one.
             size = value.abs() + (getattr(node.op, "kind", "") not in ("relu", "leaky_relu", "clamp"))

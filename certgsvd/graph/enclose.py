@@ -6,10 +6,20 @@ from functools import partial
 
 import torch
 
-from certgsvd.graph import activations, linear
+from certgsvd.graph import activations, custom, linear
 from certgsvd.graph.evaluate import masked, windows_of
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, Activation, Length, MatMul, MaxPool, Multiply, Normalize, Softmax
+from certgsvd.graph.ops import (
+    LINEAR,
+    Activation,
+    Custom,
+    Length,
+    MatMul,
+    MaxPool,
+    Multiply,
+    Normalize,
+    Softmax,
+)
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import LIBM_ERROR, TINY, down, gamma, norm_down, norm_up, up
 
@@ -74,6 +84,7 @@ ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
     Length: _length,
     Multiply: _multiply,
     MatMul: lambda node, a, b: a @ b,
+    Custom: custom.enclose,
 }
 
 

@@ -7,10 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certgsvd.graph import linear
+from certgsvd.graph import custom, linear
 from certgsvd.graph.activations import activate
 from certgsvd.graph.graph import Graph, Node, walk_to_output
-from certgsvd.graph.ops import LINEAR, Activation, Length, MatMul, MaxPool, Multiply, Normalize, Softmax
+from certgsvd.graph.ops import (
+    LINEAR,
+    Activation,
+    Custom,
+    Length,
+    MatMul,
+    MaxPool,
+    Multiply,
+    Normalize,
+    Softmax,
+)
 
 
 def windows_of(node: Node[MaxPool], x: Tensor) -> Tensor:
@@ -48,6 +58,7 @@ VALUE_RULES: dict[type, Callable[..., Tensor]] = {
     Length: _length,
     Multiply: lambda node, a, b: a * b,
     MatMul: lambda node, a, b: a @ b,
+    Custom: custom.value,
 }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.graph import linear, ops
+from certgsvd.graph import custom, linear, ops
 from certgsvd.graph.activations import Interval
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import Graph, Node, rule_for
@@ -89,6 +89,8 @@ def _terms(node: Node[Any]) -> int:
     op = node.op
     if isinstance(op, ops.Dense):
         return max(op.weight.shape[1], op.executed_terms)
+    if isinstance(op, ops.MatMul):
+        return node.input_shapes[0][-1]
     if isinstance(op, ops.Conv):
         return op.weight[0].numel()
     return op.weight[:, 0].numel() // op.groups if isinstance(op, ops.ConvTranspose) else 0
@@ -237,5 +239,6 @@ EXECUTION_RULES: dict[type, Callable[..., Tensor]] = {
     ops.Normalize: _normalize,
     ops.Softmax: _softmax,
     ops.Length: _length,
+    ops.Custom: custom.execution_error,
     **dict.fromkeys(ops.PRODUCTS, _product),
 }

@@ -5,9 +5,9 @@ Shapes and axes are those of one sample as the source model sees it, so they usu
 a batch axis of length 1. Evaluators put their own batch axis in front of that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 
@@ -154,9 +154,25 @@ class MatMul:
     """(…, m, k) times (…, k, n), with the same leading axes."""
 
 
+@dataclass(frozen=True, eq=False)
+class Custom:
+    """A user's layer, of which only what its registered rule states is known (lemma `user-rule`).
+
+    `module` is a float64 copy on the CPU, and `fingerprint` stands for it in the graph's digest. It is
+    `batched` if it takes many samples along its first axis, and `differentiable` if autograd follows it.
+    """
+
+    lipschitz: float
+    float32_error: float
+    fingerprint: str
+    module: nn.Module = field(compare=False)
+    batched: bool = field(default=False, compare=False)
+    differentiable: bool = field(default=False, compare=False)
+
+
 LINEAR = (Dense, Conv, ConvTranspose, Affine, Gather, Reshape, Add, Concat)
 PRODUCTS = (Multiply, MatMul)
 Op = (
     Input | Dense | Conv | ConvTranspose | Affine | Gather | Reshape | Add | Concat
-    | Activation | MaxPool | Normalize | Softmax | Length | Multiply | MatMul
+    | Activation | MaxPool | Normalize | Softmax | Length | Multiply | MatMul | Custom
 )  # fmt: skip

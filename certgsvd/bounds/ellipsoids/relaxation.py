@@ -103,6 +103,13 @@ def _length(draft: Draft, node: Node[ops.Length], ranges: Ranges, x: Node[Any]) 
     return draft.add(node.name, sector, [x], node.shape)
 
 
+def _custom(draft: Draft, node: Node[ops.Custom], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+    sector = Sector(str(node.index), (1,), None, torch.tensor(node.op.lipschitz, dtype=torch.float64))
+    flat = draft.add(node.name, ops.Reshape(), [x], (x.size,))
+    moved = draft.add(node.name, sector, [flat], (node.size,))
+    return draft.add(node.name, ops.Reshape(), [moved], node.shape)
+
+
 def _factor_boxes(node: Node[Any], ranges: Ranges) -> list[Interval]:
     """Infinite where nothing is known, which the checking pass then refuses."""
     far = [torch.full(shape, math.inf, dtype=torch.float64) for shape in node.input_shapes]
@@ -141,6 +148,7 @@ SECTOR_RULES: dict[type, Callable[..., Node[Any]]] = {
     ops.Normalize: _normalize,
     ops.Softmax: _softmax,
     ops.Length: _length,
+    ops.Custom: _custom,
     ops.Multiply: _multiply,
     ops.MatMul: _matmul,
 }
