@@ -17,7 +17,7 @@ from torch import Tensor
 
 from certgsvd.graph import custom, linear, ops
 from certgsvd.graph.activations import Interval
-from certgsvd.graph.evaluate import VALUE_RULES
+from certgsvd.graph.evaluate import VALUE_RULES, masked
 from certgsvd.graph.graph import Graph, Node, rule_for
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import FLOAT32_UNIT, gamma
@@ -31,6 +31,7 @@ FLOOR = 2.0**-60
 # What a runtime's exp, tanh, sigmoid and erf may be off by: 256 units, where they reach about 4.
 CURVE_ERROR = 2.0**-16
 
+BURIED_DEPTH = 64.0
 AFFINE_ROUNDINGS = 12
 WEIGHTED = (ops.Dense, ops.Conv, ops.ConvTranspose)
 FOLDABLE = (ops.Affine, ops.Reshape, ops.Gather)
@@ -209,9 +210,13 @@ def _normalize(graph: Graph, node: Node[ops.Normalize], ranges: Ranges) -> Tenso
 
 def _softmax(graph: Graph, node: Node[ops.Softmax], ranges: Ranges) -> Tensor:
     size = _magnitude(ranges, node.inputs[0])
-    largest = size.amax(node.op.axis + 1, keepdim=True)
+    (low, high), axis = (masked(node.op, end) for end in ranges[node.inputs[0]]), node.op.axis + 1
+    # An entry far below its row's largest, as under a mask, gets a share of nearly 0 however it is rounded.
+    buried = high + _gamma(32) * size < low.amax(axis, keepdim=True) - BURIED_DEPTH
+    largest = (size if node.op.log else size.masked_fill(buried, 0)).amax(axis, keepdim=True)
     shift = _gamma(8) * largest + CURVE_ERROR + _gamma(node.shape[node.op.axis] + 32)
-    return _within_limit(torch.where(shift <= 0.125, 4 * shift, math.inf), size)
+    share = 1.0 if node.op.log else (high - low.logsumexp(axis, keepdim=True)).exp().clamp(max=1)
+    return _within_limit(torch.where(shift <= 0.125, 4 * shift * share, math.inf), size)
 
 
 def _length(graph: Graph, node: Node[ops.Length], ranges: Ranges) -> Tensor:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from certgsvd.graph import ops
 from certgsvd.graph.graph import Graph, Node, rule_for
-from certgsvd.lirpa import offsets, relaxations
+from certgsvd.lirpa import bilinear, custom, offsets, relaxations, tangents
 from certgsvd.lirpa import rows as moves
 from certgsvd.lirpa.intervals import Enclosure, raised
 from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import Slopes, decoded
 from certgsvd.lirpa.windows import Plan, Window, window_before
+from certgsvd.rigor.rounding import TINY
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ BACKWARD_RULES: dict[type, Rule] = {
     ops.Conv: Rule(moves.through_conv, "windows"),
     ops.Activation: Rule(relaxations.activation, "back-substitution"),
     ops.MaxPool: Rule(relaxations.max_pool, "max-pool-lines"),
-    ops.Normalize: Rule(relaxations.by_range, "back-substitution"),
-    **dict.fromkeys(
-        (ops.Softmax, ops.Length, *ops.PRODUCTS), Rule(relaxations.by_range, "back-substitution")
-    ),
+    ops.Custom: Rule(custom.by_range, "back-substitution"),
+    ops.Normalize: Rule(tangents.by_tangent, "normalize-tangent"),
+    ops.Softmax: Rule(tangents.by_tangent, "softmax-tangent"),
+    ops.Length: Rule(tangents.by_tangent, "length-tangent"),
+    **dict.fromkeys(ops.PRODUCTS, Rule(bilinear.product, "product-planes")),
 }
 
 
@@ -152,6 +154,20 @@ def entry_bounds(state: State, plan: Plan, wanted: Tensor) -> Tensor:
         )
 
     return lower_bounds(state, str(target), plan, wanted, start)
+
+
+def probe_bounds(state: State, plan: Plan, probes: tangents.Linear, wanted: Tensor) -> Tensor:
+    """How far probes of the plan's target can fall, and how far they can rise: (2, B, *probes.shape)."""
+    x, count = state.known[next(iter(plan.windows))], math.prod(probes.shape)
+
+    def start(samples: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:
+        rows, signs = Rows(samples, ids, 2 * count), torch.where(ids < count, 1, -1).to(state.underflow)
+        a = signs.new_zeros(*ids.shape, count).scatter_(2, ids[..., None] % count, signs[..., None])
+        return rows, probes.moved(a, rows)
+
+    found = -lower_bounds(state, "probes", plan, wanted, start).view(len(wanted), 2, *probes.shape)
+    pad = probes.unsigned(x.slack + state.rounding * x.size + TINY)
+    return (found.movedim(1, 0).relu() + pad) * (1 + state.rounding)
 
 
 def chunk_of(slopes: Slopes, samples: slice, device: torch.device) -> Mapping[str, Tensor]:

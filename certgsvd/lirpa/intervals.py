@@ -24,6 +24,7 @@ class Enclosure:
     Its value lies in [low, high]. Coefficients apply to the value minus `reference`. `error` bounds
     the node's float32 error. Coefficients a, moved from the node back through linear nodes only,
     lose at most |a|·slack to execution errors and to our own rounding (lemma `slack`).
+    `probed` is what `backward.probe_bounds` found for a node that has probes.
     """
 
     low: Tensor
@@ -31,6 +32,7 @@ class Enclosure:
     reference: Tensor
     error: Tensor
     slack: Tensor
+    probed: Tensor | None = None
 
     @property
     def size(self) -> Tensor:
@@ -112,6 +114,7 @@ INTERVAL_RULES: dict[type, Callable[..., Enclosure]] = {
         lambda node, low, high: (windows_of(node, low).amax(-1), windows_of(node, high).amax(-1))
     ),
     **dict.fromkeys((ops.Normalize, ops.Softmax, ops.Length, *ops.PRODUCTS), _nonlinear(_by_balls)),
+    ops.Custom: _nonlinear(_by_balls),
 }
 
 

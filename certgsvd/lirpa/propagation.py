@@ -10,6 +10,7 @@ early layers are served first. `refinement_cost` is what refining everything wou
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -21,11 +22,12 @@ from certgsvd.graph.activations import Interval
 from certgsvd.graph.execution import execution_error
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.lirpa import intervals, offsets
-from certgsvd.lirpa.backward import State, chunk_of, entry_bounds, lower_bounds
+from certgsvd.lirpa.backward import State, chunk_of, entry_bounds, lower_bounds, probe_bounds
 from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.region import Region, per_sample
 from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, targets_of
+from certgsvd.lirpa.tangents import PROBE_RULES
 from certgsvd.lirpa.windows import plan_from
 from certgsvd.rigor.rounding import TINY
 
@@ -92,7 +94,12 @@ def margin_bounds(
 def refinement_cost(graph: Graph) -> float:
     """About the multiply-adds of one sample's pass if no neuron is stable."""
     targets = targets_of(graph) - set(intervals.first_layer_norms(graph))
-    return sum(2 * graph.nodes[index].size * plan_from(graph, index, one_hot=True).cost for index in targets)
+    probed = [node.inputs[0] for node in graph.nodes if type(node.op) in PROBE_RULES]
+    return sum(
+        2 * graph.nodes[index].size * plan_from(graph, index, one_hot).cost
+        for indices, one_hot in ((targets, True), (probed, False))
+        for index in indices
+    )
 
 
 def _check_region(graph: Graph, region: Region) -> None:
@@ -144,6 +151,8 @@ def propagate(
             reach = per_sample(region.radii, x.low) * norms[node.index].to(x.low) + TINY
             x = intervals.narrowed(x, reach, reach, rounding)
         state.known[node.index] = x
+        if type(node.op) in PROBE_RULES:
+            budget = _probe(state, node, budget)
         exact = node.index in norms and not (region.norm == 2 and region.domain.is_bounded)
         if node.index in targets and not exact:
             budget = _refine(state, node, budget)
@@ -183,6 +192,19 @@ def _refine(state: State, node: Node[Any], budget: Tensor) -> Tensor:
         below, above = (-entry_bounds(state, plan, wanted)).view(len(budget), 2, *node.shape).unbind(1)
         state.known[node.index] = intervals.narrowed(x, below, above, state.rounding)
     return budget
+
+
+def _probe(state: State, node: Node[Any], budget: Tensor) -> Tensor:
+    """Bound the node's probes by CROWN, and return what is left of each sample's budget."""
+    plan = plan_from(state.graph, node.inputs[0], one_hot=False)
+    if not ((budget >= plan.cost) & state.underflow.isfinite()).any():
+        return budget
+    probes = PROBE_RULES[type(node.op)](node, state.known[node.inputs[0]])
+    turns = torch.arange(1, 2 * math.prod(probes.shape) + 1, device=budget.device)
+    wanted = turns <= budget[:, None] / plan.cost
+    found = probe_bounds(state, plan, probes, wanted)
+    state.known[node.index] = replace(state.known[node.index], probed=found)
+    return budget - wanted.sum(1) * plan.cost
 
 
 def _unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:

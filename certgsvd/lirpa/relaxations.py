@@ -46,7 +46,7 @@ def band_of(lines: Lines, x: Enclosure, y: Enclosure, rounding: float) -> Band:
     every = [lines.lower, lines.upper, *(tilt.line for tilt in lines.tilts)]
     steep = torch.stack([line.slope.detach() for line in every]).abs().amax(0) + TINY
     height = torch.stack([line.offset.detach() for line in every]).abs().amax(0)
-    pad = _padding(steep * x.slack, steep * x.size + height, y, rounding)
+    pad = padding(steep * x.slack, steep * x.size + height, y, rounding)
     lower, upper, tilts = centred(lines.lower), centred(lines.upper), []
     for tilt in lines.tilts:
         own, other = lower if tilt.lower else upper, centred(tilt.line)
@@ -60,7 +60,7 @@ def band_of(lines: Lines, x: Enclosure, y: Enclosure, rounding: float) -> Band:
     )
 
 
-def _padding(slack: Tensor, size: Tensor, y: Enclosure, rounding: float) -> Tensor:
+def padding(slack: Tensor, size: Tensor, y: Enclosure, rounding: float) -> Tensor:
     """What each |a| pays: for its input's slack, its own error, and rounding terms of that size."""
     return (slack + y.error) * (1 + rounding) + rounding * (size + y.reference.detach().abs()) + TINY
 
@@ -113,7 +113,7 @@ def max_pool(
     reference = y.reference.flatten(1)
     lower, upper = at(x.reference, below) - reference, top + slope * at(x.reference, above) - reference
     slack, size = (windows_of(node, table).amax(-1) for table in (x.slack, x.size))
-    pad = _padding(slack, 4 * size, y, rounding).flatten(1)
+    pad = padding(slack, 4 * size, y, rounding).flatten(1)
     tables = below, above, slope, lower - pad, upper + pad
 
     def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
@@ -122,19 +122,5 @@ def max_pool(
         moved = a.new_zeros(*a.shape[:2], count).scatter_add_(2, below.expand_as(a), positive)
         moved = moved.scatter_add_(2, above.expand_as(a), negative * slope)
         return (moved,), dot(positive, lower) + dot(negative, upper)
-
-    return substitute
-
-
-def by_range(node: Node[Any], *arguments: Any) -> Substitution:
-    """Constant bounds, from the node's own box."""
-    *inputs, y, rounding, _ = arguments
-    middle, spread = (y.low + y.high) / 2 - y.reference, (y.high - y.low) / 2 + rounding * y.size + TINY
-
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
-        offset, gap = rows.read(window, middle, spread)
-        return tuple(a.new_zeros(*a.shape[:2], x.low[0].numel()) for x in inputs), dot(a, offset) - dot(
-            a.abs(), gap
-        )
 
     return substitute

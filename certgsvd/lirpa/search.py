@@ -178,10 +178,13 @@ def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
     def per_row(target: int, one_hot: bool) -> int:
         windows = plan_from(graph, target, one_hot).windows.items()
         kept = [(graph.nodes[index], window) for index, window in windows if not graph.nodes[index].is_linear]
-        return sum((n.size if w is None else w.entries) * (6 if curved(n) else 1) for n, w in kept)
+        return sum((n.size if w is None else w.entries) * copies(n) for n, w in kept)
 
     def curved(node: Node[Any]) -> bool:
         return isinstance(node.op, ops.Activation) and node.op.kind != "relu"
+
+    def copies(node: Node[Any]) -> int:
+        return 6 if curved(node) or not isinstance(node.op, ops.Activation | ops.MaxPool) else 1
 
     # Intervals keep a few dozen numbers for each entry. A curve keeps its grid, and its tilts in each row.
     own = margins * per_row(graph.output.index, False)

@@ -1,9 +1,10 @@
 """The untrusted parameters of a pass: which there are, and how they are stored.
 
-`"T/S"` is (B, slots, entries): for the rows that bound node T, where each line of activation S lies
-between its extremes. `"T/S/ball"` is (B, slots, 1), for norm 2: the multiplier of S's ball. T is `out`
-for the margins. All are int8, and t stands for t/127, cut to [−1, 1]. Rows that are neighbours share
-a slot. The shapes depend on the graph, the norm and the number of margins alone.
+`"T/S"` is (B, slots, entries): for the rows that bound node T, where each line of activation S, or
+each plane of product S, lies between its extremes. `"T/S/ball"` is (B, slots, 1), for norm 2: the
+multiplier of S's ball. T is `out` for the margins. All are int8, and t stands for t/127, cut to [−1, 1].
+Rows that are neighbours share a slot. The shapes depend on the graph, the norm and the number of
+margins alone.
 """
 
 from collections.abc import Mapping
@@ -23,11 +24,14 @@ BYTES_PER_SAMPLE = 2**19
 STEPS = 127
 MARGINS = "out"
 
+TUNABLE = (ops.Activation, *ops.PRODUCTS)
+EXACT_BOXES = (ops.Input, ops.Activation, ops.MaxPool)
+
 
 def targets_of(graph: Graph) -> set[int]:
-    """The nodes whose ranges are worth refining: the inputs of nonlinear nodes."""
+    """The nodes whose ranges are worth refining: the inputs of nonlinear nodes, unless their box is exact."""
     fed = {source for node in graph.nodes[1:] if not node.is_linear for source in node.inputs}
-    return {index for index in fed if graph.nodes[index].is_linear}
+    return {index for index in fed if not isinstance(graph.nodes[index].op, EXACT_BOXES)}
 
 
 def slope_shapes(graph: Graph, margins: int, norm: float) -> dict[str, Shape]:
@@ -35,7 +39,7 @@ def slope_shapes(graph: Graph, margins: int, norm: float) -> dict[str, Shape]:
 
     def sources(target: int) -> list[int]:
         ancestors = plan_from(graph, target, one_hot=False).windows
-        return [index for index in ancestors if isinstance(graph.nodes[index].op, ops.Activation)]
+        return [index for index in ancestors if isinstance(graph.nodes[index].op, TUNABLE)]
 
     shapes: dict[str, Shape] = {}
     room, last = BYTES_PER_SAMPLE, sources(graph.output.index)

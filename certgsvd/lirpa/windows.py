@@ -101,5 +101,7 @@ def _hull(a: Window | None, b: Window | None) -> Window | None:
 
 
 def _fan_in(node: Node[Any]) -> int:
+    if isinstance(node.op, ops.MatMul):
+        return 2 * node.input_shapes[0][-1]
     weighted = isinstance(node.op, ops.Dense | ops.Conv | ops.ConvTranspose)
     return node.op.weight[0].numel() if weighted else 0

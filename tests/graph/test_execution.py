@@ -66,6 +66,19 @@ def test_a_sum_may_start_from_a_later_shift_or_skip():
         assert lost <= errors_at(network.graph, x[None])[-1] <= 1.1 * lost
 
 
+def test_a_product_s_sum_may_start_from_a_later_shift_or_skip():
+    x = torch.cat([torch.ones(1), torch.full((999,), 2.0**-12)])[None]
+    lost = x.double().square().sum() - running_sum(x[0].square())
+
+    def squares(b, x):
+        return b.matmul(b.rearrange(x, lambda at: at[:, 1:]), b.rearrange(x, lambda at: at[:, 1:].T))
+
+    shifted = build((1, 1000), lambda b, x: b.affine(squares(b, x), shift=1.0))
+    skipped = build((1, 1000), lambda b, x: b.add(squares(b, x), b.rearrange(x, lambda at: at[:, :1])))
+    for network in (shifted, skipped):
+        assert lost <= errors_at(network.graph, x[None])[-1] <= 1.1 * lost
+
+
 def test_a_normalisation_may_be_folded_into_the_next_layer():
     weight, x = torch.randn(4, 300), 1000 + torch.randn(5, 300) / 100
     graph = build((300,), lambda b, x: b.dense(b.affine(x, center=1000.0, divisor=3.0), weight)).graph

@@ -84,7 +84,7 @@ def test_bounds_hold_at_attacked_and_random_points(name, norm, domain):
         assert ((low <= value) & (value <= high)).all(), node.index
 
 
-@pytest.mark.parametrize("name", [name for name in ZOO if "norm" not in name and name != "pooled"])
+@pytest.mark.parametrize("name", [name for name in ZOO if name != "pooled"])
 def test_small_regions_are_bounded_to_first_order(name):
     graph = graph_of(name)
     region, specs = region_of(graph, [1e-6], math.inf), specs_of(graph, 1)

@@ -91,6 +91,71 @@ def normalized(centered, log):
     return (4,), body
 
 
+def part(b, x, *index):
+    return b.rearrange(x, lambda positions: positions[index])
+
+
+def tokenwise(b, x, width):
+    return b.dense(x, torch.randn(width, x.shape[-1]) / x.shape[-1] ** 0.5, torch.randn(width) / 4)
+
+
+def attention(b, x, heads, keep):
+    length, width = x.shape[-2:]
+    q, k, v = (
+        b.rearrange(tokenwise(b, x, width), lambda at: at.view(length, heads, -1).transpose(0, 1))
+        for _ in range(3)
+    )
+    scores = b.affine(b.matmul(q, b.rearrange(k, lambda at: at.mT)), scale=(heads / width) ** 0.5)
+    mixed = b.matmul(b.softmax(scores, -1, keep=keep), v)
+    return tokenwise(b, b.rearrange(mixed, lambda at: at.transpose(0, 1).reshape(x.shape)), width)
+
+
+def transformer(length, width, blocks, causal=False, norm_first=True):
+    keep = torch.ones(length, length).tril() > 0 if causal else None
+
+    def body(b, x):
+        x = b.affine(tokenwise(b, x, width), shift=torch.randn(length, width) / 2)
+        for branch in blocks * [
+            lambda x: attention(b, x, 2, keep),
+            lambda x: tokenwise(b, relu(b, tokenwise(b, x, 2 * width)), width),
+        ]:
+            x = b.add(x, branch(b.normalize(x, 1e-5, True) if norm_first else x))
+            x = x if norm_first else b.normalize(x, 1e-5, True)
+        return dense(b, x, 3)
+
+    return (1, length, 4), body
+
+
+def lstm(length, width):
+    def body(b, x):
+        weight, recurrent = torch.randn(4 * width, 4) / 2, torch.randn(4 * width, width) / width**0.5
+        hidden = cell = None
+        for step in range(length):
+            gates = b.dense(part(b, x, step), weight)
+            gates = b.add(gates, b.dense(hidden, recurrent)) if step else gates
+            enter, stay, new, leave = (
+                b.activation(part(b, gates, slice(i * width, (i + 1) * width)), kind)
+                for i, kind in enumerate(("sigmoid", "sigmoid", "tanh", "sigmoid"))
+            )
+            cell = b.add(b.multiply(stay, cell), b.multiply(enter, new)) if step else b.multiply(enter, new)
+            hidden = b.multiply(leave, b.activation(cell, "tanh"))
+        return dense(b, hidden, 3)
+
+    return (length, 4), body
+
+
+def shared_factors(b, x):
+    x = tokenwise(b, b.multiply(x, x), 3)
+    x = b.multiply(b.softmax(b.activation(b.matmul(x, x), "clamp", -9, 9), 0), b.length(x, 1e-3))
+    return dense(b, b.multiply(x, part(b, x, 0, 0)), 3)
+
+
+def excited(b, x):
+    x = relu(b, conv(b, x, 2))
+    gate = b.activation(conv(b, layers.average_pool(b, x, [layers.adaptive_windows(6, 1)] * 2), 2), "sigmoid")
+    return dense(b, relu(b, conv(b, b.multiply(x, gate), 2)), 3)
+
+
 ZOO = {
     **{kind: curved(kind) for kind in CURVES},
     "residual": ((2, 16, 16), residual),
@@ -101,6 +166,10 @@ ZOO = {
     "rearranged": ((1, 1, 4, 4), rearranged),
     "layer norm": normalized(True, False),
     "rms norm": normalized(False, True),
+    "transformer": transformer(3, 4, 1, causal=True),
+    "lstm": lstm(2, 3),
+    "shared factors": ((3, 3), shared_factors),
+    "excited": ((1, 1, 6, 6), excited),
 }
 
 
