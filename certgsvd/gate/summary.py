@@ -11,7 +11,8 @@ from rich.padding import Padding
 from certgsvd.gate.run import Result
 from certgsvd.reporting import junit
 from certgsvd.reporting.documents import finite
-from certgsvd.reporting.markdown import escaped
+from certgsvd.reporting.markdown import escaped, table
+from certgsvd.reporting.outline import Table
 from certgsvd.reporting.terminal import line
 
 STYLES = {"proved": "green", "refuted": "red", "not proved": "yellow", "error": "red"}
@@ -52,13 +53,10 @@ def as_junit(results: Sequence[Result]) -> bytes:
 
 
 def as_markdown(results: Sequence[Result]) -> str:
-    lines = ["", f"### certgsvd check. {headline(results)}", ""]
-    lines += ["| Verdict | Model | Requirement | Finding |", "|---|---|---|---|"]
-    for result in results:
-        verdict = result.verdict if result.verdict == "proved" else f"**{result.verdict}**"
-        cells = map(escaped, (result.model, result.requirement, result.message))
-        lines.append(f"| {verdict} | {' | '.join(cells)} |")
-    lines += ["", *(f"- {escaped(sentence)}" for sentence in _assumptions(results))]
+    rows = [[r.verdict, r.model, r.requirement, r.message] for r in results]
+    grid = table(Table("", ["Verdict", "Model", "Requirement", "Finding"], rows, text_columns=4))
+    assumed = [f"- {escaped(sentence)}" for sentence in _assumptions(results)]
+    lines = ["", f"### certgsvd check. {headline(results)}", "", grid, "", *assumed]
     return "\n".join(lines) + "\n"
 
 

@@ -1,11 +1,12 @@
 """Runs chunks on the workers of a Ray cluster.
 
-Workers get the graph, never the user's code. The original model, which confirms counterexamples, stays
-in this process, and they reach it through a mailbox.
+Workers get the graph. The original model, which confirms counterexamples and need not pickle, stays in
+this process, and they reach it through a mailbox.
 """
 
 import functools
 import importlib.metadata
+import re
 import uuid
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -106,8 +107,10 @@ def _result(finished: Any) -> Findings:
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, CertgsvdError | MemoryError):
             raise error.cause from None
-        if isinstance(error.cause, ImportError | RuntimeError) and "No module named" in str(error.cause):
-            raise InputError("a Ray worker cannot import certgsvd; install it on every machine") from error
+        if missing := re.search(r"No module named ('[^']+')", str(error)):
+            raise InputError(
+                f"a Ray worker cannot import {missing[1]}; install it on every machine"
+            ) from error
         raise
     except (
         ray.exceptions.WorkerCrashedError,

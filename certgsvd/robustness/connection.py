@@ -1,6 +1,8 @@
 """Joins a Ray cluster, or starts a private Ray instance that stays on loopback."""
 
+import atexit
 import contextlib
+import functools
 import importlib.util
 import logging
 import os
@@ -29,14 +31,14 @@ def connected(address: str, cpus: int | None = None) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with contextlib.ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stack.callback(ray.shutdown)
+    try:
         if address == LOCAL:
-            _start(home, cpus)
+            _start(cpus)
         else:
             _join(address)
         yield
+    finally:
+        ray.shutdown()
 
 
 def _join(address: str) -> None:
@@ -45,13 +47,13 @@ def _join(address: str) -> None:
     try:
         # With no address, Ray would start an instance of its own, open to the network.
         ray.init(address or "auto", logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
         raise InputError(
             f"cannot join the Ray cluster at '{address}' ({error}); check the address, or use --ray local"
         ) from error
 
 
-def _start(home: Path, cpus: int | None) -> None:
+def _start(cpus: int | None) -> None:
     import ray
 
     if os.environ.get(CLUSTER_SWITCH) != "0":
@@ -59,19 +61,28 @@ def _start(home: Path, cpus: int | None) -> None:
             f"ray was imported too early to be kept to loopback; set {CLUSTER_SWITCH}=0 first, "
             "or call ray.init() yourself"
         )
-    # Even with usage statistics off, Ray asks cloud metadata services where it runs, unless its
-    # home folder holds this file.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     inherited = {
         "RAY_USAGE_STATS_ENABLED": "0",
-        "HOME": str(home),
-        "USERPROFILE": str(home),
+        # Ray's default lets any other program on the machine starve the workers.
+        "RAY_worker_niceness": "0",
+        "HOME": _home().name,
+        "USERPROFILE": _home().name,
         "PYTHONUSERBASE": site.getuserbase(),
     }
     with _environment(inherited):
         ray.init(
             LOCAL, num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False
         )
+
+
+@functools.cache
+def _home() -> tempfile.TemporaryDirectory[str]:
+    """One for the life of the process, since Ray remembers the access token that it writes there."""
+    home = tempfile.TemporaryDirectory()
+    atexit.register(home.cleanup)
+    # Without this file Ray asks cloud metadata services where it runs, even with usage statistics off.
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
 
 
 @contextlib.contextmanager
