@@ -39,4 +39,8 @@ def digest(content: Iterable[Any] | Mapping[str, Any]) -> str:
 
 def _of_tensor(tensor: Tensor) -> list[Any]:
     raw = tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy()
-    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape), hashlib.sha256(raw).hexdigest()]
+    return [
+        str(tensor.dtype).removeprefix("torch."),
+        list(tensor.shape),
+        hashlib.sha256(raw.data).hexdigest(),
+    ]

@@ -55,7 +55,9 @@ class Certificate:
         tensors: Mapping[str, Tensor],
         details: dict[str, Any],
     ) -> "Certificate":
-        mean, std = (values and [float(value) for value in values] for values in (network.mean, network.std))
+        mean, std = (
+            None if values is None else list(map(float, values)) for values in (network.mean, network.std)
+        )
         subject = Subject(
             name=network.name.encode(errors="replace").decode(),
             digest=graph_digest(network.graph),

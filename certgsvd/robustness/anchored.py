@@ -93,7 +93,8 @@ class Anchored:
             variances = diagonal(matrix)[stage.positions([stage.operand], dense.width, matrix.device)]
             self.reaches[node.op.key] = steps.lengths(up(variances * growth))
             stage = replace(stage, sector=replace(node, op=self.sector(node.op, self.reaches[node.op.key])))
-            state = advance(dense.advance, matrix, stage, lambda sector: _divided(sector, proposals(sector)))
+            state: dense.Ellipsoid = matrix
+            state = advance(dense.advance, state, stage, lambda sector: _divided(sector, proposals(sector)))
             matrix, growth = self._with_errors(dense.as_matrix(state), growth, stage, errors)
         rows = Ball.exact(specs)
         squares = ((rows @ Ball.exact(matrix)) * rows).sum(1).high
