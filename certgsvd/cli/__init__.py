@@ -2,7 +2,7 @@
 
 import typer
 
-from certgsvd.cli import bias, check, gsvd, lipschitz, pullback, radius, report, verify
+from certgsvd.cli import attack, bias, check, estimate, gsvd, lipschitz, pullback, radius, report, verify
 from certgsvd.cli.running import command
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ for run in (
     verify.verify,
     report.report,
     check.check,
+    estimate.estimate,
+    attack.attack,
     bias.bias,
     pullback.pullback,
 ):

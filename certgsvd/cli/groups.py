@@ -1,5 +1,6 @@
 """Options that several commands take, in groups."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -15,17 +16,19 @@ from certgsvd.reporting.text import printable
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from certgsvd.frontends.bare import BareModel
     from certgsvd.frontends.data import Samples
     from certgsvd.graph.domain import Domain
     from certgsvd.graph.network import Network
 
 Number = TypeVar("Number", int, float)
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
 class Model:
     model: Annotated[
-        str, Argument(help="An .onnx or .pt2 file, file.py:factory, module:factory, or timm:NAME.")
+        str, Argument(help="An .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME.")
     ]
     weights: Annotated[Path | None, Option(help="A checkpoint for a factory or a timm model.")] = None
     input_shape: Annotated[
@@ -36,15 +39,31 @@ class Model:
     trust_pickle: Annotated[
         bool, Option("--trust-pickle", help="Open files that can run code, such as .pt2.")
     ] = False
+    input: Annotated[
+        str | None, Option(metavar="NAME", help="The input, or the embedding layer, that is perturbed.")
+    ] = None
+    fix: Annotated[
+        list[str] | None, Option(metavar="NAME=FILE", help="The value of another input. Repeat it for each.")
+    ] = None
+    output_name: Annotated[str | None, Option(metavar="NAME", help="One of several outputs.")] = None
 
     def load(self) -> "Network":
-        return certgsvd.load(
+        return self._loaded_by(certgsvd.load)
+
+    def load_bare(self) -> "BareModel":
+        return self._loaded_by(certgsvd.load_bare)
+
+    def _loaded_by(self, loader: Callable[..., Loaded]) -> Loaded:
+        return loader(
             self.model,
             weights=self.weights,
             input_shape=numbers(self.input_shape, int, "--input-shape"),
             mean=numbers(self.mean, float, "--mean"),
             std=numbers(self.std, float, "--std"),
             trust_pickle=self.trust_pickle,
+            input=self.input,
+            fixed=_assignments(self.fix or []),
+            output=self.output_name,
         )
 
 
@@ -66,7 +85,7 @@ class Reading:
         str | None, Option(metavar="[channels-first|channels-last]", help="How data files store images.")
     ] = None
 
-    def sample(self, path: Path | None, network: "Network") -> "Tensor | None":
+    def sample(self, path: Path | None, network: "Network | BareModel") -> "Tensor | None":
         from certgsvd.frontends.data import read_sample
 
         return None if path is None else read_sample(path, network.input_shape, **vars(self))
@@ -78,7 +97,7 @@ class Data:
     label_column: Annotated[str | None, Option(help="A CSV's column of labels, by name or position.")] = None
     limit: Annotated[int | None, Option(metavar="N", help="Use the first N samples only.")] = None
 
-    def read(self, network: "Network | certgsvd.SVDNet", reading: Reading) -> "Samples":
+    def read(self, network: "Network | BareModel | certgsvd.SVDNet", reading: Reading) -> "Samples":
         from certgsvd.frontends.data import read_data
 
         shape = network.input_shape
@@ -97,7 +116,7 @@ class Where:
     within: Annotated[float | None, Option(metavar="R", help="The L2 distance from --center.")] = None
     vnnlib: Annotated[Path | None, Option(help="Only inputs in this property's input box.")] = None
 
-    def domain(self, network: "Network", reading: Reading) -> "Domain":
+    def domain(self, network: "Network | BareModel", reading: Reading) -> "Domain":
         from certgsvd.frontends.vnnlib import read_vnnlib
         from certgsvd.graph.domain import Domain
 
@@ -105,6 +124,13 @@ class Where:
             raise InputError("--box and --vnnlib each give a box; keep one")
         box = read_vnnlib(self.vnnlib, network.input_shape) if self.vnnlib else Domain(*self.box or ())
         return Domain(box.low, box.high, reading.sample(self.center, network), self.within)
+
+
+def _assignments(entries: list[str]) -> dict[str, str]:
+    files = {name: file for name, _, file in (entry.partition("=") for entry in entries)}
+    if len(files) < len(entries) or not all(files) or not all(files.values()):
+        raise InputError("--fix takes NAME=FILE, once for each input, as in --fix mask=mask.npy")
+    return files
 
 
 def _writable(path: Path | None) -> Path | None:

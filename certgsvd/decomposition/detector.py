@@ -63,6 +63,7 @@ class Detection:
 
     lift: Roc
     margin: Roc
+    queries: int
 
 
 @torch.no_grad()
@@ -95,4 +96,4 @@ def detection(
     outputs = [model.finite(side, index) for side in pairs]
     decision = Decision.of(outputs[0], threshold)
     closeness = [decision.scores(side).topk(2).values.diff()[:, 0] for side in outputs]
-    return Detection(Roc(*scores), Roc(*closeness))
+    return Detection(Roc(*scores), Roc(*closeness), model.queries)

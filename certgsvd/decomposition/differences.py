@@ -13,6 +13,8 @@ from certgsvd.graph.ops import Shape
 
 # A probe moves each entry by about this share of the data's spread: far above float32's rounding.
 PROBE_SHARE = 2e-3
+# How many doublings of that are tried, and how far the slopes of two neighbours may differ.
+LADDER, SMOOTH_ENOUGH = 8, 0.25
 # Longer axes are cut into pieces of this length, so that a table of their cosines stays small.
 LONGEST_COSINE = 1024
 
@@ -81,6 +83,23 @@ def probe_length(x: Tensor) -> float:
     """How far a probe moves, for flat samples `x`. A large offset raises it above that offset's rounding."""
     spread = max(float(x.std(correction=0)), float(x.square().mean().sqrt()) / 16) or 1.0
     return PROBE_SHARE * spread * math.sqrt(x.shape[1])
+
+
+def smooth_length(
+    function: Callable[[Tensor], Tensor], x: Tensor, outputs: Tensor, least: float, box: tuple[Tensor, Tensor]
+) -> float:
+    """The shortest probe whose slopes its double confirms, from LADDER queries a sample.
+
+    It is longer than `least` for a model that rounds coarsely, such as a quantised one.
+    """
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
+    headings, lengths = noise / noise.norm(dim=1, keepdim=True), [least * 2**rung for rung in range(LADDER)]
+    slopes = torch.stack(
+        [(function((x + n * headings).clamp(*box)) - outputs).flatten() / n for n in lengths]
+    )
+    slopes = slopes.nan_to_num(0, 0, 0)
+    roughness = (slopes.diff(dim=0).norm(dim=1) / slopes[1:].norm(dim=1)).nan_to_num(math.inf)
+    return lengths[int(roughness.clamp(min=SMOOTH_ENOUGH).argmin())]
 
 
 def jacobian(

@@ -13,7 +13,7 @@ from torch import Tensor
 from certgsvd.decomposition.black_box import BlackBox
 from certgsvd.decomposition.crossing import Crossing, Target
 from certgsvd.decomposition.decision import Decision
-from certgsvd.decomposition.differences import Cosines, probe_length
+from certgsvd.decomposition.differences import LADDER, Cosines, probe_length, smooth_length
 from certgsvd.decomposition.estimation import require_inside
 from certgsvd.decomposition.gain_ascent import flat_box
 from certgsvd.decomposition.row_space import RowSpace
@@ -27,6 +27,10 @@ from certgsvd.options import ATTACK_QUERIES, Progress, silent
 from certgsvd.rigor.rounding import norm_up, up
 
 LEAST_QUERIES = 50
+# The probes' length is chosen at this many samples.
+CALIBRATED_SAMPLES = 8
+# The nearest sample of another class is looked for among this many.
+MOST_STRANGERS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +61,14 @@ class Attacks:
     def found(self) -> Tensor:
         """The numbers of the samples that have a counterexample."""
         return (self.attacked & self.distance.isfinite()).nonzero()[:, 0]
+
+    @property
+    def status(self) -> list[str]:
+        changed = ["falsified" if near else "unknown" for near in self.distance.isfinite().tolist()]
+        return [
+            word if tried else "misclassified"
+            for word, tried in zip(changed, self.attacked.tolist(), strict=True)
+        ]
 
     @property
     def success_rate(self) -> float:
@@ -103,6 +115,7 @@ def guided_attack(
     runtime. Without labels `y`, the prediction is the label. One output means class 1 above `threshold`.
     """
     model = BlackBox(_original_of(function), x)
+    wide = getattr(x, "dtype", None) in (torch.float64, np.float64)
     x, domain = model.samples(x), domain.fitted(model.shape)
     if domain.within is not None:
         raise InputError("the attack takes a box as its domain, not a ball")
@@ -114,22 +127,36 @@ def guided_attack(
     predicted = decision.predict(outputs)
     labels = predicted if y is None else as_labels(y, len(x), outputs.shape[1])
     # Counterexamples of float32 samples are float32, so that saving or deploying them rounds nothing.
-    flat = x.flatten(1).float() if torch.equal(x.float().double(), x) else x.flatten(1)
+    flat = x.flatten(1) if wide or not torch.equal(x.float().double(), x) else x.flatten(1).float()
     space = RowSpace(flat.shape[1], flat.dtype) if guided else None
     box, cosines = _box_within(domain, flat), Cosines(model.shape, flat.dtype)
-    target = Target(model, decision, box, probe_length(x.flatten(1)), cosines, space)
+    attacked = (labels == predicted).nonzero()[:, 0]
+    probe, first = probe_length(x.flatten(1)), attacked[:CALIBRATED_SAMPLES]
+    if len(first):
+        probe = smooth_length(model, flat[first], outputs[first], probe, box)
+    target = Target(model, decision, box, probe, cosines, space)
 
     points, classes, spent = flat.clone(), predicted.clone(), torch.ones_like(predicted)
-    for sample in (labels == predicted).nonzero()[:, 0].tolist():
+    spent[first] += LADDER
+    for sample in attacked.tolist():
         progress("attacking", sample / len(x))
         before = model.queries
-        if found := Crossing(target, flat[sample], outputs[sample], queries - 1).run():
+        stranger = _nearest(
+            flat[(predicted != predicted[sample]).nonzero()[:MOST_STRANGERS, 0]], flat[sample]
+        )
+        if found := Crossing(target, flat[sample], outputs[sample], queries - int(spent[sample])).run(
+            stranger
+        ):
             points[sample], classes[sample] = found
         spent[sample] += model.queries - before
     distance = norm_up(up((points.double() - x.flatten(1)).abs())).where(classes != labels, math.inf)
     distance[labels != predicted] = 0
     findings = labels, predicted, classes, distance, spent, points.view(x.shape)
     return Attacks(model.name, *findings, queries, domain, space, model.assumptions)
+
+
+def _nearest(others: Tensor, point: Tensor) -> Tensor | None:
+    return others[(others - point).norm(dim=1).argmin()] if len(others) else None
 
 
 def _original_of(function: Any) -> Any:

@@ -6,7 +6,8 @@ from torch import Tensor
 from certgsvd.decomposition.differences import Directions
 
 # Learning stops once the space holds this share of the energy of the last few Jacobians, before it saw them.
-ENOUGH_COVERAGE, JACOBIANS_JUDGED = 0.85, 3
+# A gradient cut to that share gives a linear model a distance 1/√0.75 = 1.15 times the least.
+ENOUGH_COVERAGE, JACOBIANS_JUDGED = 0.75, 3
 # The weakest directions, which together hold this share of the energy, are not worth a query each.
 NEGLIGIBLE_ENERGY = 0.01
 MOST_DIRECTIONS, MOST_ENTRIES = 512, 2**25

@@ -1,18 +1,19 @@
 """Loads a model only to run it, so that it may use any op. Nothing can be proved about the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, fx, nn
 
+from certgsvd.errors import InputError
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.load import NO_WEIGHTS, built_module, require_whole_model
+from certgsvd.frontends.load import NO_WEIGHTS, built_module, fixed_value, is_published, require_whole_model
 from certgsvd.frontends.pytorch.archive import open_archive
-from certgsvd.frontends.pytorch.isolation import silence
-from certgsvd.frontends.pytorch.modules import widen
+from certgsvd.frontends.pytorch.modules import one_to_one, widen
+from certgsvd.frontends.pytorch.ports import Ports
 from certgsvd.frontends.pytorch.program import Source
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.ops import Shape
@@ -41,18 +42,22 @@ def load_bare(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     trust_pickle: bool = False,
+    input: str | None = None,
+    fixed: Mapping[str, Tensor | str | Path] | None = None,
+    output: str | None = None,
 ) -> BareModel:
     """Take what `certgsvd.load` takes, but leave the model in its own runtime, on the CPU."""
     name, path = str(model), Path(model)
     shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
-    assumptions: tuple[str, ...] = ()
+    ports = Ports(input, {key: fixed_value(key, value) for key, value in (fixed or {}).items()}, output)
+    assumptions = tuple(ports.sentences())
     if path.suffix.lower() in OPENERS:
         require_whole_model(path, weights, trust_pickle)
-        name, (run, shape) = path.name, OPENERS[path.suffix.lower()](path, shape)
+        name, (run, shape) = path.name, OPENERS[path.suffix.lower()](path, shape, ports)
     else:
         with built_module(name, weights, shape, trust_pickle) as (module, shape):
-            run = _module_runner(module.cpu().requires_grad_(False), name, shape)
-        assumptions = (NO_WEIGHTS,) if weights is None and not name.startswith("timm:") else ()
+            run = _module_runner(module.cpu().requires_grad_(False), name, shape, ports)
+        assumptions += (NO_WEIGHTS,) if weights is None and not is_published(name) else ()
     if mean is None and std is None:
         return BareModel(run, name, shape, assumptions)
     builder = Builder(shape)
@@ -65,29 +70,30 @@ def load_bare(
     )
 
 
-def _open_onnx(path: Path, shape: Shape | None) -> tuple[Run, Shape]:
+def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
     from certgsvd.frontends.onnx.model_file import read_model
     from certgsvd.frontends.onnx.runtime import Runtime
     from certgsvd.frontends.onnx.signature import signature_of
 
-    model = read_model(path)
+    model = read_model(path, ports)
     signature = signature_of(model, shape, path.name)
     Builder(signature.sample).check_size(signature.shape(signature.batch or 1))
     runtime = Runtime(model, signature, path.name)
     return lambda x: runtime(x.detach().cpu()), signature.sample
 
 
-def _open_archive(path: Path, shape: Shape | None) -> tuple[Run, Shape]:
-    source = open_archive(path, shape)[1]
+def _open_archive(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
+    source = open_archive(path, shape, ports)[1]
     return source, source.input_shape
 
 
 OPENERS = {".onnx": _open_onnx, ".pt2": _open_archive}
 
 
-def _module_runner(module: nn.Module, name: str, shape: Shape) -> Run:
-    dtype = widen(module, *module.parameters(), *module.buffers())
+def _module_runner(model: nn.Module, name: str, shape: Shape, ports: Ports) -> Run:
+    dtype = widen(model, *model.parameters(), *model.buffers())
     pair = torch.rand(2, *shape, dtype=dtype)
+    module = one_to_one(model, ports, pair[:1])
 
     def source(batch: int | None) -> Source:
         return Source(name, module, shape, dtype, batch, lambda _: fx.symbolic_trace(module))
@@ -95,9 +101,9 @@ def _module_runner(module: nn.Module, name: str, shape: Shape) -> Run:
     # Untraceable code is often written for one sample, or mixes those of a batch.
     alone = source(1)(pair)
     try:
-        with silence():
-            together = source(None)(pair)
-            batches = torch.allclose(together, alone, rtol=1e-3, atol=1e-4 * float(alone.abs().max()))
-    except Exception:  # noqa: BLE001 - the model's own code may raise anything
-        batches = False
-    return source(None if batches else 1)
+        together = source(None)(pair)
+    except InputError:
+        return source(1)
+    noise = 1e-4 * float(alone.nan_to_num(0, 0, 0).abs().max())
+    same = together.shape == alone.shape and torch.allclose(together, alone, 1e-3, noise, equal_nan=True)
+    return source(None if same else 1)

@@ -42,7 +42,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
     rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
     formula = str(bound.block_formula)
     formula = formula if len(formula) <= FORMULA_SHOWN else f"{formula[:FORMULA_SHOWN]}… (see --json)"
-    return _paragraphs(
+    return paragraphs(
         [
             line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
             line(f"On {where}, the output moves at most {upper} times as far as the input."),
@@ -50,8 +50,8 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
         ],
         _advice(advise(bracket)),
         [line(f"Method: {bound.method}. Block rules alone give {bound.block_bound} = {formula}")],
-        _first_rows(("Costliest blocks", "op", "bound", "decades"), rows, text_columns=2),
-        _remarks(bound.notes, bound.assumptions),
+        first_rows(("Costliest blocks", "op", "bound", "decades"), rows, text_columns=2),
+        remarks(bound.notes, bound.assumptions),
         [] if limit is None else [_verdict(f"--max {limit}", bound.verdict(limit))],
     )
 
@@ -62,7 +62,7 @@ def of_gsvd(svd: GSVD) -> RenderableType:
     outputs = svd.U.abs().argmax(0).tolist()
     rows = [(str(rank + 1), text_up(value), str(outputs[rank])) for rank, value in enumerate(sigma)]
     name, where = svd.network.name, svd.domain.description
-    return _paragraphs(
+    return paragraphs(
         [
             line(f"{name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"),
             line(f"On {where}, v has {lifted} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."),
@@ -70,8 +70,8 @@ def of_gsvd(svd: GSVD) -> RenderableType:
             line(f"σ runs from {text_up(sigma[0])} down to {text_up(sigma[-1])}."),
         ],
         _advice(advise(Spectrum(sigma, svd.construction))),
-        _first_rows(("i", "σ", "mostly output"), rows),
-        _remarks(svd.notes, svd.network.graph.assumptions),
+        first_rows(("i", "σ", "mostly output"), rows),
+        remarks(svd.notes, svd.network.graph.assumptions),
     )
 
 
@@ -84,15 +84,15 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
     kind = "certified" if radii.certified else "uncertified"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
     covers = f"on {radii.domain.description}, in {ARITHMETIC_NAMES[radii.arithmetic]}"
-    return _paragraphs(
+    return paragraphs(
         [
             line(f"{radii.network.name}: mean {kind} {norm} radius {text_down(radii.mean_radius)}", "bold"),
             line(f"{len(correct)} of {len(labels)} samples are classified correctly{others}."),
             *[line(f"Each keeps its class within its radius, {covers}.")] * (radii.certified and any(proved)),
         ],
         _advice(advise(reach)),
-        _first_rows(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
-        _remarks(radii.notes, radii.network.graph.assumptions),
+        first_rows(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
+        remarks(radii.notes, radii.network.graph.assumptions),
         [] if radii.eps is None else _decision(radii, radii.eps, min_certified),
     )
 
@@ -105,12 +105,12 @@ def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Tex
     return lines
 
 
-def _paragraphs(*paragraphs: Sequence[RenderableType]) -> Group:
+def paragraphs(*paragraphs: Sequence[RenderableType]) -> Group:
     """With a blank line between those that are not empty."""
     return Group(*[part for paragraph in paragraphs if paragraph for part in ("", *paragraph)][1:])
 
 
-def _first_rows(
+def first_rows(
     headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0
 ) -> list[RenderableType]:
     shown: list[RenderableType] = [table(headings, rows[:ROWS_SHOWN], text_columns)] if rows else []
@@ -131,5 +131,5 @@ def _verdict(requirement: str, verdict: str) -> Text:
     return line(f"{requirement}: {verdict}", "green" if verdict == "proved" else "red")
 
 
-def _remarks(notes: Sequence[str], assumptions: Sequence[str]) -> list[Text]:
+def remarks(notes: Sequence[str], assumptions: Sequence[str]) -> list[Text]:
     return [*map(line, notes), *(line(f"Assumed: {sentence}", "yellow") for sentence in assumptions)]

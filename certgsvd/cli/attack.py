@@ -1,0 +1,75 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import certgsvd
+from certgsvd.cli.decomposing import check_picture
+from certgsvd.cli.groups import Data, Model, Reading, output_option
+from certgsvd.cli.running import Outcome
+from certgsvd.errors import InputError
+from certgsvd.options import ATTACK_QUERIES, Progress
+
+
+@dataclass(frozen=True)
+class Search:
+    queries: Annotated[int, Option(metavar="N", help="The most for one sample.")] = ATTACK_QUERIES
+    guided: Annotated[
+        bool, Option("--guided/--unguided", help="Search in the row space learnt at earlier samples.")
+    ] = True
+    threshold: Annotated[float | None, Option(metavar="T", help="One output means class 1 above this.")] = (
+        None
+    )
+
+
+def attack(
+    model: Model,
+    data: Data,
+    search: Search,
+    reading: Reading,
+    progress: Progress,
+    box: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="LOW HIGH", help="Query only inputs with all entries in this range."),
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the detector's folds.")] = 0,
+    detect: Annotated[bool, Option(help="Test the lift's detector on the counterexamples.")] = True,
+    counterexamples: Annotated[
+        Path | None, output_option(metavar="FILE.npz", help="Save the attack's successes here.")
+    ] = None,
+    plot: Annotated[
+        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the detector's ROC curve.")
+    ] = None,
+) -> Outcome:
+    """Find near inputs of another class (L2), from the model's outputs alone."""
+    from certgsvd.reporting import black_box
+
+    check_picture(plot)
+    if plot and not detect:
+        raise InputError("--plot draws the detector's curve, so drop --no-detect")
+    function = model.load_bare()
+    samples, domain = data.read(function, reading), certgsvd.Domain(*box or ())
+    attacks = certgsvd.guided_attack(
+        function, samples.x, samples.y, **vars(search), domain=domain, progress=progress
+    )
+    if counterexamples:
+        attacks.save_counterexamples(counterexamples)
+    found, detection, notes = attacks.found, None, []
+    if detect:
+        progress("testing the detector", 1.0)
+        try:
+            detection = certgsvd.detection(
+                function,
+                samples.x,
+                attacks.counterexamples[found],
+                found,
+                threshold=search.threshold,
+                seed=seed,
+            )
+        except InputError as error:
+            notes.append(f"The detector was not tested{', so nothing was drawn' if plot else ''}: {error}.")
+    if plot and detection:
+        certgsvd.plot_roc(detection, plot)
+    parts = attacks, detection, notes
+    return Outcome(black_box.attack_document(*parts), black_box.attack_display(*parts))
