@@ -199,7 +199,7 @@ def test_junit_and_the_step_summary_keep_names_as_text(gate, folder, monkeypatch
 
     html = MarkdownIt("commonmark").enable("table").render(page.read_text(encoding="utf-8"))
     assert html.startswith("<p>An earlier step.</p>")
-    assert html.count("<td>") == 12 and html.count("&lt;b&gt;a|b") == 3 and "<b>" not in html
+    assert html.count("<td ") == 12 and html.count("&lt;b&gt;a|b") == 3 and "<b>" not in html
 
 
 def test_the_example_passes_and_fails_with_one_layer_scaled_up(tmp_path, run, monkeypatch):
