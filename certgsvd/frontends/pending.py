@@ -1,0 +1,26 @@
+"""Nodes that no analysis knows. A later lowering must absorb each one, or the model is refused."""
+
+from certgsvd.errors import UnsupportedModel
+from certgsvd.frontends.builder import Value
+from certgsvd.graph import ops
+from certgsvd.graph.graph import Graph
+
+# Each is written as an activation of this kind. A mask's parameter is 0 where the value is −∞.
+ERF, SIGN, RECIPROCAL, MASK = "erf", "sign", "reciprocal", "mask"
+
+PROBLEMS = {
+    ERF: "Erf is supported only in a GELU; export with opset 20 or later",
+    SIGN: "Sign jumps, so it has no Lipschitz bound; export the model up to it",
+    RECIPROCAL: "it divides by a computed tensor, which is supported only in a LayerNorm or an RMSNorm",
+    MASK: "it has a NaN or infinite weight, or a mask of −inf that no Softmax follows; mask just before one",
+}
+
+
+def is_activation(x: Value, kind: str) -> bool:
+    return isinstance(x.op, ops.Activation) and x.op.kind == kind
+
+
+def refuse_leftovers(graph: Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Activation) and node.op.kind in PROBLEMS:
+            raise UnsupportedModel(node.name, PROBLEMS[node.op.kind])
