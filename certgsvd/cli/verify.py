@@ -1,6 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -26,7 +26,7 @@ def verify(
         stored = Certificate.read(certificate)
         subject = stored.document.model
         hints = {"input_shape": subject.input_shape, "mean": subject.mean, "std": subject.std}
-        missing = {
+        missing: dict[str, Any] = {
             key: ",".join(map(repr, values))
             for key, values in hints.items()
             if values and not getattr(model, key)

@@ -24,17 +24,17 @@ Scores = Value | Masked
 def hide(builder: Builder, x: Scores, keep: Tensor) -> Scores:
     """x with −∞ wherever the boolean `keep`, which broadcasts, is False."""
     if isinstance(x, Masked):
-        x, keep = x.scores, x.keep & keep
+        return hide(builder, x.scores, x.keep & keep)
     x = builder.broadcast(x, keep.shape)
     return x if keep.all() else Masked(x, keep.expand(x.shape))
 
 
 def add_bias(builder: Builder, x: Scores, bias: Tensor) -> Scores:
     """x plus a constant that may hold −∞."""
+    if isinstance(x, Masked):
+        return hide(builder, add_bias(builder, x.scores, bias), x.keep)
     keep = bias != -math.inf
     finite = torch.where(keep, bias, 0.0)
-    if isinstance(x, Masked):
-        x, keep = x.scores, x.keep & keep
     return hide(builder, builder.affine(x, shift=finite) if finite.any() else x, keep)
 
 

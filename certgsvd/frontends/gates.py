@@ -38,7 +38,7 @@ def self_gated(builder: Builder, a: Value, b: Value) -> Value | None:
         if _is(scaled_gate, SIGN) and _is_size_of(builder, factor, builder.source(scaled_gate)):
             return builder.source(scaled_gate)
         gate, gate_scalings = _unscaled(builder, scaled_gate)
-        for matcher in (_silu, _mish, _hardswish, _gelu, _gelu_tanh):
+        for matcher in (_silu, _mish, _hardswish, _relu6_swish, _gelu, _gelu_tanh):
             if match := matcher(builder, gate):
                 argument, product = match
                 if factor is argument:
@@ -78,6 +78,16 @@ def _hardswish(builder: Builder, gate: Value) -> Match | None:
         return None
     u = builder.source(line)
     return u, lambda: stretched(builder, u, "hardswish", 6 * float(slope))
+
+
+def _relu6_swish(builder: Builder, gate: Value) -> Match | None:
+    """u·relu6(u + 3) = 6·hardswish(u)."""
+    if not (_is(gate, "clamp", 0.0, 6.0) and _is_line(line := builder.source(gate), shift=3.0)):
+        return None
+    if line.op.scale != line.op.divisor:
+        return None
+    u = builder.source(line)
+    return u, lambda: builder.affine(builder.activation(u, "hardswish"), scale=6.0)
 
 
 def _gelu(builder: Builder, gate: Value) -> Match | None:

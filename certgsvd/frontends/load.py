@@ -6,23 +6,26 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from certgsvd.errors import InputError
+from certgsvd.frontends.arrays import READERS, read_arrays
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES, load_weights
+from certgsvd.frontends.hub import HUBS
 from certgsvd.frontends.pytorch import load_archive, trace
-from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 from certgsvd.frontends.pytorch.modules import unwrapped
+from certgsvd.frontends.pytorch.ports import Ports
 from certgsvd.graph.network import Network
 
-FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory or timm:NAME"
+FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
 NO_WEIGHTS = (
     "No weights file was given: the weights are those that the factory returns, with the random "
     "generators seeded at 0. Unless it loads trained ones itself, this is an untrained model."
@@ -37,27 +40,36 @@ def load(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     trust_pickle: bool = False,
+    input: str | None = None,
+    fixed: Mapping[str, Tensor | str | Path] | None = None,
+    output: str | None = None,
 ) -> Network:
-    """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory` or `timm:NAME`, in eval mode.
+    """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory`, `timm:NAME` or `hf:NAME`, in eval mode.
 
     `weights` is a checkpoint for a factory or a timm model. `input_shape` is that of one sample, with no
     batch axis. With `mean` and `std` the network is x ↦ model((x − mean)/std). `trust_pickle` allows
     files whose loading can run code.
+
+    Of several inputs, `input` names the one that is perturbed, and `fixed` gives each other one its value
+    for a batch of one, as a tensor or a file. Of several outputs, `output` names one.
     """
     name, path = str(model), Path(model)
     shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
+    values = {key: fixed_value(key, value) for key, value in (fixed or {}).items()}
+    ports = Ports(input, values, output)
     if path.suffix.lower() in (".onnx", ".pt2"):
         require_whole_model(path, weights, trust_pickle)
         if path.suffix.lower() == ".pt2":
-            return load_archive(path, input_shape=shape, mean=mean, std=std)
+            return load_archive(path, input_shape=shape, mean=mean, std=std, ports=ports)
         from certgsvd.frontends.onnx import load_onnx
 
-        return load_onnx(path, input_shape=shape, mean=mean, std=std)
+        given = {key: value for key, value in vars(ports).items() if value}
+        return load_onnx(path, input_shape=shape, mean=mean, std=std, **given)
 
     with built_module(name, weights, shape, trust_pickle) as (module, shape):
-        network = trace(module, torch.empty(1, *shape, device="meta"), mean=mean, std=std)
+        network = trace(module, torch.empty(1, *shape, device="meta"), mean=mean, std=std, **vars(ports))
     graph = network.graph
-    if weights is None and not name.startswith("timm:"):
+    if weights is None and not is_published(name):
         graph = dataclasses.replace(graph, assumptions=(NO_WEIGHTS, *graph.assumptions))
     return dataclasses.replace(network, graph=graph, name=name)
 
@@ -66,13 +78,14 @@ def load(
 def built_module(
     name: str, weights: str | Path | None, shape: tuple[int, ...] | None, trust_pickle: bool
 ) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
-    """A factory's or timm's model in eval mode, and the shape of one sample."""
+    """A factory's or a hub's model in eval mode, and the shape of one sample."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(private_randomness(seed=0))
         # The model's code may print, and stdout is kept for results.
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        if name.startswith("timm:"):
-            module, configured = _timm_model(name.removeprefix("timm:"), pretrained=weights is None)
+        if is_published(name):
+            hub, _, title = name.partition(":")
+            module, configured = HUBS[hub](title, weights is None)
             shape = shape or configured
         else:
             place, factory = _split_factory(name)
@@ -84,6 +97,24 @@ def built_module(
             load_weights(module, Path(weights), trust_pickle)
         module.eval()
         yield module, shape
+
+
+def is_published(name: str) -> bool:
+    return name.startswith(tuple(f"{hub}:" for hub in HUBS))
+
+
+def fixed_value(name: str, value: Tensor | str | Path) -> Tensor:
+    if not isinstance(value, str | Path):
+        return torch.as_tensor(value)
+    path = Path(value)
+    if not path.is_file() or path.suffix.lower() not in READERS:
+        raise InputError(
+            f"--fix {name}: {path} is not a file that ends in {', '.join(READERS)}; check the path"
+        )
+    try:
+        return read_arrays(path)[0]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
 
 
 def require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:
@@ -159,19 +190,3 @@ def _factory_model(place: str, factory: str) -> nn.Module:
             f"{place}:{factory} returns a {type(module).__name__}; it must return a torch.nn.Module"
         )
     return unwrapped(module)
-
-
-def _timm_model(name: str, pretrained: bool) -> tuple[nn.Module, tuple[int, ...]]:
-    try:
-        import timm
-    except ImportError as error:
-        raise InputError("timm models need the timm package; run: pip install timm") from error
-    try:
-        with silence():
-            module = timm.create_model(name, pretrained=pretrained)
-    except Exception as error:
-        raise InputError(
-            f"timm cannot build or download '{name}' ({summary(error)}); check the name against "
-            "timm.list_pretrained(), or give a local file with --weights"
-        ) from error
-    return module, tuple(timm.data.resolve_model_data_config(module)["input_size"])

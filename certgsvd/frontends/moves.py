@@ -1,5 +1,6 @@
 """Rearrangements that look through earlier ones, so that a bound pays only for what is really read."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -68,6 +69,14 @@ def stack(builder: Builder, parts: Sequence[Value], axis: int) -> Value:
 
 def select(builder: Builder, x: Value, axis: int, index: int) -> Value:
     return take(builder, x, positions_of(x).select(axis, index))
+
+
+def reduced_rows(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> tuple[Tensor, list[int]]:
+    """For a reduction over these axes: a row of positions for each result, and the results' shape."""
+    reduced = sorted({builder.axis(x, axis) for axis in axes})
+    kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
+    shape = [n if axis in kept else 1 for axis, n in enumerate(x.shape) if keepdim or axis in kept]
+    return positions_of(x).permute([*kept, *reduced]).reshape(math.prod(shape), -1), shape
 
 
 def as_value(builder: Builder, x: Value | Tensor) -> Value:

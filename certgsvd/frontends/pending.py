@@ -9,8 +9,8 @@ from certgsvd.graph.graph import Graph
 ERF, SIGN, RECIPROCAL, MASK = "erf", "sign", "reciprocal", "mask"
 
 PROBLEMS = {
-    ERF: "Erf is supported only in a GELU; export with opset 20 or later",
-    SIGN: "Sign jumps, so it has no Lipschitz bound; export the model up to it",
+    ERF: "Erf is supported only in a GELU; use nn.GELU, and export to ONNX with opset 20 or later",
+    SIGN: "Sign jumps, so it has no Lipschitz bound; end the model before it",
     RECIPROCAL: "it divides by a computed tensor, which is supported only in a LayerNorm or an RMSNorm",
     MASK: "it has a NaN or infinite weight, or a mask of −inf that no Softmax follows; mask just before one",
 }

@@ -4,13 +4,14 @@ A pair (a, b) becomes its mean s and half difference d, then (s, |d|), then (s �
 maps have the norms 1/√2 and √2, so the block rules give 1, and an ellipsoid passes through.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
+from certgsvd.graph import ops
 
 MAX_GROUP_SIZE = 4096
 
@@ -43,6 +44,23 @@ def sort(builder: Builder, x: Value, axis: int, descending: bool = False) -> Val
         )
         rows = moves.positions_of(x).flatten(-2)[..., places.flatten().argsort()[:length]]
     return moves.take(builder, x, (rows.flip(-1) if descending else rows).movedim(-1, axis))
+
+
+def both_signs(builder: Builder, parts: Sequence[Value], axis: int) -> Value | None:
+    """The concatenation of relu(x) and relu(−x), if that is what the parts are: x sorted against 0."""
+    if len(parts) != 2 or not all(isinstance(p.op, ops.Activation) and p.op.kind == "relu" for p in parts):
+        return None
+    x, negated = map(builder.source, parts)
+    op = negated.op
+    if not isinstance(op, ops.Affine) or negated.inputs != (x.index,) or op.eps is not None:
+        return None
+    if op.center.any() or op.shift.any() or (op.scale != -op.divisor).any():
+        return None
+    with_zeros = moves.take(builder, x, torch.nn.functional.pad(moves.positions_of(x)[..., None], (0, 1)))
+    pairs = builder.affine(
+        _compared(builder, with_zeros, torch.tensor(-1.0)), scale=torch.tensor([-1.0, 1.0])
+    )
+    return moves.concat(builder, [moves.select(builder, pairs, -1, side) for side in (1, 0)], axis)
 
 
 def _compared(builder: Builder, pairs: Value, slopes: Tensor) -> Value:

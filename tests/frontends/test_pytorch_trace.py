@@ -62,7 +62,6 @@ REFUSED = {
     "cast to half": (Apply(lambda x: x.half().float()), "1.to_copy", "float16"),
     "cast to int": (Apply(lambda x: x.long().float()), "1.to_copy", "int64"),
     "unknown op": (Apply(torch.exp), "1.exp", "not supported"),
-    "product": (Apply(lambda x: x * x.tanh()), "1.mul", "depends on the input"),
     "quotient": (Apply(lambda x: x / x.sigmoid()), "1.div", "depends on the input"),
     "indices": (Apply(lambda x: x.max(1).indices), "1.max", "indices"),
     "nan weight": (with_weight(torch.nan), "1", "NaN"),

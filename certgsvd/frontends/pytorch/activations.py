@@ -1,18 +1,16 @@
-"""Lowerings of activations, softmax and maxima."""
+"""Lowerings of activations and softmax."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Constant, Value
 from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten, refusal
-from certgsvd.graph.graph import Node
 
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
@@ -43,26 +41,6 @@ def _prelu(call: Call, input: Value, weight: Tensor) -> Value:
 def _clamp(call: Call, input: Value, min: Constant | None = None, max: Constant | None = None) -> Value:
     limits = -math.inf if min is None else min, math.inf if max is None else max
     return call.builder.activation(input, "clamp", *limits)
-
-
-def _extreme(limit: str, call: Call, input: Value | Tensor, other: Value | Tensor) -> Value:
-    """torch.maximum, where the second tensor is the lower `limit`, or torch.minimum."""
-    x, bound = (input, other) if isinstance(input, Node) else (other, input)
-    if isinstance(bound, Node) or not isinstance(x, Node):
-        call.builder.refuse("it compares two computed tensors; stack them and take amax over the new axis")
-    return _clamp(call, x, **{limit: bound})
-
-
-def _amax(call: Call, input: Value, dim: Sequence[int], keepdim: bool) -> Value:
-    builder = call.builder
-    reduced = sorted({builder.axis(input, axis) for axis in dim or range(len(input.shape))})
-    kept = [axis for axis in range(len(input.shape)) if axis not in reduced]
-    length = math.prod(input.shape[axis] for axis in reduced)
-    rows = builder.rearrange(
-        input, lambda positions: positions.permute(*kept, *reduced).reshape(1, -1, length)
-    )
-    shape = [n if axis in kept else 1 for axis, n in enumerate(input.shape) if keepdim or axis in kept]
-    return builder.reshape(layers.max_pool(builder, rows, [torch.arange(length)[None]]), shape)
 
 
 def _elu(call: Call, input: Value, alpha: float, scale: float, input_scale: float) -> Value:
@@ -119,8 +97,9 @@ def _softmax(
     return call.builder.softmax(input, dim, log)
 
 
+SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 JUMPS = (
-    *(aten.sign.default, aten.sgn.default, aten.heaviside.default),
+    *(aten.sgn.default, aten.heaviside.default),
     *(aten.round.default, aten.round.decimals, aten.floor.default, aten.ceil.default, aten.trunc.default),
     *(aten.threshold.default, aten.hardshrink.default, aten.argmax.default, aten.argmin.default),
     *(aten.gt.Scalar, aten.ge.Scalar, aten.lt.Scalar, aten.le.Scalar, aten.eq.Scalar, aten.ne.Scalar),
@@ -133,6 +112,8 @@ RULES: dict[Any, Rule] = {
     aten.abs.default: _plain("leaky_relu", -1.0),
     aten.tanh.default: _plain("tanh"),
     aten.sigmoid.default: _plain("sigmoid"),
+    aten.erf.default: _plain(pending.ERF),
+    aten.sign.default: _plain(pending.SIGN),
     aten.silu.default: _plain("silu"),
     aten.mish.default: _plain("mish"),
     aten.hardswish.default: _plain("hardswish"),
@@ -147,14 +128,6 @@ RULES: dict[Any, Rule] = {
         ),
         Rule(_clamp),
     ),
-    **dict.fromkeys(
-        (aten.maximum.default, aten.max.other), Rule(partial(_extreme, "min"), ("input", "other"))
-    ),
-    **dict.fromkeys(
-        (aten.minimum.default, aten.min.other), Rule(partial(_extreme, "max"), ("input", "other"))
-    ),
-    aten.amax.default: Rule(_amax),
-    aten.max.dim: Rule(lambda call, input, dim, keepdim: [_amax(call, input, [dim], keepdim)]),
     aten.elu.default: Rule(_elu),
     aten.selu.default: Rule(partial(_elu, alpha=SELU_ALPHA, scale=SELU_SCALE, input_scale=1)),
     aten.celu.default: Rule(_celu),
@@ -162,7 +135,7 @@ RULES: dict[Any, Rule] = {
     aten.hardsigmoid.default: Rule(_hardsigmoid),
     aten.softplus.default: Rule(_softplus),
     aten.log_sigmoid.default: Rule(lambda call, input: _smooth_softplus(call, input, -1.0)),
-    **dict.fromkeys((aten.softmax.int, aten._softmax.default), Rule(partial(_softmax, False))),
+    **dict.fromkeys(SOFTMAXES, Rule(partial(_softmax, False))),
     **dict.fromkeys((aten.log_softmax.int, aten._log_softmax.default), Rule(partial(_softmax, True))),
     **{
         op: refusal(

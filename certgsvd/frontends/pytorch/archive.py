@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,24 +12,29 @@ from torch.export.passes import move_to_device_pass
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
-from certgsvd.frontends.pytorch.lowering import functional, input_node
+from certgsvd.frontends.pytorch.lowering import functional, input_nodes, outputs_of
 from certgsvd.frontends.pytorch.modules import widen
+from certgsvd.frontends.pytorch.ports import Ports, assign, chosen_output, for_batch, in_precision
 from certgsvd.frontends.pytorch.program import Source, Statistics, to_network
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
 
 
 def load_archive(
-    path: Path, *, input_shape: Sequence[int] | None, mean: Statistics, std: Statistics
+    path: Path, *, input_shape: Sequence[int] | None, mean: Statistics, std: Statistics, ports: Ports
 ) -> Network:
     """The program in the file, exported for a fixed or a dynamic batch."""
-    program, source = open_archive(path, input_shape)
-    example = input_node(program).meta["val"]
+    program, source = open_archive(path, input_shape, ports)
+    (example,) = (
+        node.meta["val"] for name, node in input_nodes(program).items() if name not in source.others
+    )
     with private_randomness(), silence():
-        return to_network(program, source, mean, std, len(example) if _has_fixed_batch(example) else 1)
+        return to_network(program, source, mean, std, ports, len(example) if _has_fixed_batch(example) else 1)
 
 
-def open_archive(path: Path, input_shape: Sequence[int] | None) -> tuple[ExportedProgram, Source]:
+def open_archive(
+    path: Path, input_shape: Sequence[int] | None, ports: Ports | None = None
+) -> tuple[ExportedProgram, Source]:
     with private_randomness(), silence():
         try:
             with path.open("rb") as file:
@@ -40,12 +46,47 @@ def open_archive(path: Path, input_shape: Sequence[int] | None) -> tuple[Exporte
                 f"{path} is truncated, or is not a program that this version of torch can read "
                 f"({summary(error)}); save it again with torch.export.save"
             ) from error
-        example = input_node(program).meta["val"]
-        shape = _sample_shape(path, example, input_shape)
-        module = program.module()
-        dtype = widen(module, example, *module.parameters())
-        source = Source(str(path), module, shape, dtype, _only_batch(program, example), lambda _: module)
-    return program, source
+        return program, _source(path, program, input_shape, ports or Ports())
+
+
+def _source(path: Path, program: ExportedProgram, input_shape: Sequence[int] | None, ports: Ports) -> Source:
+    examples = {name: node.meta.get("val") for name, node in input_nodes(program).items()}
+    tensors = {name: example for name, example in examples.items() if isinstance(example, Tensor)}
+    perturbed, fixed = assign(list(tensors), list(tensors), ports)
+    if perturbed is None:
+        raise InputError(f"{path} takes no tensor; export it again")
+    example, module = tensors[perturbed], program.module()
+    shape = _sample_shape(path, example, input_shape)
+    dtype = widen(module, example, *module.parameters())
+    fixed = {name: _fitted(name, value, tensors[name], dtype) for name, value in fixed.items()}
+    batched = {name for name in fixed if str(tensors[name].shape[:1]) == str(example.shape[:1])}
+
+    def forward(x: Tensor) -> Any:
+        copies = {
+            name: for_batch(value, len(x)) if name in batched else value.clone()
+            for name, value in fixed.items()
+        }
+        args, kwargs = program.call_spec.in_spec.unflatten(
+            list({**examples, **copies, perturbed: x}.values())
+        )
+        return chosen_output(module(*args, **kwargs), ports.output)
+
+    chosen_output(outputs_of(program), ports.output)
+    others = {name: fixed.get(name, value) for name, value in examples.items() if name != perturbed}
+    batch = _only_batch(program, example)
+    return Source(str(path), forward, shape, dtype, batch, lambda _: module, others, ports.output)
+
+
+def _fitted(name: str, value: Tensor, example: Tensor, dtype: torch.dtype) -> Tensor:
+    """A fixed input in the program's type, with a batch axis if it was saved without."""
+    if value.ndim not in (example.ndim, example.ndim - 1):
+        raise InputError(
+            f"--fix {name} has shape {tuple(value.shape)}, but the model takes {tuple(example.shape)}"
+        )
+    converted = value.to(example.dtype)
+    if not example.is_floating_point() and not torch.equal(converted.double(), value.double()):
+        raise InputError(f"--fix {name} holds values that are not {example.dtype}; save it in that type")
+    return in_precision(converted if value.ndim == example.ndim else converted[None], dtype)
 
 
 def _has_fixed_batch(example: Tensor) -> bool:
@@ -63,7 +104,10 @@ def _only_batch(program: ExportedProgram, example: Tensor) -> int | None:
 
 def _sample_shape(path: Path, example: Tensor, given: Sequence[int] | None) -> Shape:
     if example.ndim < 2 or not example.is_floating_point():
-        raise InputError(f"{path} must take a floating-point tensor with a batch axis first; export it again")
+        raise InputError(
+            f"{path} must take a floating-point tensor with a batch axis first; choose one with --input or, "
+            "if it takes token ids, export the part from the embeddings on"
+        )
     stored = [length if isinstance(length, int) else None for length in example.shape[1:]]
     if given is None and None in stored:
         raise InputError(f"{path} leaves the size of its input open; give one sample's with --input-shape")

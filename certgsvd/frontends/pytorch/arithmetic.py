@@ -1,4 +1,4 @@
-"""Lowerings of sums, of products with constants, and of reductions."""
+"""Lowerings of sums, of products, and of reductions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import einsum, gates, layers
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten
 from certgsvd.graph.graph import Node
 
-PRODUCT = (
-    "it multiplies or divides by a tensor that depends on the input, as gates and attention do, "
-    "which is not supported; certify the part of the model without it"
+QUOTIENT = (
+    "it divides by a tensor that depends on the input, which has no Lipschitz bound near 0; "
+    "use nn.LayerNorm or nn.RMSNorm to normalise, or end the model before it"
 )
 
 
@@ -45,13 +45,17 @@ def _rsub(call: Call, input: Operand, other: Operand, alpha: float) -> Value:
 
 
 def _mul(call: Call, input: Operand, other: Operand) -> Value:
-    x, factor = (input, other) if isinstance(input, Node) else (other, input)
-    if isinstance(factor, Node) or not isinstance(x, Node):
-        call.builder.refuse(PRODUCT)
-    return call.builder.affine(x, scale=factor)
+    builder = call.builder
+    if not isinstance(input, Node):
+        return _mul(call, other, input)
+    if not isinstance(other, Node):
+        return builder.affine(input, scale=other)
+    return gates.self_gated(builder, input, other) or builder.multiply(input, other)
 
 
-def _div(call: Call, input: Value, other: Tensor | float, rounding_mode: str | None = None) -> Value:
+def _div(call: Call, input: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
+    if isinstance(other, Node) or not isinstance(input, Node):
+        call.builder.refuse(QUOTIENT)
     if rounding_mode is not None:
         call.builder.refuse("a rounded quotient jumps, so it has no Lipschitz bound; drop rounding_mode")
     return call.builder.affine(input, divisor=other)
@@ -65,19 +69,7 @@ def _linear(call: Call, input: Value, weight: Tensor, bias: Tensor | None) -> Va
 
 
 def _matmul(call: Call, input: Value | Tensor, other: Value | Tensor) -> Value:
-    builder = call.builder
-    if isinstance(input, Node) and isinstance(other, Tensor):
-        x, weight, axis = input, other.mT if other.ndim > 1 else other, len(input.shape) - 1
-    elif isinstance(input, Tensor) and isinstance(other, Node):
-        x, weight, axis = other, input, max(len(other.shape) - 2, 0)
-    else:
-        builder.refuse(PRODUCT)
-    if weight.ndim > max(len(x.shape), 2) or any(length != 1 for length in weight.shape[:-2]):
-        builder.refuse("a product with a stack of matrices is not supported; use a grouped convolution")
-    product = builder.dense(x, weight.reshape(-1, weight.shape[-1]), axis=axis)
-    if weight.ndim > 1:
-        return product
-    return builder.reshape(product, (*product.shape[:axis], *product.shape[axis + 1 :]))
+    return einsum.matmul(call.builder, input, other)
 
 
 def _addmm(
@@ -86,6 +78,12 @@ def _addmm(
     if isinstance(mat1, Tensor) and isinstance(mat2, Tensor):
         call.builder.refuse("its matrices are both constant; write it as a sum instead of addmm")
     return _weighted_sum(call.builder, _matmul(call, mat1, mat2), alpha, input, beta)
+
+
+def _baddbmm(
+    call: Call, input: Operand, batch1: Value | Tensor, batch2: Value | Tensor, beta: float, alpha: float
+) -> Value:
+    return _addmm(call, input, batch1, batch2, beta, alpha)
 
 
 def _reduce(
@@ -101,6 +99,7 @@ def _reduce(
 
 
 BOTH = ("input", "other")
+ADDED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
 
 RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), Rule(_add, BOTH)),
@@ -109,7 +108,7 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.multiply.Tensor), Rule(_mul, BOTH)),
     **dict.fromkeys(
         (aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.divide.Tensor, aten.true_divide.Tensor),
-        Rule(_div),
+        Rule(_div, BOTH),
     ),
     aten.neg.default: Rule(lambda call, input: call.builder.affine(input, scale=-1.0)),
     aten.linear.default: Rule(_linear),
@@ -119,6 +118,7 @@ RULES: dict[Any, Rule] = {
         Rule(lambda call, input, mat2: _matmul(call, input, mat2), ("input", "mat2")),
     ),
     aten.addmm.default: Rule(_addmm, ("input", "mat1", "mat2")),
+    aten.baddbmm.default: Rule(_baddbmm, ("input", "batch1", "batch2")),
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), Rule(partial(_reduce, mean=False))),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), Rule(partial(_reduce, mean=True))),
 }

@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.pytorch import movement
 from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, aten
 from certgsvd.graph.graph import Node
+
+# What depends on the input.
+COMPUTED = (Node, Masked)
 
 UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
 
@@ -31,7 +35,7 @@ EXACT = {
 }
 
 
-def leaves(structure: Any, kind: type) -> list[Any]:
+def leaves(structure: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """The objects of that kind in nested lists, tuples and dicts."""
     found: list[Any] = []
     map_aggregate(structure, lambda leaf: found.append(leaf) if isinstance(leaf, kind) else None)
@@ -40,7 +44,7 @@ def leaves(structure: Any, kind: type) -> list[Any]:
 
 def is_constant(call: Call) -> bool:
     read = call.args[1:] if call.op in SHAPE_READERS else call.args
-    return not leaves((read, dict(call.kwargs)), Node)
+    return not leaves((read, dict(call.kwargs)), COMPUTED)
 
 
 def is_random(op: Any) -> bool:
@@ -51,8 +55,9 @@ def fold(call: Call) -> Any:
     """The op's result as the model itself works it out, in its own precision."""
     if is_random(call.op):
         call.builder.refuse(RANDOM)
-    if call.args and isinstance(call.args[0], Node):
-        result = call.rerun(torch.zeros(call.args[0].shape, dtype=call.dtype))
+    if call.args and isinstance(first := call.args[0], COMPUTED):
+        shape = first.keep.shape if isinstance(first, Masked) else first.shape
+        result = call.rerun(torch.zeros(shape, dtype=call.dtype))
     else:
         result = call.rerun()
     if call.op in UNINITIALISED:

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,17 +12,24 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.operator_schemas import normalize_function
 
 from certgsvd.errors import UnsupportedModel
+from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch import (
     activations,
     arithmetic,
     folding,
+    masks,
     movement,
     normalization,
+    ordering,
+    products,
+    recurrent,
     spatial,
+    stand_in,
     upsampling,
 )
 from certgsvd.frontends.pytorch.isolation import summary
+from certgsvd.frontends.pytorch.ports import chosen_output, inner_path
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 from certgsvd.graph.graph import Node
 
@@ -30,9 +37,13 @@ RULES: dict[Any, Rule] = {
     **arithmetic.RULES,
     **movement.RULES,
     **spatial.RULES,
+    **stand_in.RULES,
     **upsampling.RULES,
     **activations.RULES,
     **normalization.RULES,
+    **ordering.RULES,
+    **products.RULES,
+    **recurrent.RULES,
 }
 
 CONTROL_FLOW = (
@@ -56,19 +67,28 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     return program.run_decompositions({})
 
 
-def lower(program: ExportedProgram, builder: Builder, x: Value, fixed_batch: int = 1) -> Value:
-    """The program's output for `x`, a batch of one, though it may have been exported for a larger batch."""
-    output = _output_node(program)
+def lower(
+    program: ExportedProgram,
+    builder: Builder,
+    given: Mapping[str, Any],
+    output_name: str | None = None,
+    fixed_batch: int = 1,
+) -> Value:
+    """The output for the `given` inputs: a batch of one, though the export may be for a larger batch."""
+    output = chosen_output(outputs_of(program), output_name)
     needed = _ancestors([output])
     _require_stateless(program, needed)
+    _require_no_lookup(program, needed, given)
     values: dict[fx.Node, Any] = {}
-    inputs = _inputs(program, x)
+    inputs = {**_stored(program), **given}
     for node in program.graph.nodes:
         if node.op == "placeholder":
             values[node] = inputs[node.name]
         elif node in needed and node.op == "call_function":
             builder.layer = layer_name(node)
             values[node] = _result(builder, node, values, fixed_batch)
+    if isinstance(values[output], Masked):
+        raise UnsupportedModel("output", "a mask sets some of it to −inf; end the model before the mask")
     if not isinstance(values[output], Node):
         raise UnsupportedModel("output", "it does not depend on the input; check the model's forward method")
     return values[output]
@@ -79,34 +99,43 @@ def layer_name(node: fx.Node) -> str:
     if node.target is operator.getitem:
         return layer_name(node.all_input_nodes[0])
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
+    path = inner_path(path)
     if path and kind.startswith("torch.nn.") and not kind.startswith("torch.nn.modules.container"):
         return path
     op = getattr(node.target, "__name__", node.name).partition(".")[0].lstrip("_")
     return f"{path}.{op}" if path else op
 
 
-def input_node(program: ExportedProgram) -> fx.Node:
-    names = [
-        spec.arg.name for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT
-    ]
-    nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    if len(names) != 1 or not isinstance(nodes[0].meta.get("val"), Tensor):
-        raise UnsupportedModel(
-            "input", f"the model takes {len(names)} inputs; wrap it in a module that takes one tensor"
-        )
-    return nodes[0]
+def input_nodes(program: ExportedProgram) -> dict[str, fx.Node]:
+    """What the user passes in, in order."""
+    specs = program.graph_signature.input_specs
+    nodes = zip(specs, program.graph.find_nodes(op="placeholder"), strict=True)
+    return {node.name: node for spec, node in nodes if spec.kind == InputKind.USER_INPUT}
 
 
-def _output_node(program: ExportedProgram) -> fx.Node:
+def from_embeddings(path: str, width: int) -> str:
+    return (
+        "it takes integers such as token ids, which cannot be perturbed; certify from the embeddings on, "
+        f"with --input {path} --input-shape LENGTH,{width} and the ids in --fix ARGUMENT=ids.npy"
+    )
+
+
+def outputs_of(program: ExportedProgram) -> Any:
+    """The nodes of the results, nested as the model returns them."""
     results = zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)
-    nodes = [
-        node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT and isinstance(node, fx.Node)
-    ]
-    if len(nodes) != 1:
-        raise UnsupportedModel(
-            "output", f"the model returns {len(nodes)} tensors; wrap it in a module that returns one"
-        )
-    return nodes[0]
+    nodes = [node for spec, node in results if spec.kind == OutputKind.USER_OUTPUT]
+    return program.call_spec.out_spec.unflatten(nodes)
+
+
+def _require_no_lookup(program: ExportedProgram, needed: set[fx.Node], given: Mapping[str, Any]) -> None:
+    """Before the walk, which would stop at the cast to integers with a message that helps less."""
+    for node in program.graph.find_nodes(op="call_function", target=aten.embedding.default):
+        table, indices = node.all_input_nodes
+        if node in needed and any(
+            isinstance(given.get(source.name), Node) for source in _ancestors([indices])
+        ):
+            name = layer_name(node)
+            raise UnsupportedModel(name, from_embeddings(name, table.meta["val"].shape[-1]))
 
 
 def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -123,16 +152,17 @@ def _require_stateless(program: ExportedProgram, needed: set[fx.Node]) -> None:
     changed = {spec.target for spec in signature.output_specs} - {None}
     for spec in signature.input_specs:
         if spec.target in changed and spec.arg.name in names:
+            path = inner_path(str(spec.target))
             raise UnsupportedModel(
-                str(spec.target).rpartition(".")[0] or str(spec.target),
-                f"each run changes '{spec.target}', so the model is not one fixed function; "
+                path.rpartition(".")[0] or path,
+                f"each run changes '{path}', so the model is not one fixed function; "
                 "call .eval() on it, or remove the update",
             )
 
 
-def _inputs(program: ExportedProgram, x: Value) -> dict[str, Any]:
+def _stored(program: ExportedProgram) -> dict[str, Any]:
     stored = {**program.state_dict, **program.constants}
-    inputs: dict[str, Any] = {input_node(program).name: x}
+    inputs: dict[str, Any] = {}
     for spec in program.graph_signature.input_specs:
         if spec.kind != InputKind.USER_INPUT:
             constant = stored.get(str(spec.target))
@@ -148,7 +178,7 @@ def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_b
     args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)
     if node.target is operator.getitem:
         return _item(builder, *args)
-    if node.target in SHAPED and isinstance(args[0], Node):
+    if node.target in SHAPED and isinstance(args[0], folding.COMPUTED):
         args = (args[0], _for_one_sample(args[1], fixed_batch), *args[2:])
     examples = folding.leaves(node.meta.get("val"), Tensor)
     call = Call(builder, node.target, args, kwargs, examples[0].dtype if examples else torch.float32)
@@ -187,7 +217,7 @@ def _lowered(call: Call, node: fx.Node) -> Any:
     if normalized is None:
         builder.refuse(f"the arguments of {call.op} cannot be read; please report this")
     for name, argument in normalized.kwargs.items():
-        if name not in rule.computed and folding.leaves(argument, Node):
+        if name not in rule.computed and folding.leaves(argument, folding.COMPUTED):
             builder.refuse(
                 f"the argument '{name}' of {call.op} depends on the input, which is not supported; "
                 "make it a constant, or end the model before it"
@@ -196,7 +226,7 @@ def _lowered(call: Call, node: fx.Node) -> Any:
         inspect.signature(rule.lower).bind(call, **normalized.kwargs)
     except TypeError as error:
         builder.refuse(f"{call.op} has an argument that is not modelled ({error}); please report this")
-    result = rule.lower(call, **normalized.kwargs)
+    result = masks.lower(call, normalized.kwargs, rule.lower)
     _require_no_coarser(call, node)
     return result
 

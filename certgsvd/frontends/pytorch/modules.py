@@ -2,8 +2,10 @@
 
 import bisect
 import copy
+import inspect
 import traceback
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,40 +15,59 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
-from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, functional
+from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, from_embeddings, functional
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
+from certgsvd.frontends.pytorch.ports import OneToOne, Ports
 from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
+from certgsvd.frontends.pytorch.stand_in import standing_in
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+CAUSAL_HINTS = {nn.TransformerEncoder: "is_causal", nn.TransformerDecoder: "tgt_is_causal"}
 
 
 def trace(
-    module: nn.Module, example_input: Tensor, *, mean: Statistics = None, std: Statistics = None
+    module: nn.Module,
+    example_input: Tensor,
+    *,
+    mean: Statistics = None,
+    std: Statistics = None,
+    input: str | None = None,
+    fixed: Mapping[str, Tensor] | None = None,
+    output: str | None = None,
 ) -> Network:
     """The module as a network. Neither the module nor any global random generator is changed.
 
     `example_input` is a batch of any size, of which only the shape is used. With `mean` and `std`, one
     value or one per channel, the network is x ↦ module((x − mean)/std).
+
+    `input` names the argument of `forward` that is perturbed, or a layer, such as an embedding, whose
+    output is. `fixed` gives the other arguments their values for a batch of one. `output` is a key, a
+    field or a position in what the module returns, with dots between levels, as in "1.0".
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"trace needs a torch.nn.Module, not a {type(module).__name__}")
-    if (
-        not isinstance(example_input, Tensor)
-        or not example_input.is_floating_point()
-        or example_input.ndim < 2
-    ):
+    if not isinstance(example_input, Tensor) or example_input.ndim < 2:
         raise InputError(
             "the example input must be one floating-point tensor with a batch axis first, such as "
-            "torch.zeros(1, 3, 32, 32); wrap a model of several inputs in a module that takes one"
+            "torch.zeros(1, 3, 32, 32); give any other input its value in `fixed`"
         )
+    if not example_input.is_floating_point():
+        raise InputError(
+            "the example input must be floating-point, with a batch axis first: integers such as token ids "
+            "cannot be perturbed. Certify from the embeddings on, with trace(model, embeddings, "
+            'input="EMBEDDING_LAYER", fixed={"ARGUMENT": ids})'
+        )
+    ports = Ports(input, {name: torch.as_tensor(value) for name, value in (fixed or {}).items()}, output)
     shape = Builder(tuple(example_input.shape[1:])).input.shape
     with private_randomness(), silence(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        module = _private_copy(unwrapped(module))
-        _require_fixed_function(module)
-        dtype = widen(module, *module.parameters(), *module.buffers())
+        model = _private_copy(unwrapped(module))
+        _require_fixed_function(model)
+        dtype = widen(model, *model.parameters(), *model.buffers())
+        _drop_causal_hints(model)
+        module = one_to_one(model, ports, torch.zeros(1, *shape, dtype=dtype))
 
         def exported(batch: int) -> ExportedProgram:
             return _export(module, torch.zeros(batch, *shape, dtype=dtype))
@@ -54,9 +75,9 @@ def trace(
         program = exported(1)
         _require_no_untraced_draws(module, torch.zeros(1, *shape, dtype=dtype))
         batch = None if _failure(module, torch.zeros(2, *shape, dtype=dtype)) is None else 1
-        source = Source(type(module).__name__, module, shape, dtype, batch, lambda n: exported(n).module())
-        network = to_network(program, source, mean, std)
-        _require_same_in_eval_mode(module, network, precision_of(program))
+        source = Source(type(model).__name__, module, shape, dtype, batch, lambda n: exported(n).module())
+        network = to_network(program, source, mean, std, ports=ports)
+        _require_same_in_eval_mode(model, network, precision_of(program))
     return network
 
 
@@ -96,6 +117,29 @@ def _private_copy(module: nn.Module) -> nn.Module:
         ) from error
 
 
+def one_to_one(model: nn.Module, ports: Ports, x: Tensor) -> OneToOne:
+    """People save a fixed input with its batch axis or without: only the model can tell which."""
+    module = OneToOne(model, ports, x.dtype)
+    batched = {name: value if value.shape[:1] == (1,) else value[None] for name, value in ports.fixed.items()}
+    if not batched or _failure(module, x) is None:
+        return module
+    other = OneToOne(model, Ports(ports.input, batched, ports.output), x.dtype)
+    return other if isinstance(_failure(other, x), InputError | None) else module
+
+
+def _drop_causal_hints(model: nn.Module) -> None:
+    """Without a hint torch branches on its mask's values, only to choose a faster kernel."""
+
+    def hinted(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, hint = inspect.signature(layer.forward).bind(*args, **kwargs), CAUSAL_HINTS[type(layer)]
+        call.arguments[hint] = bool(call.arguments.get(hint))
+        return call.args, call.kwargs
+
+    for layer in model.modules():
+        if type(layer) in CAUSAL_HINTS:
+            layer.register_forward_pre_hook(hinted, with_kwargs=True)
+
+
 def _require_fixed_function(module: nn.Module) -> None:
     """The export would fail on some of these layers, with a message that hides the cause."""
     for path, layer in module.named_modules():
@@ -105,11 +149,11 @@ def _require_fixed_function(module: nn.Module) -> None:
             raise UnsupportedModel(path or type(layer).__name__, RANDOM)
 
 
-def _require_no_untraced_draws(module: nn.Module, x: Tensor) -> None:
+def _require_no_untraced_draws(module: OneToOne, x: Tensor) -> None:
     before = untraced_random_state()
     _failure(module, x)
     if untraced_random_state() != before:
-        raise UnsupportedModel(type(module).__name__, RANDOM)
+        raise UnsupportedModel(type(module.model).__name__, RANDOM)
 
 
 def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: torch.dtype) -> None:
@@ -134,9 +178,10 @@ def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: t
         )
 
 
-def _export(module: nn.Module, x: Tensor) -> ExportedProgram:
+def _export(module: OneToOne, x: Tensor) -> ExportedProgram:
     try:
-        return functional(torch.export.export(module, (x,), strict=False))
+        with standing_in(module, x):
+            return functional(torch.export.export(module, (x,), strict=False))
     except UnsupportedModel:
         raise
     except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
@@ -151,12 +196,12 @@ def _failure(module: nn.Module, x: Tensor) -> Exception | None:
     return None
 
 
-def _explain(module: nn.Module, x: Tensor, error: Exception) -> NoReturn:
+def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
     if (failure := _failure(module, x)) is not None:
         error = failure
         problem = (
             f"it fails on a batch of shape {tuple(x.shape)} ({summary(error)}); check the input shape, "
-            "and that the model takes one tensor with a batch of any size"
+            "any --fix, and that the model takes a batch of any size"
         )
     elif isinstance(error, GuardOnDataDependentSymNode):
         problem = CONTROL_FLOW
@@ -165,8 +210,11 @@ def _explain(module: nn.Module, x: Tensor, error: Exception) -> NoReturn:
             f"torch.export cannot trace it ({summary(error)}); "
             "write it with plain torch ops, without .data or NumPy"
         )
-    paths = {id(layer): path for path, layer in module.named_modules()}
-    running = [
-        paths.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)
-    ]
-    raise UnsupportedModel(next(filter(None, reversed(running)), type(module).__name__), problem) from error
+    paths = {id(layer): path for path, layer in module.model.named_modules()}
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    running = [owner for owner in reversed(owners) if paths.get(id(owner))]
+    if not running:
+        raise UnsupportedModel(type(module.model).__name__, problem) from error
+    if failure is not None and isinstance(running[0], nn.Embedding) and "indices" in str(failure):
+        problem = from_embeddings(paths[id(running[0])], running[0].embedding_dim)
+    raise UnsupportedModel(paths[id(running[0])], problem) from error

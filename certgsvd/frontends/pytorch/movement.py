@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import layers, moves, sorting
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten
 from certgsvd.graph.graph import Node
@@ -35,14 +35,14 @@ def _reshape(call: Call, input: Value, **_: Any) -> Value:
 
 
 def _rearrange(call: Call, input: Value, **_: Any) -> Value:
-    return call.builder.rearrange(input, call.rerun)
+    return moves.rearrange(call.builder, input, call.rerun)
 
 
 def _split(call: Call, input: Value, **_: Any) -> list[Value]:
     pieces = call.rerun(torch.arange(input.size).reshape(input.shape))
 
     def taken(piece: Tensor) -> Value:
-        return call.builder.rearrange(input, lambda positions: positions.reshape(-1)[piece])
+        return moves.rearrange(call.builder, input, lambda positions: positions.reshape(-1)[piece])
 
     return [taken(piece) for piece in pieces]
 
@@ -79,14 +79,14 @@ def _where(call: Call, condition: Tensor, input: Operand, other: Operand) -> Par
     return result.to(call.dtype) if isinstance(result, Tensor) else result
 
 
-def _masked_fill(call: Call, input: Value, mask: Tensor, value: float) -> Part:
+def _masked_fill(call: Call, input: Value, mask: Tensor, value: Tensor | float) -> Part:
     return _where(call, mask, value, input)
 
 
 def _cat(call: Call, tensors: Sequence[Part], dim: int) -> Part:
     computed = [part for part in tensors if isinstance(part, Node)]
     if len(computed) == len(tensors):
-        return call.builder.concat(computed, dim)
+        return sorting.both_signs(call.builder, computed, dim) or moves.concat(call.builder, computed, dim)
     return _assemble(call.builder, tensors, lambda *parts: torch.cat(parts, dim))
 
 
@@ -159,6 +159,8 @@ REARRANGEMENTS = (
     aten.channel_shuffle.default,
 )
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int)
+CHOICES = (aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther)
+FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 # What functionalisation makes of a write into a view.
 OVERWRITES = (
     aten.copy.default,
@@ -178,10 +180,8 @@ RULES: dict[Any, Rule] = {
         (aten.cat.default, aten.concat.default, aten.concatenate.default), Rule(_cat, ("tensors",))
     ),
     aten.stack.default: Rule(_stack, ("tensors",)),
-    **dict.fromkeys(
-        (aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther), Rule(_where, ("input", "other"))
-    ),
-    aten.masked_fill.Scalar: Rule(_masked_fill),
+    **dict.fromkeys(CHOICES, Rule(_where, ("input", "other"))),
+    **dict.fromkeys(FILLS, Rule(_masked_fill)),
     aten.im2col.default: Rule(_rearrange_floats),
     aten.pad.default: Rule(_pad),
     aten.constant_pad_nd.default: Rule(

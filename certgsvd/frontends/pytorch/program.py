@@ -1,18 +1,20 @@
 """From an exported program to a replayed network."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from certgsvd.errors import InputError, UnsupportedModel
-from certgsvd.frontends import layers
+from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
-from certgsvd.frontends.pytorch.lowering import layer_name, lower
+from certgsvd.frontends.pytorch.lowering import input_nodes, layer_name, lower
+from certgsvd.frontends.pytorch.ports import Ports
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
@@ -25,6 +27,7 @@ class Source:
     """A model as torch runs it. `batch` is the only batch size that it takes, if it has just one.
 
     `graph_for` gives its exported graph for a batch size; it serves only to name a layer in a refusal.
+    `others` are the values of the program's inputs that are not perturbed, and `output` picks a result.
     """
 
     name: str
@@ -33,6 +36,8 @@ class Source:
     dtype: torch.dtype
     batch: int | None
     graph_for: Callable[[int], fx.GraphModule]
+    others: Mapping[str, Any] = field(default_factory=dict)
+    output: str | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """The outputs, as (len(x), p), for any number of samples."""
@@ -52,11 +57,23 @@ class Source:
 
 
 def to_network(
-    program: ExportedProgram, source: Source, mean: Statistics, std: Statistics, fixed_batch: int = 1
+    program: ExportedProgram,
+    source: Source,
+    mean: Statistics,
+    std: Statistics,
+    ports: Ports,
+    fixed_batch: int = 1,
 ) -> Network:
     """Lower a functional program, and refuse it unless it agrees with its source."""
     builder = Builder(source.input_shape)
-    graph = builder.finish(lower(program, builder, layers.normalize_input(builder, mean, std), fixed_batch))
+    for sentence in ports.sentences():
+        builder.assume(sentence)
+    given = {
+        **dict.fromkeys(input_nodes(program), layers.normalize_input(builder, mean, std)),
+        **source.others,
+    }
+    graph = builder.finish(lower(program, builder, given, source.output, fixed_batch))
+    pending.refuse_leftovers(graph)
 
     def original(x: Tensor) -> Tensor:
         x = x.to("cpu", source.dtype).reshape(len(x), *source.input_shape)

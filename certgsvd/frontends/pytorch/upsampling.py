@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.builder import Value
+from certgsvd.frontends.interpolation import interpolate
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 
-# float32's error in the place of an output, and so in a weight, as a share of the input's length.
-PLACE_ERROR = 16 * 2.0**-24
 # float32 holds every whole number up to here.
 MAX_NEAREST_POSITIONS = 2**24
 
@@ -50,7 +49,7 @@ def _linear(
         if new != old:
             factor = Fraction(scale_factors[axis - 2]) if scale_factors else Fraction(new, old)
             places = _places(old, new, factor, align_corners)
-            x = _interpolate(call.builder, x, axis, places, terms=2 ** len(space))
+            x = interpolate(call.builder, x, axis, places, terms=2 ** len(space))
     return x
 
 
@@ -60,28 +59,6 @@ def _places(old: int, new: int, factor: Fraction, align_corners: bool) -> list[F
         return [Fraction(i * (old - 1), max(new - 1, 1)) for i in range(new)]
     half = Fraction(1, 2)
     return [min(max((i + half) / factor - half, Fraction(0)), Fraction(old - 1)) for i in range(new)]
-
-
-def _interpolate(builder: Builder, x: Value, axis: int, places: list[Fraction], terms: int) -> Value:
-    """Whole-number weights over one denominator, which float64 holds exactly."""
-    old, denominator = x.shape[axis], math.lcm(*(place.denominator for place in places))
-    builder.check_size((len(places), old))
-    if denominator > 2**53 // old:
-        denominator = 2**53 // old
-        builder.assume(
-            f"{builder.layer}: its interpolation weights are rounded, by at most {1 / denominator:.1e}."
-        )
-    numerators = torch.tensor([round(place * denominator) for place in places])
-    distance = (numerators[:, None] - torch.arange(old) * denominator).abs().double()
-    error = PLACE_ERROR * old * denominator
-    y = builder.dense(
-        x,
-        (denominator - distance).clamp(min=0),
-        axis=axis,
-        executed_terms=terms,
-        executed_error=(distance <= denominator + error).double() * error,
-    )
-    return builder.affine(y, divisor=float(denominator))
 
 
 NEAREST = (

@@ -1,0 +1,67 @@
+"""Euclidean lengths, also where a model spells them out as the root of a sum of squares."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from certgsvd.frontends import moves
+from certgsvd.frontends.builder import Builder, Value
+from certgsvd.graph import ops
+
+NOT_A_LENGTH = (
+    "a square root has no Lipschitz bound unless it is that of a sum or mean of squares, plus a constant; "
+    "write it as torch.linalg.vector_norm, or end the model before it"
+)
+
+
+def length(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    rows, shape = moves.reduced_rows(builder, x, axes, keepdim)
+    return builder.reshape(builder.length(moves.take(builder, x, rows)), shape)
+
+
+def root(builder: Builder, total: Value) -> Value:
+    """√total, where total is a positive multiple of sums of squares, plus at most one number."""
+    eps = 0.0
+    if isinstance(total.op, ops.Affine) and total.op.shift.numel() == 1:
+        eps = float(total.op.shift)
+    steps, square = [], total
+    while isinstance(square.op, ops.Affine | ops.Dense | ops.Reshape | ops.Gather):
+        steps.append(square)
+        square = builder.source(square)
+    if not isinstance(square.op, ops.Multiply) or len(set(square.inputs)) > 1:
+        builder.refuse(NOT_A_LENGTH)
+    x = builder.source(square)
+    # For each entry, the positions in x whose squares it sums.
+    windows = moves.positions_of(x)[..., None]
+    for step in reversed(steps):
+        if isinstance(step.op, ops.Affine):
+            x = _times_root(builder, x, step.op, eps if step is total else 0.0)
+        else:
+            windows = _carried(builder, step, windows)
+    return builder.reshape(builder.length(moves.take(builder, x, windows), eps), total.shape)
+
+
+def _times_root(builder: Builder, x: Value, op: ops.Affine, shift: float) -> Value:
+    """x times the root of the op's gain, exactly: √(s/d) = s/√s/√d."""
+    uniform = op.eps is None and op.scale.numel() == op.divisor.numel() == 1
+    if not (uniform and op.scale > 0 and op.divisor > 0 and (op.shift == shift).all()) or op.center.any():
+        builder.refuse(NOT_A_LENGTH)
+    scale, divisor = float(op.scale), float(op.divisor)
+    x = x if scale == 1 else builder.affine(x, scale=scale, divisor=scale, eps=0.0)
+    return x if divisor == 1 else builder.affine(x, divisor=divisor, eps=0.0)
+
+
+def _carried(builder: Builder, step: Value, windows: Tensor) -> Tensor:
+    op, terms = step.op, windows.shape[-1]
+    if isinstance(op, ops.Reshape):
+        return windows.reshape(*step.shape, terms)
+    if isinstance(op, ops.Gather):
+        builder.check_size((*step.shape, terms))
+        return windows.reshape(-1, terms)[op.index] * (op.index >= 0)[..., None]
+    if op.bias is not None or not ((op.weight == 0) | (op.weight == 1)).all():
+        builder.refuse(NOT_A_LENGTH)
+    read, places = op.weight.topk(max(int(op.weight.sum(1).max()), 1))
+    builder.check_size((*step.shape, terms, places.shape[1]))
+    summed = windows.movedim(op.axis, -1)[..., places] * read.to(torch.int64)
+    return summed.movedim(-2, op.axis).flatten(-2)

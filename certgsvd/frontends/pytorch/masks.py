@@ -1,0 +1,94 @@
+"""Follows scores that hold −∞ from the op that masks them to their softmax."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.frontends import attention
+from certgsvd.frontends.attention import Masked, Scores
+from certgsvd.frontends.builder import Value
+from certgsvd.frontends.pytorch import activations, arithmetic, folding, movement
+from certgsvd.frontends.pytorch.rule import Call, aten
+from certgsvd.graph.graph import Node
+
+INFINITE = "it works on scores that a mask has set to −inf; put the mask right before the softmax"
+
+
+def lower(call: Call, arguments: dict[str, Any], plain: Callable[..., Any]) -> Any:
+    """The op's result where its usual lowering, `plain`, may meet −∞."""
+    if call.op in RULES and (result := RULES[call.op](call, plain, **arguments)) is not None:
+        return result
+    if folding.leaves(arguments, Masked):
+        call.builder.refuse(INFINITE)
+    return plain(call, **arguments)
+
+
+def _hides(constant: Any) -> bool:
+    return isinstance(constant, Tensor | float) and bool((torch.as_tensor(constant) == -math.inf).any())
+
+
+def _add(call: Call, plain: Any, input: Any, other: Any, alpha: float) -> Scores | None:
+    x, bias = (input, other) if isinstance(input, Node | Masked) else (other, input)
+    if alpha != 1 or isinstance(bias, Node | Masked) or not (isinstance(x, Masked) or _hides(bias)):
+        return None
+    return attention.add_bias(call.builder, x, torch.as_tensor(bias, dtype=torch.float64))
+
+
+def _added_product(call: Call, plain: Any, input: Any, **rest: Any) -> Scores | None:
+    if not _hides(input) or rest["beta"] != 1:
+        return None
+    return attention.add_bias(call.builder, plain(call, input=torch.zeros(()), **rest), input)
+
+
+def _where(call: Call, plain: Any, condition: Tensor, input: Any, other: Any) -> Scores | None:
+    x, fill, keep = (
+        (input, other, condition) if isinstance(input, Node | Masked) else (other, input, ~condition)
+    )
+    if not _hides(fill) or not (torch.as_tensor(fill) == -math.inf).all():
+        return None
+    return attention.hide(call.builder, x, keep & torch.ones(torch.as_tensor(fill).shape, dtype=torch.bool))
+
+
+def _masked_fill(call: Call, plain: Any, input: Any, mask: Tensor, value: Any) -> Scores | None:
+    return _where(call, plain, ~mask, input, value)
+
+
+def _scaled(call: Call, plain: Any, input: Any, other: Any, **rest: Any) -> Scores | None:
+    if (
+        not isinstance(input, Masked)
+        or isinstance(other, Node | Masked)
+        or not (torch.as_tensor(other) > 0).all()
+    ):
+        return None
+    return attention.hide(call.builder, plain(call, input=input.scores, other=other, **rest), input.keep)
+
+
+def _copied(call: Call, plain: Any, input: Any, **_: Any) -> Scores | None:
+    return input if isinstance(input, Masked) else None
+
+
+def _reshaped(call: Call, plain: Any, input: Any, **rest: Any) -> Scores | None:
+    if not isinstance(input, Masked):
+        return None
+    scores = plain(call, input=input.scores, **rest)
+    return Masked(scores, input.keep.reshape(scores.shape))
+
+
+def _softmax(call: Call, plain: Any, input: Any, dim: int, **_: Any) -> Value | None:
+    return attention.softmax(call.builder, input, dim) if isinstance(input, Masked) else None
+
+
+# Each returns None where no −∞ is involved, or where it cannot follow it.
+RULES: dict[Any, Callable[..., Scores | None]] = {
+    **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), _add),
+    **dict.fromkeys(arithmetic.ADDED_PRODUCTS, _added_product),
+    **dict.fromkeys(movement.CHOICES, _where),
+    **dict.fromkeys(movement.FILLS, _masked_fill),
+    **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar), _scaled),
+    **dict.fromkeys((*movement.COPIES, *movement.CASTS), _copied),
+    **dict.fromkeys(movement.RESHAPES, _reshaped),
+    **dict.fromkeys(activations.SOFTMAXES, _softmax),
+}
