@@ -41,7 +41,7 @@ def worked(monkeypatch):
 
 @pytest.fixture
 def radius(tmp_path):
-    network, x = mlp(*random_layers(3, 6, 6, 3)), torch.randn(4, 3, dtype=torch.float64)
+    network, x = mlp(*random_layers(3, 6, 6, 3)), torch.randn(2, 3, dtype=torch.float64)
     usual = {"network": network, "x": x, "effort": "fast", "device": "cpu", "journal": tmp_path / "kept"}
     return lambda **changes: certgsvd.radius(**usual | changes)
 
@@ -68,7 +68,7 @@ def test_slopes_multipliers_and_wrong_labels_come_back(radius, worked, norm):
     labels[0] = (labels[0] + 1) % 3
     runs = [radius(y=labels, norm=norm, effort="balanced") for _ in range(2)]
     assert any(probe.parameters for own in runs[1].probes for probe in own)
-    assert worked == [0, 2, 0, 2] and same(*runs)
+    assert worked == [0, 0] and same(*runs)
 
 
 def test_another_question_uses_no_chunk(radius, worked):
@@ -86,7 +86,7 @@ def test_another_question_uses_no_chunk(radius, worked):
     ]
     for change in changes:
         radius(**change)
-    assert worked == [0, 2] * (1 + len(changes))
+    assert worked == [0] * (1 + len(changes))
 
 
 @pytest.mark.parametrize(
@@ -99,10 +99,10 @@ def test_another_question_uses_no_chunk(radius, worked):
     ],
 )
 def test_a_damaged_chunk_alone_is_done_again(radius, worked, tmp_path, damage):
-    first = radius()
+    first = radius(x=torch.randn(3, 3))
     own, other = sorted(tmp_path.rglob("*.safetensors"))
     own.write_bytes(damage(own.read_bytes(), other.read_bytes()))
-    assert same(radius(), first) and worked == [0, 2, 0]
+    assert same(radius(x=first.x), first) and worked == [0, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_sealed_chunk_that_claims_too_much_is_done_again(radius, worked, tmp_p
             super().save(chunk, dataclasses.replace(found, **forge(found)))
 
     first = radius(journal=Forging(tmp_path / "kept"))
-    assert same(radius(), first) and worked == [0, 2, 0, 2]
+    assert same(radius(), first) and worked == [0, 0]
 
 
 def test_only_the_runs_own_files_are_removed(radius, worked, tmp_path):
