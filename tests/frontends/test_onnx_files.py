@@ -166,14 +166,20 @@ REFUSED_LAYERS = {
     "y = Relu(x, c)": "input 'c'",
     "y = LeakyRelu<alpha=2>(x)": "attribute 'alpha'",
     "y = Softmax<axis=4>(x)": "no axis 4",
-    "y = Mul(x, x)": "two computed",
-    "y = MatMul(x, x)": "two computed",
-    "y = Max(x, x)": "two computed",
-    "r = Relu(x) g = Sigmoid(r) y = Mul(x, g)": "two computed",
-    "g = HardSigmoid<beta=0.4>(x) y = Mul(x, g)": "two computed",
+    "y = Sign(x)": "jumps",
+    "y = Sqrt(x)": "sum or mean of squares",
+    "y = Pow(x, c)": "exponent",
+    "y = Reciprocal(x)": "divides by a computed",
+    "r = ReduceL2(x, last) y = Div(x, r)": "positive eps",
+    "r = ReduceL2(x, last) t = Tanh(x) y = Div(t, r)": "divides by a computed",
+    "n = Neg(inf) y = Add(x, n)": "no Softmax follows",
+    "n = Neg(inf) m = Add(x, n) y = Softmax(m)": "keep an entry",
+    "n = IsNaN(x) y = Where(n, zero, x)": "only after a Softmax",
+    "y, i = TopK(x, pair)": "up to its scores",
     "y = Erf(x)": "only in a GELU",
     "e = Erf(x) g = Add(e, one) p = Mul(x, g) y = Add(p, g)": "only in a GELU",
-    "y = Div(c, x)": "make it a constant",
+    "y = Div(one, x)": "divides by a computed",
+    "y = PRelu(x, x)": "make it a constant",
     "y = Div(x, zero)": "divides by zero",
     "y = Add(x, nan)": "NaN or infinite",
     "y = Mul(x, inf)": "NaN or infinite",
@@ -202,7 +208,7 @@ REFUSED_LAYERS = {
 def test_refusal_names_the_layer_and_the_cause(body, cause, tmp_path):
     model = make_model(
         body, ("N", 2, 4, 4), c=[1.0, 2.0], zero=0.0, one=1.0, nan=math.nan, inf=math.inf, yes=True,
-        first=[0], huge=[10**4] * 4, scales=[1.0, 1.0, 2.0, 2.0],
+        first=[0], last=[3], pair=[2], huge=[10**4] * 4, scales=[1.0, 1.0, 2.0, 2.0],
     )  # fmt: skip
     with pytest.raises(UnsupportedModel, match=cause) as refusal:
         load(model, tmp_path)
@@ -223,10 +229,11 @@ def test_training_batch_norm_of_old_opsets_is_refused(tmp_path):
 def test_models_that_are_not_one_real_function_are_refused(tmp_path):
     two_inputs, two_outputs, short_weight = dense_model(), dense_model(), dense_model()
     two_inputs.graph.input.append(helper.make_tensor_value_info("mask", TensorProto.FLOAT, (1,)))
+    two_inputs.graph.node[0].input[1] = "mask"
     two_outputs.graph.output.append(helper.make_empty_tensor_value_info("p"))
     short_weight.graph.initializer[0].raw_data = b"1234"
     for model, cause in (
-        (two_inputs, "2 inputs"),
+        (two_inputs, "--fix mask=FILE"),
         (two_outputs, "2 outputs"),
         (short_weight, "'w' is damaged"),
         (make_model("y = Abs(x)", ("N", 6), element="int64"), "not floating-point"),

@@ -14,9 +14,21 @@ from certgsvd.errors import InputError
 from certgsvd.frontends.onnx.lowering import LOWERINGS
 from tests.frontends.onnx_models import load
 
-# Cast's cases feed NaNs; the others are supported only in company.
-WITHOUT_MATCHES = {"Cast", "Constant", "Shape", "Size", "Erf"}
-LEAST_MATCHES = 330
+# Cast's cases feed NaNs; GlobalLpPool has none; the others are supported only in company.
+WITHOUT_MATCHES = {
+    "Cast",
+    "Constant",
+    "Shape",
+    "Size",
+    "Erf",
+    "Sign",
+    "Sqrt",
+    "Reciprocal",
+    "IsNaN",
+    "TopK",
+    "GlobalLpPool",
+}
+LEAST_MATCHES = 430
 # The onnx package's newest opset is often ahead of onnxruntime.
 NEWEST_OPSET = defs.onnx_opset_version() - 1
 
@@ -41,14 +53,15 @@ def collect(monkeypatch):
     return cases
 
 
-def as_model(node, opset, x, constants):
-    """The node with its first input as the model's, and the others as weights."""
-    first, *others = filter(None, node.input)
+def as_model(node, opset, position, x, constants):
+    """The node with one input as the model's, and the others as weights."""
+    others = list(filter(None, node.input))
+    first = others.pop(position)
     graph = helper.make_graph(
         [node],
         "case",
         [helper.make_tensor_value_info(first, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)],
-        [helper.make_empty_tensor_value_info(node.output[0])],
+        [helper.make_empty_tensor_value_info(next(filter(None, node.output)))],
         [numpy_helper.from_array(array, name) for name, array in zip(others, constants, strict=True)],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", min(max(opset, 8), NEWEST_OPSET))])
@@ -57,11 +70,11 @@ def as_model(node, opset, x, constants):
 def test_each_case_matches_or_is_refused(monkeypatch, tmp_path):
     matches = Counter()
     for name, node, opset, (*inputs, expected) in collect(monkeypatch):
-        if not inputs or not inputs[0].size or not np.isfinite(inputs[0].astype(float)).all():
+        position = int(node.op_type == "Where")  # Its first input is the condition.
+        if not inputs or not (x := inputs.pop(position)).size or not np.isfinite(x.astype(float)).all():
             continue
-        x, *constants = inputs
         try:
-            network = load(as_model(node, opset, x, constants), tmp_path, input_shape=x.shape)
+            network = load(as_model(node, opset, position, x, inputs), tmp_path, input_shape=x.shape)
         except InputError:
             continue
         actual = network(torch.from_numpy(x.astype(np.float64))[None]).reshape(network.graph.output.shape)

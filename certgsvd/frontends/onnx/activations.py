@@ -1,11 +1,9 @@
 """Lowerings of the functions of one entry."""
 
 import math
-from functools import reduce
 
-import torch
-
-from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.builder import Value
+from certgsvd.frontends.gates import stretched
 from certgsvd.frontends.onnx.call import Call
 
 GELU_KINDS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -46,13 +44,6 @@ def swish(call: Call) -> Value:
     return stretched(call.builder, call.x, "silu", call.attribute("alpha"))
 
 
-def stretched(builder: Builder, x: Value, kind: str, factor: float) -> Value:
-    """kind(factor·x)/factor."""
-    if factor == 1:
-        return builder.activation(x, kind)
-    return builder.affine(builder.activation(builder.affine(x, scale=factor), kind), divisor=factor)
-
-
 def hard_sigmoid(call: Call) -> Value:
     line = call.builder.affine(call.x, scale=call.attribute("alpha"), shift=call.attribute("beta"))
     return call.builder.activation(line, "clamp", 0.0, 1.0)
@@ -61,20 +52,3 @@ def hard_sigmoid(call: Call) -> Value:
 def clip(call: Call) -> Value:
     floor, ceiling = call.setting("min", 1, -math.inf), call.setting("max", 2, math.inf)
     return call.builder.activation(call.x, "clamp", floor, ceiling)
-
-
-def minimum(call: Call) -> Value:
-    x, limits = _limited(call)
-    return call.builder.activation(x, "clamp", -math.inf, reduce(torch.minimum, limits)) if limits else x
-
-
-def maximum(call: Call) -> Value:
-    x, limits = _limited(call)
-    return call.builder.activation(x, "clamp", reduce(torch.maximum, limits), math.inf) if limits else x
-
-
-def _limited(call: Call) -> tuple[Value, list[torch.Tensor]]:
-    computed, limits = call.computed_and_constants()
-    if len(computed) > 1:
-        call.refuse(f"{call.node.op_type} of two computed tensors is not supported; write it with a Relu")
-    return computed[0], limits

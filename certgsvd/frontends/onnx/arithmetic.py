@@ -1,18 +1,17 @@
-"""Lowerings of matrix products, sums, and scaling by constants."""
+"""Lowerings of matrix products, sums, products and quotients."""
 
-from collections.abc import Sequence
+import math
 from functools import reduce as fold_left
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from certgsvd.frontends import layers
-from certgsvd.frontends.builder import Value
-from certgsvd.frontends.onnx import gates
+from certgsvd.frontends import einsum, gates, layers
+from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.onnx import masks, roots
 from certgsvd.frontends.onnx.call import Call, Operand, exact
 from certgsvd.graph import ops
-
-PRODUCT_REFUSAL = "a product of two computed tensors is not supported; export the model up to this layer"
 
 
 def gemm(call: Call) -> Value:
@@ -36,6 +35,11 @@ def matmul(call: Call) -> Value:
     return _product(call, *call.all_operands())
 
 
+def contract(call: Call) -> Value:
+    operands = [exact(part) if isinstance(part, np.ndarray) else part for part in call.all_operands()]
+    return einsum.einsum(call.builder, call.attribute("equation"), operands)
+
+
 def add(call: Call) -> Value:
     """A constant added to a MatMul becomes that layer's bias."""
     a, b = call.all_operands()
@@ -51,7 +55,8 @@ def total(call: Call) -> Value:
     computed, constants = call.computed_and_constants()
     y = fold_left(call.builder.add, computed)
     for constant in constants:
-        y = call.builder.affine(y, shift=constant)
+        x, y = y, masks.shifted(call.builder, y, constant)
+        roots.note_shift(call, y, x, constant)
     return y
 
 
@@ -65,31 +70,43 @@ def subtract(call: Call) -> Value:
         return call.builder.affine(call.x, center=exact(b))
     if isinstance(a, np.ndarray):
         return call.builder.affine(b, scale=-1.0, shift=exact(a))
-    return call.builder.add(a, call.builder.affine(b, scale=-1.0))
+    y = call.builder.add(a, call.builder.affine(b, scale=-1.0))
+    roots.note_difference(call, y, a, b)
+    return y
 
 
 def multiply(call: Call) -> Value:
     computed, constants = call.computed_and_constants()
     if not constants:
-        return gates.self_gated(call.builder, *computed) or call.refuse(PRODUCT_REFUSAL)
+        return _entrywise(call, *computed)
     (x,), (factor,) = computed, constants
     return call.builder.affine(x, scale=factor)
 
 
 def divide(call: Call) -> Value:
-    divisor = call.weight(1)
-    return call.builder.affine(call.x, divisor=divisor)
+    a, b = call.all_operands()
+    if isinstance(b, np.ndarray):
+        return call.builder.affine(call.x, divisor=exact(b))
+    inverse = roots.inverse(call.builder, b)
+    if not isinstance(a, np.ndarray):
+        return _entrywise(call, a, inverse)
+    return (
+        call.builder.broadcast(inverse, a.shape)
+        if (a == 1).all()
+        else call.builder.affine(inverse, scale=exact(a))
+    )
 
 
 def negate(call: Call) -> Value:
     return call.builder.affine(call.x, scale=-1.0)
 
 
-def reduce(call: Call, mean: bool) -> Value:
-    axes: Sequence[int] = call.setting("axes", 1, [])
-    if not call.attribute("noop_with_empty_axes") and not axes:
-        axes = range(len(call.x.shape))
-    return layers.reduce_sum(call.builder, call.x, axes, bool(call.attribute("keepdims")), mean)
+def _entrywise(call: Call, a: Value, b: Value) -> Value:
+    """A product that is one known curve, or a normalization, has a bound on all inputs."""
+    known = (
+        roots.normalized(call, a, b) or roots.normalized(call, b, a) or gates.self_gated(call.builder, a, b)
+    )
+    return known or call.builder.multiply(a, b)
 
 
 def _matrix(call: Call, position: int, transposed: str) -> Operand:
@@ -102,15 +119,16 @@ def _matrix(call: Call, position: int, transposed: str) -> Operand:
 
 
 def _product(call: Call, a: Operand, b: Operand) -> Value:
-    """numpy's matmul of a computed tensor and one constant matrix or vector, in either order."""
+    """numpy's matmul of two tensors, of which one or both are computed."""
     if isinstance(b, np.ndarray) and not isinstance(a, np.ndarray):
         x, constant, axis = a, b.swapaxes(-1, -min(b.ndim, 2)), -1
     elif isinstance(a, np.ndarray) and not isinstance(b, np.ndarray):
         x, constant, axis = b, a, -min(len(b.shape), 2)
     else:
-        call.refuse(PRODUCT_REFUSAL)
+        assert not isinstance(a, np.ndarray) and not isinstance(b, np.ndarray)
+        return einsum.matmul(call.builder, a, b)
     if any(length != 1 for length in constant.shape[:-2]):
-        call.refuse("a product with a stack of matrices is not supported; write it as a grouped convolution")
+        return _with_stack(call.builder, x, exact(constant), axis)
     y = call.builder.dense(x, exact(constant).reshape(-1, constant.shape[-1]), axis=axis)
     shape = list(y.shape)
     if constant.ndim == 1:
@@ -119,12 +137,28 @@ def _product(call: Call, a: Operand, b: Operand) -> Value:
     return call.builder.reshape(y, [1] * leading + shape)
 
 
+def _with_stack(builder: Builder, x: Value, weights: Tensor, axis: int) -> Value:
+    """Each matrix (out × in) of the stack along the axis of its own part of x: a grouped convolution."""
+    is_vector = len(x.shape) == 1
+    if is_vector:
+        x, axis = builder.reshape(x, (x.size, 1)), -2
+    leading, (outputs, inputs) = torch.broadcast_shapes(x.shape[:-2], weights.shape[:-2]), weights.shape[-2:]
+    groups, x = math.prod(leading), builder.broadcast(x, (*leading, 1, 1))
+    builder.check_size((groups, outputs, inputs))
+    columns = builder.rearrange(x, lambda t: t.movedim(axis, -2).reshape(1, groups * x.shape[axis], -1))
+    kernel = weights.expand(*leading, outputs, inputs).reshape(groups * outputs, inputs, 1)
+    y = layers.conv(builder, columns, kernel, None, stride=[1], dilation=[1], margins=[(0, 0)], groups=groups)
+    if is_vector:
+        return builder.reshape(y, (*leading, outputs))
+    return builder.rearrange(y, lambda positions: positions.reshape(*leading, outputs, -1).movedim(-2, axis))
+
+
 def _with_bias(call: Call, y: Value, constant: Tensor) -> Value | None:
     """y + constant as one dense layer, if y is one with no bias and the constant can be its bias."""
     if not isinstance(y.op, ops.Dense) or y.op.bias is not None or constant.ndim > len(y.shape):
         return None
     shape = (1,) * (len(y.shape) - constant.ndim) + tuple(constant.shape)
-    if shape[y.op.axis] != constant.numel():
+    if shape[y.op.axis] != constant.numel() or (constant <= masks.LOWEST_FINITE).any():
         return None
     builder = call.builder
     builder.layer = y.name

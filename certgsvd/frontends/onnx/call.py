@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.onnx.signature import Signature
 
@@ -21,7 +22,10 @@ Lowering = Callable[["Call"], Operand | Sequence[Operand]]
 
 @dataclass
 class Call:
-    """`operands` has None for an input that is left out. `producers` are the calls that computed them."""
+    """`operands` has None for an input that is left out. `producers` are the calls that computed them.
+
+    `facts` is what earlier lowerings noted about their results, for later ones that recognise a pattern.
+    """
 
     node: onnx.NodeProto
     schema: onnx.defs.OpSchema
@@ -30,6 +34,7 @@ class Call:
     signature: Signature
     operands: list[Operand | None]
     producers: list[Call | None]
+    facts: dict[Value, Any]
     _read: set[str | int] = field(default_factory=set)
 
     @property
@@ -51,6 +56,13 @@ class Call:
     def operand(self, position: int) -> Operand | None:
         self._read.add(position)
         return self.operands[position] if position < len(self.operands) else None
+
+    def value(self, position: int) -> Value:
+        """An input as a node, even if it is a constant."""
+        operand = self.operand(position)
+        if operand is None or isinstance(operand, np.ndarray):
+            return moves.as_value(self.builder, self.weight(position))
+        return operand
 
     def all_operands(self) -> list[Operand]:
         operands = map(self.operand, range(len(self.operands)))

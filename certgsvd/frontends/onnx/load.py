@@ -1,6 +1,6 @@
 """From an ONNX file to a network that has been replayed against onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from certgsvd.frontends.onnx.lowering import lower
 from certgsvd.frontends.onnx.model_file import read_model
 from certgsvd.frontends.onnx.runtime import Runtime, refuse_mixed_samples
 from certgsvd.frontends.onnx.signature import signature_of
+from certgsvd.frontends.pytorch.ports import Ports
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.network import Network
@@ -24,16 +25,23 @@ def load_onnx(
     input_shape: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    input: str | None = None,
+    fixed: Mapping[str, Tensor] | None = None,
+    output: str | None = None,
 ) -> Network:
     """The function that the model applies to one sample, after (x − mean)/std.
 
     `input_shape` is one sample's. It is needed where the file leaves a size open, and for a model
-    with no batch axis whose input has several axes.
+    with no batch axis whose input has several axes. `input` and `output` name one of the model's,
+    or a tensor within it, and `fixed` holds the other inputs' values for a batch of one.
     """
-    model = read_model(path)
+    ports = Ports(input, fixed or {}, output)
+    model = read_model(path, ports)
     signature = signature_of(model, input_shape, path.name)
     builder = Builder(signature.sample)
     builder.check_size(signature.shape(signature.batch or 1))
+    for sentence in ports.sentences():
+        builder.assume(sentence)
     if signature.dtype.itemsize < 4:
         builder.assume("The model's 16-bit weights are taken exactly, but it is taken to run in float32.")
     x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))

@@ -2,14 +2,28 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.frontends import pending
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.onnx import activations, arithmetic, folding, gates, movement, norms, resize, windows
+from certgsvd.frontends.onnx import (
+    activations,
+    arithmetic,
+    extremes,
+    folding,
+    masks,
+    movement,
+    norms,
+    recurrent,
+    resize,
+    roots,
+    windows,
+)
 from certgsvd.frontends.onnx.call import Call, Lowering, Operand
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, opset_of
 from certgsvd.frontends.onnx.names import LayerNames
@@ -22,6 +36,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Size": folding.size,
     "Gemm": arithmetic.gemm,
     "MatMul": arithmetic.matmul,
+    "Einsum": arithmetic.contract,
     "Add": arithmetic.add,
     "Sum": arithmetic.total,
     "Mean": arithmetic.mean,
@@ -29,12 +44,26 @@ LOWERINGS: dict[str, Lowering] = {
     "Mul": arithmetic.multiply,
     "Div": arithmetic.divide,
     "Neg": arithmetic.negate,
-    "ReduceSum": partial(arithmetic.reduce, mean=False),
-    "ReduceMean": partial(arithmetic.reduce, mean=True),
+    "ReduceSum": partial(roots.reduce, mean=False),
+    "ReduceMean": partial(roots.reduce, mean=True),
+    "ReduceL2": roots.reduce_l2,
+    "ReduceMax": partial(extremes.reduce_extreme, largest=True),
+    "ReduceMin": partial(extremes.reduce_extreme, largest=False),
+    "Pow": roots.power,
+    "Sqrt": roots.square_root,
+    "Reciprocal": roots.reciprocal,
+    "Attention": masks.attend,
+    "Where": masks.where,
+    "IsNaN": masks.is_nan,
+    "RNN": recurrent.rnn,
+    "GRU": recurrent.gru,
+    "LSTM": recurrent.lstm,
     "Conv": windows.conv,
     "ConvTranspose": windows.conv_transpose,
     "MaxPool": windows.max_pool,
     "AveragePool": windows.average_pool,
+    "LpPool": windows.l2_pool,
+    "GlobalLpPool": windows.global_l2_pool,
     "GlobalMaxPool": windows.global_max_pool,
     "GlobalAveragePool": windows.global_average_pool,
     "BatchNormalization": norms.batch_norm,
@@ -57,12 +86,14 @@ LOWERINGS: dict[str, Lowering] = {
     "Selu": activations.selu,
     "Celu": activations.celu,
     "Gelu": activations.gelu,
-    "Erf": gates.erf,
+    "Erf": partial(activations.plain, kind=pending.ERF),
+    "Sign": partial(activations.plain, kind=pending.SIGN),
     "Swish": activations.swish,
     "HardSigmoid": activations.hard_sigmoid,
     "Clip": activations.clip,
-    "Min": activations.minimum,
-    "Max": activations.maximum,
+    "Min": partial(extremes.extreme, largest=False),
+    "Max": partial(extremes.extreme, largest=True),
+    "TopK": extremes.sort,
     "Identity": movement.identity,
     "Dropout": movement.dropout,
     "Cast": movement.cast,
@@ -86,8 +117,8 @@ LOWERINGS: dict[str, Lowering] = {
 
 WAYS_OUT = {
     **dict.fromkeys(("If", "Loop", "Scan"), "export the model without control flow"),
-    **dict.fromkeys(("ArgMax", "ArgMin", "TopK"), "export the model up to its scores"),
-    **dict.fromkeys(("Pow", "Sqrt"), "if it is part of a LayerNorm, export with opset 17 or later"),
+    **dict.fromkeys(("ArgMax", "ArgMin"), "export the model up to its scores"),
+    "LpNormalization": "its slope has no bound at 0, so use an RMSNorm with a positive eps",
     "QuantizeLinear": "export the model before quantization",
 }
 
@@ -104,6 +135,7 @@ def lower(
     """The graph of the model applied to `x`, and the layer behind each tensor that depends on `x`."""
     tensors: dict[str, Operand] = {signature.name: x, **{t.name: _stored(t) for t in model.graph.initializer}}
     producers: dict[str, Call] = {}
+    facts: dict[Value, Any] = {}
     names, opset = LayerNames(model.graph.node), opset_of(model)
     for node in model.graph.node:
         builder.layer = names.suggest(node)
@@ -113,7 +145,7 @@ def lower(
             builder.layer = names.take(node)
         lowering, schema = _look_up(node, opset, computed, builder)
         sources = [producers.get(name) for name in node.input]
-        call = Call(node, schema, builder.layer, builder, signature, operands, sources)
+        call = Call(node, schema, builder.layer, builder, signature, operands, sources, facts)
         for name, result in zip(node.output, _apply(lowering, call), strict=False):
             tensors[name] = result
             if name and not isinstance(result, np.ndarray):
@@ -122,7 +154,7 @@ def lower(
     if isinstance(output, np.ndarray):
         builder.refuse("the model's output does not depend on its input; export it again")
     graph = builder.finish(output)
-    gates.refuse_lone_erf(graph)
+    pending.refuse_leftovers(graph)
     return graph, {name: call.layer for name, call in producers.items()}
 
 

@@ -10,6 +10,8 @@ from onnx.checker import ValidationError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from certgsvd.errors import InputError
+from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs
+from certgsvd.frontends.pytorch.ports import Ports
 
 OLDEST_OPSET = 8
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -17,20 +19,22 @@ STANDARD_DOMAINS = ("", "ai.onnx")
 MAX_BYTES = 2**31 - 1
 
 
-def read_model(path: Path) -> onnx.ModelProto:
-    """A self-contained model with one output, a supported opset, no functions and no unused nodes."""
+def read_model(path: Path, ports: Ports | None = None) -> onnx.ModelProto:
+    """A self-contained model with one input and output, a known opset, no functions and no unused nodes."""
     model = _parse(path)
     if not OLDEST_OPSET <= opset_of(model) <= onnx.defs.onnx_opset_version():
         raise InputError(
             f"{path.name} uses ONNX opset {opset_of(model)}; export it with an opset from "
             f"{OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"
         )
-    if len(model.graph.output) != 1:
-        names = [output.name for output in model.graph.output]
-        raise InputError(f"{path.name} has {len(names)} outputs, {names}; export it with only one")
     if model.graph.sparse_initializer:
         raise InputError(f"{path.name} has sparse weights; export it with dense ones")
+    ports, stored = ports or Ports(), {tensor.name for tensor in model.graph.initializer}
+    declared = [entry.name for entry in model.graph.input if entry.name not in stored]
+    cut_at(model, ports.input)
+    choose_output(model.graph, ports.output, path.name)
     _drop_unused(model.graph)
+    fix_inputs(model.graph, declared, ports)
     _load_external_data(model.graph, path)
     return model
 
@@ -88,8 +92,10 @@ def _drop_unused(graph: onnx.GraphProto) -> None:
         if graph.initializer[position].name not in needed:
             del graph.initializer[position]
     # Old exporters list the weights among the inputs.
+    read = [entry.name for entry in graph.input if entry.name in needed - stored]
     for position in reversed(range(len(graph.input))):
-        if graph.input[position].name in stored:
+        name = graph.input[position].name
+        if name in stored or (read and name not in read):
             del graph.input[position]
 
 

@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import layers, moves
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.onnx.call import Call, exact
+from certgsvd.frontends.onnx.call import Call
 from certgsvd.frontends.onnx.signature import FLOAT_TYPES
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -95,13 +95,8 @@ def space_to_depth(call: Call) -> Value:
 
 
 def concat(call: Call) -> Value:
-    (x, *_), _ = call.computed_and_constants()
-    parts = [
-        _as_computed(call, part, x) if isinstance(part, np.ndarray) else part
-        for part in call.all_operands()
-        if part.size
-    ]
-    return call.builder.concat(parts, call.attribute("axis"))
+    parts = [call.value(position) for position, part in enumerate(call.all_operands()) if part.size]
+    return moves.concat(call.builder, parts, call.builder.axis(parts[0], call.attribute("axis")))
 
 
 def split(call: Call) -> list[Value]:
@@ -153,10 +148,4 @@ def _select(call: Call, x: Value, axis: int, indices: torch.Tensor) -> Value:
     axis = call.builder.axis(x, axis)
     call.builder.check_size((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     index: tuple[slice | torch.Tensor, ...] = (slice(None),) * axis + (indices,)
-    return call.builder.rearrange(x, lambda positions: positions[index])
-
-
-def _as_computed(call: Call, constant: np.ndarray, x: Value) -> Value:
-    """The constant as a function of x, since the graph has no nodes without inputs."""
-    zeros = call.builder.rearrange(x, lambda positions: positions.new_zeros(constant.shape))
-    return call.builder.affine(zeros, shift=exact(constant))
+    return moves.rearrange(call.builder, x, lambda positions: positions[index])

@@ -4,8 +4,9 @@ import math
 
 from onnx import TensorProto
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import attention, layers
 from certgsvd.frontends.builder import Value
+from certgsvd.frontends.onnx import masks
 from certgsvd.frontends.onnx.call import Call
 
 
@@ -41,8 +42,8 @@ def instance_norm(call: Call) -> Value:
 def softmax(call: Call, log: bool) -> Value:
     builder, x = call.builder, call.x
     axis = builder.axis(x, call.attribute("axis"))
-    if call.version >= 13:
-        return builder.softmax(x, axis, log)
+    if call.version >= 13 or axis == len(x.shape) - 1:
+        return attention.softmax(builder, masks.scores_of(builder, x), axis, log)
     # Until then, it spans every axis from this one on.
     rows = builder.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return builder.reshape(builder.softmax(rows, axis, log), x.shape)

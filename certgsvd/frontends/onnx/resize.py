@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from certgsvd.frontends.builder import Value
+from certgsvd.frontends.interpolation import interpolate
 from certgsvd.frontends.onnx.call import Call
 
 # Where output i lies in the input, given the scale and the two lengths, all of one number type.
@@ -30,8 +31,6 @@ ROUNDINGS: dict[str, Callable[[Fraction], int]] = {
     "floor": math.floor,
     "ceil": math.ceil,
 }
-# A float32 runtime's error in a place, and so in a weight, as a share of the input's length.
-PLACE_ERROR = 16 * 2.0**-24
 
 
 def resize(call: Call) -> Value:
@@ -49,7 +48,7 @@ def resize(call: Call) -> Value:
             call.refuse("runtimes disagree on the result at this scale; give the output's sizes instead")
         places = _places(transform, Fraction, scale, old, new)
         if mode == "linear":
-            x = _interpolate(call, x, axis, places, terms=2 ** len(targets))
+            x = interpolate(call.builder, x, axis, places, terms=2 ** len(targets))
             continue
         picks = [ROUNDINGS[rounding](place) for place in places]
         in_float32 = [ROUNDINGS[rounding](place) for place in _places(transform, np.float32, scale, old, new)]
@@ -89,18 +88,3 @@ def _places(
 
 def _pick(call: Call, x: Value, axis: int, picks: list[int]) -> Value:
     return call.builder.rearrange(x, lambda positions: positions.index_select(axis, torch.tensor(picks)))
-
-
-def _interpolate(call: Call, x: Value, axis: int, places: list[Fraction], terms: int) -> Value:
-    """Whole-number weights over one denominator, which float64 holds exactly."""
-    old, denominator = x.shape[axis], math.lcm(*(place.denominator for place in places))
-    call.builder.check_size((len(places), old))
-    if denominator * old > 2**53:
-        call.refuse("its scale cannot be kept exact; give the output's sizes instead")
-    numerators = torch.tensor([int(place * denominator) for place in places])
-    distance = (numerators[:, None] - torch.arange(old) * denominator).abs().double()
-    weight = (denominator - distance).clamp(min=0)
-    error = PLACE_ERROR * old * denominator
-    near = (distance <= denominator + error).double()
-    y = call.builder.dense(x, weight, axis=axis, executed_terms=terms, executed_error=near * error)
-    return call.builder.affine(y, divisor=float(denominator))

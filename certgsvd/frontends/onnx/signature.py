@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto
 
 from certgsvd.errors import InputError
+from certgsvd.frontends.onnx.ports import embeddings_of
 from certgsvd.graph.ops import Shape
 
 FLOAT_TYPES: dict[int, torch.dtype] = {
@@ -33,12 +34,13 @@ class Signature:
 
 
 def signature_of(model: onnx.ModelProto, input_shape: Sequence[int] | None, file: str) -> Signature:
-    if len(model.graph.input) != 1:
-        names = [entry.name for entry in model.graph.input]
-        raise InputError(f"{file} has {len(names)} inputs, {names}; export it with only one")
     name, declared = model.graph.input[0].name, model.graph.input[0].type.tensor_type
     if declared.elem_type not in FLOAT_TYPES:
-        raise InputError(f"{file}: its input is not floating-point; export the part that takes real numbers")
+        embeddings = embeddings_of(model.graph) or "TENSOR"
+        raise InputError(
+            f"{file}: its input '{name}' is not floating-point, so it has no small perturbations; certify it "
+            f"from the embeddings on, with --input {embeddings}"
+        )
     dtype = FLOAT_TYPES[declared.elem_type]
     sizes = [axis.dim_value if axis.dim_value > 0 else None for axis in declared.shape.dim]
     if not sizes:

@@ -1,11 +1,12 @@
 """Lowerings of convolutions and pools."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import layers
+from certgsvd.frontends import layers, moves
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.onnx.call import Call
 
@@ -74,6 +75,27 @@ def global_max_pool(call: Call) -> Value:
 
 def global_average_pool(call: Call) -> Value:
     return layers.reduce_sum(call.builder, call.x, range(2, len(call.x.shape)), keepdim=True, mean=True)
+
+
+def l2_pool(call: Call) -> Value:
+    call.choice("p", [2])
+    windows, x = _pool_windows(call)[0], call.x
+    call.builder.check_size([*x.shape[:2], *(length for window in windows for length in window.shape)])
+    positions = moves.positions_of(x)
+    for axis, window in enumerate(windows, 2):
+        inside = (window >= 0) & (window < x.shape[axis])
+        # The places in a window go last, and the axis then counts the windows.
+        picked = positions.movedim(axis, -1)[..., window * inside] * inside
+        positions = picked.movedim(-2, axis)
+    rows = moves.take(call.builder, x, positions.flatten(len(x.shape)))
+    return call.builder.reshape(call.builder.length(rows), rows.shape[:-1])
+
+
+def global_l2_pool(call: Call) -> Value:
+    call.choice("p", [2])
+    builder, (samples, channels, *space) = call.builder, call.x.shape
+    rows = builder.reshape(call.x, (samples, channels, math.prod(space)))
+    return builder.reshape(builder.length(rows), (samples, channels, *[1] * len(space)))
 
 
 def _kernel(call: Call) -> Tensor:

@@ -1,0 +1,38 @@
+"""Lowerings of maxima, minima and sorting."""
+
+import math
+from functools import reduce
+
+import torch
+
+from certgsvd.frontends import moves, sorting
+from certgsvd.frontends.builder import Value
+from certgsvd.frontends.onnx import roots
+from certgsvd.frontends.onnx.call import Call
+
+
+def extreme(call: Call, largest: bool) -> Value:
+    builder, (computed, limits) = call.builder, call.computed_and_constants()
+    x = reduce(lambda a, b: sorting.min_max(builder, a, b)[largest], computed)
+    if not limits:
+        return x
+    if largest:
+        return builder.activation(x, "clamp", reduce(torch.maximum, limits), math.inf)
+    return builder.activation(x, "clamp", -math.inf, reduce(torch.minimum, limits))
+
+
+def reduce_extreme(call: Call, largest: bool) -> Value:
+    builder, axes = call.builder, roots.reduced_axes(call)
+    x = call.x if largest else builder.affine(call.x, scale=-1.0)
+    rows, shape = moves.reduced_rows(builder, x, axes, bool(call.attribute("keepdims")))
+    y = builder.max_over(builder.reshape(x, (1, 1, x.size)), rows - 1, [len(rows)])
+    return builder.reshape(y if largest else builder.affine(y, scale=-1.0), shape)
+
+
+def sort(call: Call) -> list[Value]:
+    """A TopK of all entries, which is how exporters write a sort."""
+    x, axis = call.x, call.attribute("axis")
+    if torch.tensor(call.setting("k", 1)).item() != x.shape[axis]:
+        call.refuse("TopK is supported only as a sort of all entries; export the model up to its scores")
+    call.choice("sorted", [1], default=1)
+    return [sorting.sort(call.builder, x, axis, descending=bool(call.attribute("largest", 1)))]
