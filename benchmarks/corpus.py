@@ -1,4 +1,4 @@
-"""Bounds and radii on the reference corpus, as Markdown tables, with the time to find and to verify them.
+"""Bounds and radii on the reference corpus, as Markdown tables, with the CPU time to find and verify them.
 
 python benchmarks/corpus.py lipschitz --efforts fast,balanced [--models NAME,...] [--corpus FOLDER]
 python benchmarks/corpus.py radius --norm inf --efforts fast --samples 20
@@ -16,8 +16,8 @@ from certgsvd.rigor.scalar import text_down, text_up
 
 
 def timed(run, *arguments, **options):
-    started = time.perf_counter()
-    return run(*arguments, **options), time.perf_counter() - started
+    started = time.process_time()
+    return run(*arguments, **options), time.process_time() - started
 
 
 def lipschitz(network, reference, effort, options):
@@ -66,8 +66,8 @@ def main():
                 "model": name,
                 "effort": effort,
                 **cells,
-                "find (s)": f"{seconds:.1f}",
-                "verify (s)": f"{checking:.1f}",
+                "find (CPU s)": f"{seconds:.1f}",
+                "verify (CPU s)": f"{checking:.1f}",
             }
             if not headed:
                 print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")

@@ -33,17 +33,19 @@ def by_svdvals(nodes):
 
 def main(model="timm:resnet18.a1_in1k"):
     graph = certgsvd.load(model).graph
-    started = time.perf_counter()
+    started = time.process_time()
     units = bound_units(graph, {})
-    ours = time.perf_counter() - started
+    ours = time.process_time() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     convolutions = [unit for unit in units if isinstance(unit.nodes[0].op, Conv)]
-    started = time.perf_counter()
+    started = time.process_time()
     excess = max(float(unit.bound) / by_svdvals(unit.nodes) - 1 for unit in convolutions)
-    peer = time.perf_counter() - started
+    peer = time.process_time() - started
     print(f"{len(convolutions)} convolutions on {torch.get_num_threads()} threads")
-    print(f"proved, all blocks: {ours:.1f} s, peak memory {peak:.2f} GB, at most {excess:.1e} above svdvals")
-    print(f"svdvals: {peer:.1f} s, {peer / ours:.1f} times as long")
+    print(
+        f"proved, all blocks: {ours:.1f} CPU s, peak memory {peak:.2f} GB, at most {excess:.1e} above svdvals"
+    )
+    print(f"svdvals: {peer:.1f} CPU s, {peer / ours:.1f} times as long")
 
 
 if __name__ == "__main__":
