@@ -54,7 +54,8 @@ def enclose(node: Node[Custom], x: Ball) -> Ball:
     # Twice the share, since the rule speaks of the exact result and `mid` is the computed one.
     error = 2 * FLOAT64_SHARE * node.op.float32_error * error_scale(node, x.mid, mid)
     reach = inflate(node.op.lipschitz * norm_up(x.rad.reshape(len(mid), -1)) + error, 3)
-    return Ball(mid, _per_sample(reach, mid).expand_as(mid).contiguous())
+    # The norm is in float64 even where a search runs in float32.
+    return Ball(mid, _per_sample(reach.to(mid), mid).expand_as(mid).contiguous())
 
 
 def execution_error(graph: Graph, node: Node[Custom], ranges: Mapping[int, Interval]) -> Tensor:

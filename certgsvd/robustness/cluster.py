@@ -7,6 +7,7 @@ this process, and they reach it through a mailbox.
 import functools
 import importlib.metadata
 import re
+import sys
 import uuid
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
+import ray.cloudpickle
 import torch
 from torch import Tensor
 
@@ -74,6 +76,9 @@ def spread(job: Job, chunks: Sequence[Chunk]) -> Generator[tuple[Chunk, Findings
     """Yield each chunk as it finishes. Closing the generator stops the workers."""
     mailbox: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(Mailbox).remote()
     task = ray.remote(num_gpus=int(job.device_type == "cuda"), max_retries=RETRIES, max_calls=0)(_work)
+    # A layer with a user's rule may be defined in a factory's file, which workers cannot import.
+    for name in [name for name in sys.modules if name.startswith("_certgsvd_model_")]:
+        ray.cloudpickle.register_pickle_by_value(sys.modules[name])
     order, question = ray.put(Order.of(job, mailbox)), mailbox.take.remote()
     waiting, running = deque(chunks), dict[Any, Chunk]()
     try:

@@ -59,7 +59,7 @@ def test_the_bound_is_the_rule_and_the_witness_nears_it():
 
 def test_every_certificate_lists_the_rule_and_verifies(network):
     x = torch.randn(2, 4)
-    radii = certgsvd.radius(network, x, norm=2, effort="fast")
+    radii = certgsvd.radius(network, x, norm=2)
     assert (radii.radius > 0).all() and (radii.radius <= radii.attack_radius).all()
     for result in (radii, certgsvd.gsvd(network, effort="fast"), certgsvd.lipschitz(network, effort="fast")):
         (sentence,) = certgsvd.verify(result.certificate(), network).document.model.assumptions
