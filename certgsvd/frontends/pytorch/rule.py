@@ -40,8 +40,9 @@ class Rule:
 
     lower: Callable[..., Any]
     computed: tuple[str, ...] = ("input",)
+    problem: str | None = None  # of a `refusal`
 
 
 def refusal(problem: str) -> Rule:
     """The entry of an op that deserves a better reason than "not supported"."""
-    return Rule(lambda call, **_: call.builder.refuse(problem), ("input", "other"))
+    return Rule(lambda call, **_: call.builder.refuse(problem), ("input", "other"), problem)
