@@ -25,8 +25,6 @@ from certgsvd.robustness.schedule import in_order
 from certgsvd.robustness.search import crown_is_affordable
 from certgsvd.robustness.setting import Constants, Setting
 
-MOST_CLASSES = 2**13
-
 
 def radius(
     network: Network,
@@ -65,10 +63,6 @@ def radius(
         raise InputError("--eps must be a positive number, and --eps-only needs it")
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
-    if network.output_size > MOST_CLASSES:
-        raise InputError(
-            f"the model has {network.output_size:,} outputs, past the limit of {MOST_CLASSES:,} classes"
-        )
     x = checked_samples(x, network, domain)
     labels = None if y is None else as_labels(y, len(x), network.output_size)
     journal = Journal(journal) if isinstance(journal, str | Path) else journal
