@@ -50,7 +50,7 @@ def draw_circles(svd: certgsvd.GSVD, path: Path) -> None:
             outputs.plot(*((radius * unit * svd.sigma) @ svd.U.T).T, ":", color=colour)
         inputs.set(title="Circles of inputs x", aspect="equal")
         heads.set(title="The row-space part of v(x)", aspect="equal")
-        outputs.set(title="f(x), inside the ellipses of UΣ")
+        outputs.set(title="f(x), inside the ellipses of UΣ", xlabel="the axes differ in scale")
 
 
 def draw_lift(svd: certgsvd.GSVD, path: Path) -> None:

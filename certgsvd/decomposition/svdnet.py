@@ -31,7 +31,8 @@ class SVDNet(nn.Module):
     """f(x) = K g(x), where K is a matrix and ‖g(x)‖ = ‖x‖ whatever the weights are.
 
     With e the encoder's output, g(x) = [‖x‖·e; t]/√(1 + ‖e‖²). If `exact`, t = x, and g has a left inverse
-    in closed form. Otherwise t = ‖x‖, and `decoder` learns one; it takes one entry more than e has.
+    in closed form; K's columns for t are 0, and are not stored. Otherwise t = ‖x‖, and `decoder` learns
+    a left inverse; it takes one entry more than e has.
     `encoder` and `decoder` are modules, or widths: those of all layers, and of the hidden layers.
     """
 
@@ -53,9 +54,11 @@ class SVDNet(nn.Module):
         self._widths = {"encoder": _widths(encoder), "decoder": None if exact else _widths(decoder)}
         self.encoder = encoder if isinstance(encoder, nn.Module) else mlp(size, *encoder)
         features = _probe(self.encoder, self.input_shape, "encoder")
-        code = features.shape[1] + (size if exact else 1)
+        self.code_size = features.shape[1] + (size if exact else 1)
+        # If K read the exact form's short tail, any step in K's row space would drown the input in it.
+        code = features.shape[1] if exact else self.code_size
         if not 1 <= outputs <= code:
-            raise InputError(f"outputs must be 1 to {code}, the size of g, not {outputs}; widen the encoder")
+            raise InputError(f"outputs must be from 1 to {code} here, not {outputs}; widen the encoder")
         self.K = nn.Linear(code, outputs, bias=False).to(features)
         self.decoder: nn.Module | None = None
         if not exact:
@@ -66,10 +69,13 @@ class SVDNet(nn.Module):
                 raise InputError(f"the decoder must turn {code} entries into the input's {size}")
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.K(self.encode(x))
+        return self._read(self.encode(x))
+
+    def _read(self, code: Tensor) -> Tensor:
+        return self.K(code[:, : self.K.in_features])
 
     def encode(self, x: Tensor) -> Tensor:
-        """g(x), as (batch, K.in_features)."""
+        """g(x), as (batch, code_size)."""
         length = lengths(x.reshape(len(x), -1).double())
         features = self.encoder(x).reshape(len(x), -1).double()
         # The appended 1 keeps the divisor from 0.
@@ -107,7 +113,7 @@ class SVDNet(nn.Module):
         def loss(batch: Tensor) -> Tensor:
             inputs = x[batch].to(weight.device)
             code = self.encode(inputs)
-            logits = nn.functional.pad(self.K(code), (int(len(weight) == 1), 0))
+            logits = nn.functional.pad(self._read(code), (int(len(weight) == 1), 0))
             total = nn.functional.cross_entropy(logits, y[batch].to(weight.device))
             if self.exact:
                 return total
@@ -175,21 +181,23 @@ class SVDNetGSVD(Decomposition):
 
     @property
     def lifted_size(self) -> int:
-        return self.net.K.in_features
+        return self.net.code_size
 
     def lift(self, x: Any) -> Tensor:
         """v(x), as (batch, lifted_size), with ‖v(x)‖ = ‖x‖."""
         code = self.net.encode(as_batch(x, self.net.input_shape, "the input").to(self.anchor.device))
         if not code.isfinite().all():
             raise InputError("the encoder overflows at this input, so it cannot be lifted")
-        reflected = torch.ormqr(self.reflectors, self.reflector_scales, code, left=False)
-        return self._turned(reflected, self.turn)
+        return self._turned(self._reflected(code, back=False), self.turn)
 
     def unlift(self, v: Any) -> Tensor:
         """The decoding of Vv, as (batch, *input shape)."""
-        reflected = self._turned(self._lifted(v), self.turn.T)
-        code = torch.ormqr(self.reflectors, self.reflector_scales, reflected, left=False, transpose=True)
-        return self.net.decode(code)
+        return self.net.decode(self._reflected(self._turned(self._lifted(v), self.turn.T), back=True))
+
+    def _reflected(self, rows: Tensor, back: bool) -> Tensor:
+        head, tail = rows.tensor_split([len(self.reflectors)], 1)
+        head = torch.ormqr(self.reflectors, self.reflector_scales, head, left=False, transpose=back)
+        return torch.cat([head, tail], 1)
 
     @staticmethod
     def _turned(rows: Tensor, turn: Tensor) -> Tensor:

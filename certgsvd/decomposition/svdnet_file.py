@@ -37,7 +37,7 @@ class Layout(Versioned):
         size = math.prod(self.input_shape)
         chains = (size, *(self.encoder or ())), (*(self.decoder or ()), size)
         layers = sum(a * b for chain in chains for a, b in itertools.pairwise(chain))
-        return layers + self.outputs * max(self.outputs, size * self.exact)
+        return layers + self.outputs**2
 
 
 def write(path: Path, layout: Mapping[str, Any], state: Mapping[str, Tensor]) -> None:

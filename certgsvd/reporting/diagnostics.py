@@ -11,6 +11,7 @@ from certgsvd.reporting.documents import finite, listed
 from certgsvd.reporting.terminal import ROWS_SHOWN, line, table
 
 CLASSES_SHOWN = 30
+TIE = 1.01
 
 
 def bias_document(bias: Bias, model: str, certified: bool, labelled: bool) -> dict[str, Any]:
@@ -39,7 +40,8 @@ def bias_display(bias: Bias, model: str, certified: bool, labelled: bool) -> Ren
     notes = {
         f"… and {len(rows) - CLASSES_SHOWN} more classes (see --json)": len(rows) > CLASSES_SHOWN,
         f"Samples left out, because they are the anchor: {bias.left_out}.": bias.left_out > 0,
-        "σ is a proved bound, and a looser one moves energy into the null space.": certified,
+        "σ₁ and σ₂ nearly tie, so the leading direction is arbitrary in their plane.": bias.sigma_ratio < TIE,
+        "σ is a proved bound: its search flattens the top, and its looseness fills the null space.": certified,
     }
     return Group(
         line(f"{model}: {rank}, σ₁/σ₂ = {bias.sigma_ratio:.4g}", "bold"),

@@ -47,8 +47,6 @@ def test_an_exact_inverse_returns_the_samples_and_hold_keeps_the_null_part(x):
     net = SVDNet((4,), (12,), 2, exact=True)
     assert torch.allclose(certgsvd.interpolate(net, x, [(2, 5)], columns=2).x[0], x[[2, 5]])
     assert torch.allclose(certgsvd.null_samples(net, x, [2]).x[0, 0], x[2])
-    with torch.no_grad():
-        net.K.weight[:, 4:] = 0  # The input's direction now lies wholly in the null space.
     held = certgsvd.interpolate(net, torch.cat([x, 9 * x, 0 * x]), [(2, 5)], hold=True).x[0]
     assert torch.allclose(held / held.norm(dim=1, keepdim=True), x[2] / x[2].norm())
 

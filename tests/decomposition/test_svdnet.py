@@ -51,7 +51,7 @@ def test_the_exact_form_inverts(scale):
     assert torch.allclose(net.decode(net.encode(x)), x, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("scale", [0.0, 1e-20, 1.0, 1e6])
+@pytest.mark.parametrize("scale", [0.0, 1e-20, 1.0, 1e20])
 def test_the_exact_form_inverts_through_its_gsvd(scale):
     svd, x = SVDNet((8, 4), (2, 3), 2, exact=True).gsvd(), scale * torch.randn(20, 2, 3).double()
     assert torch.allclose(svd.unlift(svd.lift(x)), x, rtol=1e-5, atol=0)
