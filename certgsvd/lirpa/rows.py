@@ -35,7 +35,7 @@ class Rows:
     _places: dict[Window, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def places(self, window: Window) -> tuple[Tensor, Tensor]:
-        """Each entry's flat index (entries, G, R), and whether it is no padding (positions, G, R)."""
+        """Each position's flat index in the space, and whether it is no padding: (positions, G, R)."""
         if window not in self._places:
             flat = torch.zeros_like(self.ids)[None]
             inside = flat == 0
@@ -45,26 +45,32 @@ class Rows:
                 at = anchor * scale + torch.arange(shift, shift + size, device=flat.device)[:, None, None]
                 flat = (flat[:, None] * length + at.clamp(0, length - 1)).flatten(0, 1)
                 inside = (inside[:, None] & ((at >= 0) & (at < length))).flatten(0, 1)
-            starts = torch.arange(window.channels, device=flat.device) * math.prod(window.space)
-            self._places[window] = (starts[:, None, None, None] + flat).flatten(0, 1), inside
+            self._places[window] = flat, inside
         return self._places[window]
+
+    def pick(self, window: Window, table: Tensor, owners: Tensor | int) -> Tensor:
+        """A table (owners, entries) at each row's owner and window: (G, R, entries)."""
+        by_channel = table.reshape(len(table), window.channels, -1).transpose(0, 1)
+        index = self.places(window)[0] + owners * by_channel.shape[2]
+        picked = by_channel.flatten(1).gather(1, index.view(1, -1).expand(window.channels, -1))
+        return picked.view(-1, *self.ids.shape).permute(1, 2, 0)
 
     def read(self, window: Window | None, *tables: Tensor) -> list[Tensor]:
         """Each table (B, *shape) at the rows' entries: (G, 1 or R, entries)."""
         chosen = [table.reshape(len(table), -1).index_select(0, self.samples) for table in tables]
         if window is None:
             return [table[:, None] for table in chosen]
-        index = self.places(window)[0]
-        spread = (table.T[:, :, None].expand(-1, -1, index.shape[2]) for table in chosen)
-        return [table.gather(0, index).permute(1, 2, 0) for table in spread]
+        owners = torch.arange(len(self.samples), device=self.samples.device)[:, None]
+        return [self.pick(window, table, owners) for table in chosen]
 
     def read_slots(self, window: Window | None, table: Tensor) -> Tensor:
         """A table (B, slots, entries) at each row's slot. Neighbouring rows share a slot."""
         slots = self.samples[:, None] * table.shape[1] + self.ids * table.shape[1] // self.count
         if window is None:
             return table.flatten(0, 1).index_select(0, slots.flatten()).view(*slots.shape, -1)
-        index = self.places(window)[0] + slots * table.shape[2]
-        return table.flatten().gather(0, index.flatten()).view_as(index).permute(1, 2, 0)
+        starts = torch.arange(window.channels, device=slots.device) * math.prod(window.space)
+        index = starts[:, None, None, None] + (self.places(window)[0] + slots * table.shape[2])
+        return table.flatten().gather(0, index.flatten()).view(-1, *slots.shape).permute(1, 2, 0)
 
     def reframe(self, a: Tensor, old: Window | None, new: Window | None) -> Tensor:
         """The same coefficients in a window that holds the old one."""
@@ -72,8 +78,9 @@ class Rows:
             return a
         a = a.permute(2, 0, 1)
         if new is None:
-            whole = a.new_zeros(old.channels * math.prod(old.space), *self.ids.shape)
-            return whole.scatter_add_(0, self.places(old)[0], a).permute(1, 2, 0)
+            whole = a.new_zeros(old.channels, math.prod(old.space), *self.ids.shape)
+            a = a.unflatten(0, (old.channels, -1))
+            return whole.scatter_add_(1, self.places(old)[0].expand_as(a), a).flatten(0, 1).permute(1, 2, 0)
         margins = [0, 0, 0, 0]
         for at, size, start, length in reversed(
             list(zip(old.shift, old.size, new.shift, new.size, strict=True))
@@ -113,7 +120,7 @@ def through_unchanged(node: Node[Any], a: Tensor, rows: Rows, window: Window | N
 
 def through_affine(node: Node[ops.Affine], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor]:
     gain = linear.gain(node.op).expand(node.shape).reshape(-1)
-    return (a * (gain if window is None else gain[rows.places(window)[0]].permute(1, 2, 0)),)
+    return (a * (gain if window is None else rows.pick(window, gain[None], 0)),)
 
 
 def through_conv(node: Node[ops.Conv], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
@@ -131,7 +138,7 @@ def through_conv(node: Node[ops.Conv], a: Tensor, rows: Rows, window: Window | N
     if earlier is None:
         return (moved,)
     inside = rows.places(earlier)[1].permute(1, 2, 0)[:, :, None].to(a.dtype)
-    return ((moved.unflatten(2, (earlier.channels, -1)) * inside).flatten(2),)
+    return (moved.unflatten(2, (earlier.channels, -1)).mul_(inside).flatten(2),)
 
 
 def _spread_taps(node: Node[ops.Conv], a: Tensor) -> Tensor:

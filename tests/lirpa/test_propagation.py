@@ -93,7 +93,9 @@ def test_small_regions_are_bounded_to_first_order(name):
     assert (at_center - bounds <= 1.01 * (at_center - values) + 1e-9).all()
 
 
-@pytest.mark.parametrize("name", ["relu", "gelu", "clamp", "residual", "pooled", "rearranged", "layer norm"])
+@pytest.mark.parametrize(
+    "name", ["relu", "gelu", "clamp", "residual", "pooled", "rearranged", "layer norm", "transformer", "lstm"]
+)
 def test_bounds_hold_when_every_node_errs_as_much_as_float32_may(name):
     graph = graph_of(name)
     region, specs = region_of(graph, [0.0] * 6, math.inf), specs_of(graph, 1)[0][:, None]
@@ -186,7 +188,7 @@ def test_receptive_fields_change_nothing(name, norm, domain, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["relu", "silu", "residual", "pooled"])
+@pytest.mark.parametrize("name", ["relu", "silu", "residual", "pooled", "transformer"])
 def test_a_sample_s_bound_is_independent_of_batch_and_chunks(name, monkeypatch):
     graph = graph_of(name)
     region, specs = region_of(graph, [0.01, 0.5, 0.1], 2, Domain(0, 1)), specs_of(graph, 3)
@@ -270,7 +272,7 @@ def test_a_ball_offset_reaches_the_exact_bound_of_a_sum_of_relus():
     assert margin_bounds(graph, region, specs, float32=False) < -9.9
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "gelu", "odd 1d"])
+@pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "gelu", "odd 1d", "lstm"])
 @pytest.mark.parametrize("deep", [False, True])
 def test_optimised_slopes_beat_plain_crown(name, deep):
     graph = graph_of(name)
