@@ -1,0 +1,1 @@
+"""Random models, and every claim about them held against oracles that share no code with certgsvd."""

@@ -1,0 +1,250 @@
+"""Convolutions, pools, padding and resizing, along one to three axes."""
+
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+import torch.nn.functional as F
+
+from tests.campaign import exact
+
+PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+
+
+def _windows(space, result, kernel, stride, dilation, before):
+    """For each output and tap, the flat position that it reads, or −1 outside."""
+    table = np.full((math.prod(result), math.prod(kernel)), -1)
+    for (row, output), (column, tap) in itertools.product(
+        enumerate(np.ndindex(*result)), enumerate(np.ndindex(*kernel))
+    ):
+        place = [
+            o * s + t * d - b for o, s, t, d, b in zip(output, stride, tap, dilation, before, strict=True)
+        ]
+        if all(0 <= p < length for p, length in zip(place, space, strict=True)):
+            table[row, column] = np.ravel_multi_index(place, space)
+    return table
+
+
+def _read(x, table, outside=0):
+    """(channels, outputs, taps)."""
+    flat = x.reshape(x.shape[1], -1)
+    return np.concatenate([flat, np.full((len(flat), 1), outside, dtype=object)], 1)[:, table]
+
+
+def _geometry(d, rank, most_kernel=3):
+    return (
+        np.array([d.between(1, most_kernel) for _ in range(rank)]),
+        np.array([d.pick(1, 1, 2, d.pick(1, 3)) for _ in range(rank)]),
+        np.array([d.pick(1, 1, 1, 2) for _ in range(rank)]),
+    )
+
+
+def _torch_pads(before, after):
+    return [int(side) for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
+
+
+def conv(d, x, same=False):
+    (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
+    if not 1 <= rank <= 3:
+        return None
+    kernel, stride, dilation = _geometry(d, rank, 3 if rank < 3 else 2)
+    groups = d.pick(1, 1, channels, 2 - channels % 2)
+    width = channels if same else groups * d.between(1, max(3 // groups, 1))
+    stride, reach = stride**0 if same else stride, (kernel - 1) * dilation
+    mode = d.pick("NOTSET", "NOTSET", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID")
+    total = (-(-np.array(space) // stride) - 1) * stride + reach + 1 - space
+    if mode.startswith("SAME") and dilation.max() == 1 and total.min() >= 0:
+        before = (total + (mode == "SAME_LOWER")) // 2
+        after = total - before
+    elif mode == "VALID" and not same:
+        before = after = 0 * reach
+    else:
+        mode, before = "NOTSET", reach // 2 if same or d.chance(0.5) else d.rng.integers(0, 3, rank)
+        after = reach - before if same else d.pick(before, d.rng.integers(0, 3, rank))
+    result = (space + before + after - reach - 1) // stride + 1
+    if result.min() < 1:
+        return None
+    table, gain = _windows(space, result, kernel, stride, dilation, before), d.gain(x)
+    padding = {"pads": [*before.tolist(), *after.tolist()]} if mode == "NOTSET" else {"auto_pad": mode}
+    stride, dilation = stride.tolist(), dilation.tolist()
+
+    def in_torch(x, weight, bias=None):
+        even = (before == after).all()
+        x, margin = (x, before.tolist()) if even else (F.pad(x, _torch_pads(before, after)), 0)
+        return (F.conv1d, F.conv2d, F.conv3d)[rank - 1](x, weight, bias, stride, margin, dilation, groups)
+
+    def exactly(x, weight, bias=None):
+        columns = _read(x, table).transpose(0, 2, 1).reshape(groups, -1, len(table))
+        y = exact.matmul(weight.reshape(groups, width // groups, -1), columns).reshape(width, -1)
+        return (y if bias is None else y + bias[:, None]).reshape(1, width, *result)
+
+    return d.add(
+        f"Conv({kernel}, {stride}, {dilation}, {padding}, {groups})", [x],
+        d.weight((width, channels // groups, *kernel), gain / 2),
+        *[d.offset((width,), gain * d.size(x))][: d.chance(0.7)],
+        torch=in_torch,
+        onnx=lambda g, *operands: g(
+            "Conv", *operands, strides=stride, dilations=dilation, group=groups, **padding
+        ),
+        exact=exactly,
+    )  # fmt: skip
+
+
+def conv_transpose(d, x):
+    (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
+    if not 1 <= rank <= 2:
+        return None
+    kernel, stride, dilation = _geometry(d, rank)
+    groups, margin, extra = d.pick(1, channels), d.rng.integers(0, 2, rank), d.rng.integers(0, stride)
+    result = (np.array(space) - 1) * stride + (kernel - 1) * dilation + 1 - 2 * margin + extra
+    if result.min() < 1:
+        return None
+    width, gain = groups * d.between(1, 2 if groups == 1 else 1), d.gain(x)
+    table = _windows(result, space, kernel, stride, dilation, margin)
+    stride, dilation, margin, extra = (part.tolist() for part in (stride, dilation, margin, extra))
+    function = (F.conv_transpose1d, F.conv_transpose2d)[rank - 1]
+
+    def exactly(x, weight, bias):
+        taps = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
+        terms = exact.matmul(taps, x.reshape(groups, channels // groups, -1)).reshape(width, -1, len(table))
+        y = np.repeat(bias[:, None], math.prod(result) + 1, 1)
+        for (source, tap), target in np.ndenumerate(table):
+            y[:, target] += terms[:, tap, source]
+        return y[:, :-1].reshape(1, width, *result)
+
+    return d.add(
+        f"ConvTranspose({kernel}, {stride}, {dilation}, {margin}, {extra}, {groups})", [x],
+        d.weight((channels, width // groups, *kernel), gain), d.offset((width,), gain * d.size(x)),
+        torch=lambda x, weight, bias: function(x, weight, bias, stride, margin, extra, groups, dilation),
+        onnx=lambda g, *operands: g(
+            "ConvTranspose", *operands,
+            strides=stride, dilations=dilation, group=groups, pads=margin * 2, output_padding=extra,
+        ),
+        exact=exactly,
+    )  # fmt: skip
+
+
+def pool(d, x):
+    (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
+    op = d.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "LpPool")
+    if not 1 <= rank <= 3:
+        return None
+    kernel, stride, dilation = _geometry(d, rank)
+    dilation = dilation if op == "MaxPool" else dilation**0
+    margin = d.rng.integers(0, kernel // 2 + 1) * (op != "LpPool")
+    ceil, count_pads = op != "LpPool" and d.chance(0.3), d.chance(0.5)
+    room = space + 2 * margin - (kernel - 1) * dilation - 1
+    result = (room + ceil * (stride - 1)) // stride + 1
+    if room.min() < 0 or ((result - 1) * stride >= space + margin).any() or (kernel > space).any():
+        return None
+    table = _windows(space, result, kernel, stride, dilation, margin)
+    padded = _windows(space + 2 * margin, result, kernel, stride, dilation, 0 * margin)
+    if (table < 0).all(1).any() or (op == "AveragePool" and count_pads and (padded < 0).any()):
+        return None  # runtimes disagree on these
+    counts = exact.fractions(((padded if count_pads else table) >= 0).sum(1))
+    kernel, stride, dilation, margin = (part.tolist() for part in (kernel, stride, dilation, margin))
+    in_torch, attributes, exactly = {
+        "MaxPool": (
+            lambda x: getattr(F, f"max_pool{rank}d")(x, kernel, stride, margin, dilation, ceil),
+            {"dilations": dilation, "ceil_mode": int(ceil)},
+            lambda x: _read(x, table, x.min()).max(2),
+        ),
+        "AveragePool": (
+            lambda x: getattr(F, f"avg_pool{rank}d")(x, kernel, stride, margin, ceil, count_pads),
+            {"count_include_pad": int(count_pads), "ceil_mode": int(ceil)},
+            lambda x: _read(x, table).sum(2) / counts,
+        ),
+        "LpPool": (
+            lambda x: getattr(F, f"lp_pool{rank}d")(x, 2, kernel if rank > 1 else kernel[0], stride),
+            {"p": 2},
+            lambda x: exact.sqrt(_read(x * x, table).sum(2)),
+        ),
+    }[op]
+    return d.add(
+        f"{op}({kernel}, {stride}, {margin}, {attributes})", [x],
+        torch=in_torch,
+        onnx=lambda g, x: g(op, x, kernel_shape=kernel, strides=stride, pads=margin * 2, **attributes),
+        exact=lambda x: exactly(x).reshape(1, channels, *result),
+    )  # fmt: skip
+
+
+def global_pool(d, x):
+    rank, largest = len(d.shape(x)) - 1, d.chance(0.5)
+    if not 1 <= rank <= 3:
+        return None
+    op, axes = "GlobalMaxPool" if largest else "GlobalAveragePool", tuple(range(2, rank + 2))
+    return d.add(
+        op, [x],
+        torch=lambda x: getattr(F, f"adaptive_{'max' if largest else 'avg'}_pool{rank}d")(x, 1),
+        onnx=lambda g, x: g(op, x),
+        exact=lambda x: x.max(axes, keepdims=True) if largest else exact.mean(x, axes),
+    )  # fmt: skip
+
+
+def pad(d, x):
+    space, mode = np.array(d.shape(x)[1:]), d.pick(*list(PAD_MODES)[: 4 if d.opset >= 19 else 3])
+    if not 1 <= len(space) <= 3:
+        return None
+    before, after = (d.rng.integers(0, np.minimum(space, 3)) for _ in range(2))
+    fill = [float(d.offset((), d.size(x)))][: mode == "constant"]
+    widths = [(0, 0), (0, 0), *zip(before, after, strict=True)]
+    filling = {"constant_values": Fraction(*fill)} if fill else {}
+    return d.add(
+        f"Pad({mode}, {before}, {after})", [x],
+        torch=lambda x: F.pad(x, _torch_pads(before, after), PAD_MODES[mode], *fill),
+        onnx=lambda g, x: g("Pad", x, [0, 0, *before, 0, 0, *after], *fill, mode=mode),
+        exact=lambda x: np.pad(x, widths, mode, **filling),
+    )  # fmt: skip
+
+
+def _interpolation(old, new, transform):
+    matrix = exact.fractions(np.zeros((old, new)))
+    for output in range(new):
+        place = {
+            "asymmetric": output * old // new,
+            "half_pixel": Fraction((2 * output + 1) * old - new, 2 * new),
+            "align_corners": Fraction(output * (old - 1), max(new - 1, 1)),
+        }[transform]
+        left, share = divmod(min(max(place, 0), old - 1), 1)
+        matrix[left, output] += 1 - share
+        matrix[min(left + 1, old - 1), output] += share
+    return matrix
+
+
+def resize(d, x):
+    (channels, *space), transform = d.shape(x), d.pick("asymmetric", "half_pixel", "align_corners")
+    if len(space) != 2 or d.opset < 13:
+        return None
+    nearest = transform == "asymmetric"
+    result = [length * d.between(1, 2) if nearest else d.between(2, 6) for length in space]
+    rows, columns = (_interpolation(old, new, transform) for old, new in zip(space, result, strict=True))
+    options = {} if nearest else {"mode": "bilinear", "align_corners": transform == "align_corners"}
+
+    def write(g, x):
+        sizes = g("Concat", g("Slice", g("Shape", x), [0], [1]), [channels, *result], axis=0)
+        mode = {"nearest_mode": "floor"} if nearest else {"mode": "linear"}
+        return g("Resize", x, "", "", sizes, coordinate_transformation_mode=transform, **mode)
+
+    return d.add(
+        f"Resize({result}, {transform})", [x],
+        torch=lambda x: F.interpolate(x, result, **options),
+        onnx=write,
+        exact=lambda x: exact.matmul(rows.T, exact.matmul(x, columns)),
+    )  # fmt: skip
+
+
+def shuffle(d, x):
+    if len(d.shape(x)) != 3 or d.shape(x)[0] % 4:
+        return None
+    channels, height, width = d.shape(x)
+    result = 1, channels // 4, 2 * height, 2 * width
+    return d.add(
+        "DepthToSpace", [x],
+        torch=lambda x: F.pixel_shuffle(x, 2),
+        onnx=lambda g, x: g("DepthToSpace", x, blocksize=2, mode="CRD"),
+        exact=lambda x: x.reshape(-1, 2, 2, height, width).transpose(0, 3, 1, 4, 2).reshape(result),
+    )  # fmt: skip
+
+
+LAYERS = (conv, conv, conv, conv_transpose, pool, pool, pool, global_pool, pad, resize, shuffle)
