@@ -84,9 +84,23 @@ def _scale_entries(builder, x, choose):
     return builder.affine(x, scale=randn(*x.shape), shift=randn(*x.shape))
 
 
+def _gate(builder, x, choose):
+    other = builder.activation(_scale_entries(builder, x, choose), "tanh")
+    return builder.multiply(builder.activation(x, "sigmoid"), other)
+
+
+def _attention(builder, x, choose):
+    x = _scale_entries(builder, builder.normalize(x, 0.5, centered=False), choose)
+    scores = builder.matmul(x, builder.rearrange(x, lambda positions: positions.mT))
+    keep = torch.ones(scores.shape).tril() > 0 if choose.random() < 0.5 else None
+    return builder.matmul(builder.softmax(scores, -1, keep=keep), x)
+
+
 LAYERS = [
     *[_dense, _activation] * 4,
     *[_batch_norm, _conv, _conv_transpose, _max_pool, _average_pool, _replicate, _scale_entries],
+    *[_gate, _attention],
+    lambda builder, x, choose: builder.length(x, choose.choice([0.0, 0.1])),
     lambda builder, x, choose: builder.rearrange(x, lambda positions: positions.mT),
     lambda builder, x, choose: builder.normalize(x, 0.5, centered=choose.random() < 0.5),
     lambda builder, x, choose: builder.softmax(x, choose.choice([1, 2]), log=choose.random() < 0.5),

@@ -37,7 +37,8 @@ from tests.random_graphs import random_domain, random_graph
 
 def test_the_random_graphs_use_every_op():
     used = {type(node.op) for seed in range(30) for node in random_graph(seed).graph.nodes}
-    assert used == set(typing.get_args(ops.Op))
+    # A user's own layer has a rule that is assumed, not proved.
+    assert used == set(typing.get_args(ops.Op)) - {ops.Custom}
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
