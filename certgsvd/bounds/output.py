@@ -1,9 +1,10 @@
 """Where the output can move: an ellipsoid, and the constants read off it (lemma `output-ellipsoid`)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from torch import Tensor
 from certgsvd.bounds.blocks import Unit, compose, is_chain
 from certgsvd.bounds.chains import chain_matrix, chain_norm, widest
 from certgsvd.bounds.rules import Ranges, steepest
-from certgsvd.graph.graph import Graph
-from certgsvd.graph.ops import Activation, Reshape
+from certgsvd.graph import linear
+from certgsvd.graph.graph import Graph, Node
+from certgsvd.graph.ops import Activation, Add, Affine, Concat, Gather, Reshape
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.gram import gram_above
 from certgsvd.rigor.norms import matrix_norm
@@ -69,8 +71,13 @@ class OutputEllipsoid:
 
 def block_ellipsoid(graph: Graph, units: Sequence[Unit]) -> OutputEllipsoid:
     """The image of a ball under the last linear layers: what block rules know of directions."""
-    reach, size = compose(units), graph.output.size
-    chain = units[-1].nodes if units and all(map(is_chain, units[-1].nodes)) else ()
+    if not units:
+        return OutputEllipsoid(graph.output.size, ONE)
+    return _ellipsoid_after(units[-1], compose(units), graph.device)
+
+
+def _ellipsoid_after(unit: Unit, reach: Mapping[int, UpperBound], device: torch.device) -> OutputEllipsoid:
+    chain, size = unit.nodes if all(map(is_chain, unit.nodes)) else (), unit.nodes[-1].size
     start = len(chain)
     while (
         start
@@ -78,22 +85,39 @@ def block_ellipsoid(graph: Graph, units: Sequence[Unit]) -> OutputEllipsoid:
         <= READOUT_ENTRIES
     ):
         start -= 1
-    if start == len(chain) or not (matrix := chain_matrix(chain[start:], graph.device)).is_finite():
-        return OutputEllipsoid(size, reach[graph.output.index])
-    before = chain_norm(chain[:start], graph.device) if start else ONE
+    if start == len(chain) or not (matrix := chain_matrix(chain[start:], device)).is_finite():
+        return OutputEllipsoid(size, reach[unit.output])
+    before = chain_norm(chain[:start], device) if start else ONE
     return OutputEllipsoid.spanned_by(matrix, reach[chain[0].inputs[0]] * before)
 
 
 def coordinate_gains(graph: Graph, units: Sequence[Unit], ranges: Ranges) -> Tensor:
-    """A Lipschitz bound for each output by block rules, looking through final activations."""
-    whole = float(compose(units)[graph.output.index])
-    slopes = torch.ones(graph.output.size, dtype=torch.float64)
-    while units and all(isinstance(node.op, Activation | Reshape) for node in units[-1].nodes):
-        *units, last = units
-        node = last.nodes[0]
-        if isinstance(node.op, Activation):
-            own = steepest(node, ranges.get(node.inputs[0])).cpu()
-            slopes = up(slopes * own.expand(node.shape).reshape(-1))
-    head = graph.up_to(units[-1].output if units else 0)
-    gains = up(block_ellipsoid(head, units).output_constants() * slopes)
-    return gains.nan_to_num(math.inf, math.inf).clamp(max=whole)
+    """A Lipschitz bound for each output by block rules, entry by entry back to the last mixing layers."""
+    reach, wanted = compose(units), {graph.output.index}
+    for unit in reversed(units):
+        if unit.output in wanted and _keeps_entries_apart(unit):
+            wanted.update(unit.inputs)
+    gains = {0: torch.ones(graph.input.shape, dtype=torch.float64, device=graph.device)}
+    for unit in (unit for unit in units if unit.output in wanted):
+        if _keeps_entries_apart(unit):
+            parts = [gains[source] for source in unit.inputs]
+            for node in unit.nodes:
+                parts = [_gains_after(node, parts, ranges)]
+        else:
+            parts = [_ellipsoid_after(unit, reach, graph.device).output_constants().to(graph.device)]
+        own = parts[0].reshape(unit.nodes[-1].shape).nan_to_num(math.inf, math.inf)
+        gains[unit.output] = own.clamp(max=float(reach[unit.output]))
+    return gains[graph.output.index].flatten().cpu()
+
+
+def _keeps_entries_apart(unit: Unit) -> bool:
+    return all(
+        isinstance(node.op, Activation | Affine | Gather | Reshape | Add | Concat) for node in unit.nodes
+    )
+
+
+def _gains_after(node: Node[Any], gains: Sequence[Tensor], ranges: Ranges) -> Tensor:
+    if isinstance(node.op, Activation):
+        return up(gains[0] * steepest(node, ranges.get(node.inputs[0])).to(gains[0]))
+    balls = (Ball(torch.zeros_like(own[None]), own[None]) for own in gains)
+    return linear.enclose_forward(node, *balls).rad[0]

@@ -134,3 +134,13 @@ def test_the_ellipsoid_beats_the_gains_fivefold(corpus):
         5 * certgsvd.gsvd(network, effort="fast").sigma[0]
         <= certgsvd.gsvd(network, construction="gains").sigma[0]
     )
+
+
+def test_separate_branches_keep_their_own_gains():
+    def body(builder, x):
+        first, second = (builder.rearrange(x, lambda positions, i=i: positions[i, None]) for i in (0, 1))
+        branches = (builder.activation(first, "tanh"), 10.0), (builder.activation(second, "relu"), 0.5)
+        return builder.concat([builder.affine(branch, scale=gain) for branch, gain in branches], 0)
+
+    svd = certgsvd.gsvd(build((2,), body), construction="gains")
+    assert svd.sigma.tolist() == pytest.approx([14.907, 0.745], abs=5e-4)
