@@ -64,10 +64,8 @@ def search(
         )
         order = problem.promised.maximum(known).argsort()
         # What widening and execution errors cost. The first pass hides it, by finding tighter ranges.
-        shortfall = max(
-            -math.log(gain * float(problem.promised[rivals].min().clamp(min=1e-300))), 4 * WIDENING
-        )
-        shortfall = min(shortfall, MOST_SHORTFALL)
+        promised = float(problem.promised[rivals].min().clamp(min=1e-300))
+        shortfall = min(max(-math.log(gain) - math.log(promised), 4 * WIDENING), MOST_SHORTFALL)
 
 
 def _as_stored(repairs: Repairs, sector: Sector) -> Iterator[Tensor]:

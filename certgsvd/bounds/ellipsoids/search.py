@@ -27,6 +27,8 @@ MOMENTUM = 0.8
 NOISE = 1e-5
 # A group that reaches nothing gets a multiplier this far above the others; one that nothing reaches, below.
 IDLE = 1e6
+# Gains and widenings stay within this factor of 1, since Python's powers raise where torch's overflow.
+WIDEST = 1e300
 
 
 def forward(graph: Graph, x: Tensor, at_sector: AtSector) -> Tensor:
@@ -87,7 +89,7 @@ class Ascent:
         size = self.gain**-0.5
         y = self._read(forward(self.graph, self.x * size, self._push))
         length = float(y.norm())
-        if not 0 < length < math.inf:
+        if not 1 / WIDEST < length / size < WIDEST:
             raise ProofFailure("the search for multipliers overflowed or found no slope")
         self.gain = length / size
         x = backward(self.graph, self._jittered(self._read(y / length)) * size, self._pull)
@@ -99,15 +101,21 @@ class Ascent:
 
         Times the radius, they carry over to other slopes.
         """
-        found = {}
+        ratios = {}
         for node in self.sectors:
             ratio = (
                 self.gain * self.inputs[node.index][1].double() / self.adjoint_lengths[node.index].double()
             )
-            ratio = ratio if times_radius else ratio / self.graph.nodes[node.index].op.radius.double()
-            usable = ratio[(ratio > 0) & ratio.isfinite()]
-            least, most = (float(end) for end in usable.aminmax()) if len(usable) else (1.0, 1.0)
-            found[node.op.key] = ratio.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
+            radius = self.graph.nodes[node.index].op.radius.double()
+            ratios[node.op.key] = ratio if times_radius else ratio / radius
+        usable = {key: ratio[(ratio > 0) & ratio.isfinite()] for key, ratio in ratios.items()}
+        ends = {key: [float(end) for end in own.aminmax()] for key, own in usable.items() if len(own)}
+        # A sector that nothing reaches has no scale of its own, and must not drown those that have.
+        idle = [min([1.0, *(least for least, _ in ends.values())]), 1.0]
+        found = {}
+        for key, ratio in ratios.items():
+            least, most = ends.get(key, idle)
+            found[key] = ratio.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
         return found
 
     def excess(self, multipliers: Multipliers, most_steps: int, tolerance: float) -> float:
@@ -178,4 +186,7 @@ def depths(graph: Graph) -> dict[str, int]:
 
 def widened(graph: Graph, multipliers: Multipliers, excess: float) -> Multipliers:
     """Multipliers that are admissible if `excess` is right, at a cost of that factor for each level."""
-    return {key: multipliers[key] * excess ** (2 * depth) for key, depth in depths(graph).items()}
+    levels = depths(graph)
+    if not 2 * max(levels.values(), default=0) * math.log(excess) < math.log(WIDEST):
+        raise ProofFailure("the search found no usable multipliers")
+    return {key: multipliers[key] * excess ** (2 * depth) for key, depth in levels.items()}
