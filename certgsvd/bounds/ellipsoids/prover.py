@@ -128,7 +128,13 @@ def _attempt(relaxation: Relaxation, budget: Budget, work: float, seed: int, pro
         found = _search(graph, torch.float32, budget, work, seed, progress)
     except ProofFailure:
         found = _search(graph, torch.float64, budget, work, seed, progress)
-    return checked(relaxation, *found, progress)
+    multipliers, excess, gain = found
+    attempt = checked(relaxation, multipliers, excess, gain, progress)
+    if attempt.gap > 4 * (excess - 1) * (max(depths(graph).values()) + 1) and not relaxation.handover:
+        # The excess was underestimated, and repairs at one level cost more than a wider margin at all.
+        wider = checked(relaxation, multipliers, 1 + 4 * (excess - 1), gain, progress)
+        return min(attempt, wider, key=lambda tried: tried.ellipsoid.radius)
+    return attempt
 
 
 @torch.no_grad()
@@ -145,7 +151,7 @@ def _search(
         ascent.step()
         if step == steps or (step == look and 3 * look < 2 * steps):
             look, found, gain = 2 * look, ascent.multipliers(), max(gain, ascent.gain)
-            excess = ascent.excess(found, min(max(step * columns // 4, 24), 256), budget.tolerance / 64)
+            excess = ascent.excess(found, min(max(step * columns // 4, 24), 256), 0)
             promise = math.log(ascent.gain) + levels * math.log(excess)
             if promise < least:
                 best, least = (found, excess), promise
@@ -153,4 +159,5 @@ def _search(
                 break
     if best is None:
         raise ProofFailure("the search for multipliers overflowed")
-    return *best, gain
+    # Among the many eigenvalues next to 1, a Lanczos estimate can miss one that is slightly above.
+    return best[0], max(best[1], 1 + budget.tolerance / (2 * levels)), gain
