@@ -80,6 +80,28 @@ def hold(case, claim):
         expect(f"float32 in {claim.runtime}", partial(_float32_keeps_class, case, claim, points))
 
 
+def hold_ranges(case, x, reach, norm, ends, runtime):
+    """Within its `reach` of each sample, the first outputs lie between the `ends`."""
+    low, high = ends
+    points = (x + 0.99 * reach[:, None] * _unit(case.normal(len(x)), norm)).float().double()
+    points = torch.where((points - x).norm(norm, 1, keepdim=True) < 0.999 * reach[:, None], points, x)
+
+    def in_float32():
+        outputs = case.spec.in_float32(runtime, points)[:, : low.shape[1]]
+        return (((low <= outputs) | (low == -math.inf)) & ((outputs <= high) | (high == math.inf))).all()
+
+    def exactly(row):
+        outputs = case.spec.exactly(exact.fractions(points[row]))
+        return all(
+            a <= y <= b for a, y, b in zip(low[row].tolist(), outputs, high[row].tolist(), strict=False)
+        )
+
+    if runtime:
+        case.expect("output range", f"float32 in {runtime}", in_float32)
+    for row in [len(x) - 1] if runtime else range(len(x)):
+        case.expect("output range", "exact value", partial(exactly, row))
+
+
 def _margins(label, outputs):
     """Rows whose products with the logits are all positive where the label holds."""
     if outputs == 1:
@@ -129,10 +151,9 @@ def _float32_points(case, claim, direction):
     return torch.cat([claim.sample[None], rounded.double()])
 
 
-@torch.no_grad()
 def _float32_keeps_class(case, claim, points):
     spec = case.spec
-    outputs = {"torch": spec.in_torch, "onnxruntime": spec.in_onnxruntime}[claim.runtime](points)
+    outputs = spec.in_float32(claim.runtime, points)
     threshold = 0.0 if spec.logits == len(spec.steps) else 0.5
     changed = (classes(outputs, threshold) != claim.label) | outputs.isnan().any(1)
     return not any(_covered(case, claim, exact.fractions(point)) for point in points[changed])

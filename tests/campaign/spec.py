@@ -119,13 +119,13 @@ class Spec:
         options.log_severity_level, options.intra_op_num_threads = 4, 1
         return onnxruntime.InferenceSession(self.onnx, options, providers=["CPUExecutionProvider"])
 
-    def in_onnxruntime(self, points):
-        batches = points.float().reshape(-1, *self.shape).split(1 if self.batch == 1 else len(points))
+    def in_float32(self, runtime, points):
+        x = points.float().reshape(-1, *self.shape)
+        if runtime == "torch":
+            return self.module(x).reshape(len(x), -1)
+        batches = x.split(1 if self.batch == 1 else len(x))
         results = [self._session.run(None, {"x": batch.numpy()})[0] for batch in batches]
-        return torch.tensor(np.concatenate(results)).reshape(len(points), -1)
-
-    def in_torch(self, points):
-        return self.module(points.float().reshape(-1, *self.shape)).reshape(len(points), -1)
+        return torch.tensor(np.concatenate(results)).reshape(len(x), -1)
 
     @cached_property
     def exact_weights(self):

@@ -1,4 +1,4 @@
-"""Asks certgsvd for its claims about one seed's model. No oracle imports certgsvd's analyses."""
+"""Asks certgsvd for its claims about one seed's model, and hands them to the oracles."""
 
 import contextlib
 import math
@@ -18,6 +18,8 @@ from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.rules import feeds_max_pool
 from certgsvd.errors import ProofFailure
 from certgsvd.graph.enclose import enclose
+from certgsvd.lirpa.propagation import margin_bounds
+from certgsvd.lirpa.region import Region
 from certgsvd.options import Effort, Method, silent
 from certgsvd.rigor.ball import Ball
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
@@ -210,10 +212,22 @@ def _one_route(s):
     return []
 
 
+def _output_ranges(s):
+    """The bounds behind CROWN's radii, which a change of class tests only beside a boundary."""
+    case, float32, norm = s.case, s.pick(True, True, True, False), s.pick(2, math.inf)
+    x, reach = case.points(4).float().double(), torch.tensor([0, 0, 1e-4, 0.3], dtype=torch.float64)
+    rows = torch.eye(s.network.output_size, dtype=torch.float64)[: slopes.MOST_OUTPUTS]
+    region = Region(x.view(-1, *case.spec.shape), reach, norm)
+    specs = torch.cat([rows, -rows]).expand(len(x), -1, -1)
+    low, negated_high = margin_bounds(s.graph, region, specs, float32=float32).chunk(2, 1)
+    radii.hold_ranges(case, x, reach, norm, (low, -negated_high), s.runtime if float32 else None)
+    return []
+
+
 def _through_torch(s):
     spec = s.case.spec
     other = Subject(s.case, certgsvd.trace(spec.module, torch.zeros(1, *spec.shape)), "torch", s.folder)
-    claims = _upper_bounds(other)
+    claims = _upper_bounds(other) + _output_ranges(other)
     return claims + (_one_route(other) if _classifies(other) else [])
 
 
@@ -227,11 +241,12 @@ def _classifies(s):
 
 # Each part's share of the models that it fits, and what it does.
 PARTS = {
-    "frequency": (0.5, lambda s: _is_bounded(s) and s.case.spec.family == "image", _frequency),
-    "gsvd": (0.1, lambda s: _is_bounded(s) and s.network.output_size <= MOST_GSVD_OUTPUTS, _gsvd),
-    "one route": (0.2, _classifies, _one_route),
-    "torch": (0.05, lambda s: True, _through_torch),
-    "witness": (0.02, _is_bounded, _bracket),
-    "fast radius": (0.02, _classifies, _radius),
+    "frequency": (0.8, lambda s: _is_bounded(s) and s.case.spec.family == "image", _frequency),
+    "output ranges": (0.5, lambda s: True, _output_ranges),
+    "gsvd": (0.06, lambda s: _is_bounded(s) and s.network.output_size <= MOST_GSVD_OUTPUTS, _gsvd),
+    "one route": (0.12, _classifies, _one_route),
+    "torch": (0.04, lambda s: True, _through_torch),
+    "witness": (0.015, _is_bounded, _bracket),
+    "fast radius": (0.015, _classifies, _radius),
     "balanced radius": (0.005, _classifies, lambda s: _radius(s, "balanced")),
 }

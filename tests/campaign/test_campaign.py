@@ -1,0 +1,70 @@
+"""A short run of the campaign, and proof that its oracles notice a claim that is slightly false."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.campaign import radii, slopes
+from tests.campaign.__main__ import main
+from tests.campaign.case import Case, Tally
+from tests.campaign.draft import Draft
+from tests.campaign.layers import pointwise, tensors
+from tests.campaign.spec import Spec
+from tests.campaign.trial import run
+
+
+def test_a_short_run_finds_nothing(capsys):
+    status = main(["--graphs", "60", "--seed", "0"])
+    assert status == 0, capsys.readouterr().out
+
+
+def test_every_part_finds_nothing(tmp_path):
+    tally = Tally()
+    run(3, tally, tmp_path, everything=True)
+    assert tally.findings == []
+    assert all(tally.counts["part", part] for part in ("torch", "gsvd", "witness", "balanced radius"))
+
+
+def hinge(offset=0.0):
+    """relu(3x + 4y + offset) − offset − 5: its slope is 5, and its sign changes where 3x + 4y = 5."""
+    d = Draft(np.random.default_rng(0), (2,), 17)
+    hidden = pointwise.relu(d, tensors.linear(d, 0, [[3, 4]], [offset]))
+    logits = tensors.linear(d, hidden, [[1]], [-offset - 5])
+    return Case(0, Tally(), Spec("planar", (2,), d.steps, d.opset, "N", logits), d.rng)
+
+
+def objectors(case):
+    return {finding.split(", by ")[1].split(".")[0] for finding in case.tally.findings}
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [
+        (5.0, set()),
+        (math.nextafter(5, 0), {"steepest secant of a dense Jacobian", "activation patterns"}),
+    ],
+)
+def test_a_bound_one_ulp_too_small_is_noticed(limit, expected):
+    case = hinge()
+    slopes.hold(case, slopes.bounded("bound", limit))
+    assert objectors(case) == expected
+
+
+@pytest.mark.parametrize(("norm", "distance"), [(2, 9 / 5), (math.inf, 9 / 7)])
+def test_a_radius_slightly_too_large_is_noticed(norm, distance):
+    case = hinge()
+    claim = radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, distance * (1 - 1e-12), norm, None)
+    radii.hold(case, claim)
+    assert objectors(case) == set()
+    radii.hold(case, replace(claim, radius=distance * (1 + 1e-12)))
+    assert objectors(case) == {"exact value at the ball's edge", "activation patterns"}
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+def test_a_radius_that_ignores_float32_is_noticed(runtime):
+    case = hinge(offset=2.0**22)
+    radii.hold(case, radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, 1.79, 2, runtime))
+    assert objectors(case) == {f"float32 in {runtime}"}
