@@ -14,6 +14,8 @@ from certgsvd.graph.ops import Custom
 
 INPUT_SCALES = (1.0, 0.1, 8.0)
 NOISE_MULTIPLE = 64
+# A saturated curve hides weak noise and passes strong noise of one sign only.
+NOISE_STRENGTHS = (1, NOISE_MULTIPLE, -NOISE_MULTIPLE)
 
 
 def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
@@ -44,11 +46,14 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
     x, expected, actual = x[usable], expected[usable], actual[usable]
     allowed = NOISE_MULTIPLE * (limits.eps * actual.abs().amax(1) + limits.tiny)
     difference = (expected - actual).abs().amax(1)
-    if not (difference <= allowed).all():
-        # Estimating how the layers amplify rounding costs two more passes, and most models need none of it.
+    rounding = allowed
+    for strength in NOISE_STRENGTHS:
+        # Estimating how the layers amplify rounding costs more passes, and most models need none of them.
+        if (difference <= allowed).all():
+            break
         with torch.no_grad():
-            noise = _with_rounding_noise(network.graph, x, precision, generator) - actual
-        allowed += NOISE_MULTIPLE * noise.abs().amax(1)
+            noise = _with_rounding_noise(network.graph, x, precision, strength) - actual
+        allowed = allowed.maximum(rounding + NOISE_MULTIPLE / abs(strength) * noise.abs().amax(1))
     if not ((difference <= allowed) & allowed.isfinite()).all():
         raise InputError(
             f"{network.name}: the imported graph differs from the original model by "
@@ -57,11 +62,9 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
         )
 
 
-def _with_rounding_noise(
-    graph: Graph, x: Tensor, precision: torch.dtype, generator: torch.Generator
-) -> Tensor:
-    """The outputs when every node errs about as a runtime of that precision would."""
-    limits = torch.finfo(precision)
+def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, strength: int) -> Tensor:
+    """The outputs when every node errs about `strength` times as much as a runtime of that precision."""
+    limits, generator = torch.finfo(precision), torch.Generator().manual_seed(1)
 
     def noisy(node: Node[Any], *inputs: Tensor) -> Tensor:
         value = rule_for(node, VALUE_RULES)(node, *inputs)
@@ -74,6 +77,6 @@ def _with_rounding_noise(
             # Runtimes approximate curves to an absolute error, not a relative one.
             size = value.abs() + (getattr(node.op, "kind", "") not in ("relu", "leaky_relu", "clamp"))
         jitter = torch.randn(value.shape, generator=generator, dtype=torch.float32)
-        return value + jitter * (limits.eps * size + limits.tiny)
+        return value + strength * jitter * (limits.eps * size + limits.tiny)
 
     return walk_to_output(graph, dict.fromkeys(VALUE_RULES, noisy), x).reshape(len(x), -1)
