@@ -4,16 +4,16 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from certgsvd.graph.domain import Domain
-from certgsvd.graph.enclose import enclose
+from certgsvd.graph.enclose import ENCLOSURE_RULES, enclose
 from certgsvd.graph.enclose_wide import enclose_wide
 from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.graph import Graph
+from certgsvd.graph.graph import Graph, Node, rule_for, walk_to_output
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, norm_down, norm_up
 from certgsvd.rigor.wide import BITS, MOST_DIGITS, Wide
@@ -24,6 +24,8 @@ Enclosure = TypeVar("Enclosure", Ball, Wide)
 WANTED_BITS = 22
 ENOUGH_BITS = 10
 FLOAT64_DIGITS = 3
+# A relative radius well above float64's own rounding, at which every op still acts on it linearly.
+NARROW = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[Ball]:
     # A wide ball's midpoint is no estimate of the rise, but a plain evaluation is.
     size, width = evaluate(graph, pair).diff(dim=0).abs().amax(), math.inf
     precision, more = FLOAT64_DIGITS, _missing_digits(rise, size)
+    if more and not rise.least_magnitude.any():
+        more = max(more, _digits_against(_unsaturated_bits(graph, pair[:1]), size))
     while more and precision < MOST_DIGITS:
         precision = min(precision + more, MOST_DIGITS)
         try:
@@ -73,8 +77,31 @@ def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[Ball]:
 def _missing_digits(rise: Ball, size: Tensor) -> int:
     """How many more digits would tell the rise, whose largest entry is about that size, to WANTED_BITS."""
     size = torch.where(rise.least_magnitude.any(), rise.mid.abs().amax(), size.minimum(rise.magnitude.amax()))
-    digits = (WANTED_BITS + rise.rad.amax().log2() - size.log2()) / BITS
+    return _digits_against(rise.rad.amax().log2(), size)
+
+
+def _digits_against(radius_bits: Tensor, size: Tensor) -> int:
+    digits = (WANTED_BITS + radius_bits - size.log2()) / BITS
     return math.ceil(digits.nan_to_num(MOST_DIGITS).clamp(0, MOST_DIGITS))
+
+
+def _unsaturated_bits(graph: Graph, point: Tensor) -> Tensor:
+    """An estimate of log₂ of the output's float64 radius, if no LayerNorm or sigmoid capped it on the way.
+
+    A capped radius hides how many digits a deep net needs, and each guess at that is a costly pass.
+    """
+    cuts, removed = set(graph.cuts), []
+
+    def narrowed(node: Node[Any], *inputs: Ball) -> Ball:
+        ball = rule_for(node, ENCLOSURE_RULES)(node, *inputs)
+        if node.index not in cuts:
+            return ball
+        excess = (ball.rad.amax() / (NARROW * ball.mid.abs().amax())).nan_to_num(1, 1).clamp(min=1)
+        removed.append(excess.log2())
+        return Ball(ball.mid, ball.rad / excess)
+
+    output = walk_to_output(graph, dict.fromkeys(ENCLOSURE_RULES, narrowed), Ball.exact(point))
+    return sum(removed, output.rad.amax().log2())
 
 
 def enclosed_rise(graph: Graph, pairs: Tensor) -> Ball:

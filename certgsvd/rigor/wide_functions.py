@@ -40,7 +40,8 @@ def inverse_root(x: Wide) -> Wide:
         root = _midpoint(root + root * (one - x * root * root) * half)
     residual, ball = (one - x * _midpoint(root) * _midpoint(root)).ball().magnitude, root.ball()
     proved = (residual <= 0.5) & (ball.low > 0)
-    return replace(root, rad=torch.where(proved, inflate(ball.magnitude * residual, 1), math.inf))
+    error = inflate(ball.magnitude * inflate(residual * (0.5 + residual), 2), 1)
+    return replace(root, rad=torch.where(proved, error, math.inf))
 
 
 def reciprocal(x: Wide) -> Wide:
@@ -83,7 +84,9 @@ def _series(x: Wide, derivatives: Callable[[Tensor], Iterator[Wide]]) -> Wide:
     step, terms = x - x.constant(nearest), _useful_bits(x) // (GRID_BITS + 1) + 1
     share, coefficients = x.constant(1.0), []
     for order, derivative in enumerate(islice(derivatives(grid), terms), 1):
-        coefficients.append(derivative * share)
+        # A late term is multiplied by a tiny power of the step, so a wider ball spares its low digits.
+        spare = torch.full_like(grid, 2.0 ** ((GRID_BITS + 1) * (order - terms - 2)))
+        coefficients.append(derivative * share + replace(x.constant(0 * grid), rad=spare))
         share = share * tabulated(lambda n: 1 / n, grid.new_tensor(order), x.precision)
     total = coefficients.pop().rearranged(lambda table: table[index])
     for coefficient in reversed(coefficients):

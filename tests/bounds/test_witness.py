@@ -5,11 +5,14 @@ from fractions import Fraction
 import pytest
 import torch
 
+from certgsvd.bounds import witness
 from certgsvd.bounds.witness import Witness, proved_slope
 from certgsvd.bounds.witness_search import find_witness, witness_growth
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.load import load
 from certgsvd.graph.domain import EVERYWHERE, Domain
+from certgsvd.graph.enclose_wide import enclose_wide
+from certgsvd.graph.evaluate import evaluate
 from certgsvd.options import Effort
 
 
@@ -116,6 +119,20 @@ def test_the_pair_stays_in_the_domain_and_finds_its_steepest_edge(domain):
 )
 def test_a_pair_that_proves_nothing_gets_zero(domain, first, second):
     assert proved_slope(chain(1, (vector(3)[None], None)), domain, vector(first), vector(second)) == 0
+
+
+def test_a_deep_net_of_layer_norms_is_proved_in_one_pass_with_more_digits(monkeypatch):
+    """Each LayerNorm caps the float64 ball, which then understates how many digits are missing."""
+    builder = Builder((32,))
+    x = builder.input
+    for _ in range(60):
+        x = builder.normalize(builder.dense(x, torch.linalg.qr(torch.randn(32, 32)).Q), 1e-5, centered=False)
+    graph, passes = builder.finish(x), []
+    monkeypatch.setattr(witness, "enclose_wide", lambda *args: passes.append(args) or enclose_wide(*args))
+    pair = torch.randn(32, dtype=torch.float64) + 1e-6 * torch.randn(2, 32, dtype=torch.float64)
+    estimate = evaluate(graph, pair).diff(dim=0).norm() / pair.diff(dim=0).norm()
+    assert proved_slope(graph, EVERYWHERE, *pair) == pytest.approx(float(estimate), rel=1e-2)
+    assert len(passes) == 1
 
 
 def test_a_seed_repeats_and_more_effort_finds_no_less():
