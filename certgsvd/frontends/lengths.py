@@ -1,4 +1,4 @@
-"""Euclidean lengths, also where a model spells them out as the root of a sum of squares."""
+"""Euclidean lengths, also those spelled out as the root of a sum of squares (lemma `spelled-length`)."""
 
 from collections.abc import Sequence
 

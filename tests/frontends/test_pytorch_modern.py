@@ -10,12 +10,13 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import certgsvd
+from certgsvd.bounds.blocks import bound_units, compose
 from certgsvd.bounds.products import attention_ending_at
 from certgsvd.frontends import einsum, moves, recurrence, sorting
 from certgsvd.graph import ops
 from tests.frontends.test_pytorch_ops import Branches, assert_same_function
 from tests.frontends.test_pytorch_trace import Apply
-from tests.nets import build
+from tests.nets import build, jacobian
 
 KEEP = torch.ones(3, 3).tril() > 0
 BIAS = torch.where(KEEP, torch.arange(9.0).view(3, 3).double(), -math.inf)
@@ -45,7 +46,7 @@ def assert_all_attention(graph, count):
 
 
 def block_bound(network):
-    return certgsvd.lipschitz(network, method="blocks", effort="fast")
+    return float(compose(bound_units(network.graph, {}))[network.graph.output.index])
 
 
 def test_attention_written_out():
@@ -185,8 +186,9 @@ def test_sorting_and_l2_pooling_have_the_constant_one():
         Apply(lambda x: torch.cat([x.relu(), (-x).relu()], 2)),
         nn.LPPool1d(2, 2),
     ]
-    bound = block_bound(certgsvd.trace(nn.Sequential(*layers), torch.zeros(1, 6)))
-    assert 0.999 <= bound.lower <= 1 <= bound.upper <= 1 + 1e-6
+    network = certgsvd.trace(nn.Sequential(*layers), torch.zeros(1, 6))
+    reached = torch.linalg.matrix_norm(jacobian(network, torch.randn(6, dtype=torch.float64)), 2)
+    assert 1 - 1e-9 <= reached <= block_bound(network) <= 1 + 1e-6
 
 
 def test_an_ellipsoid_passes_through_a_sorted_pair():
@@ -195,7 +197,7 @@ def test_an_ellipsoid_passes_through_a_sorted_pair():
     network = build(
         (2, 2), lambda b, x: b.affine(sorting.sort(b, b.affine(x, scale=scales), 1), divisor=scales)
     )
-    assert block_bound(network).upper > 99
+    assert block_bound(network) > 99
     assert 1 <= certgsvd.lipschitz(network, effort="fast").upper <= 1.02
 
 
