@@ -15,7 +15,7 @@ from tests.campaign import exact, regions
 POINTS = 24
 # A secant this much shorter than its point's entries stays on one smooth piece.
 STEP = Fraction(1, 2**70)
-MOST_SECANTS = 4
+MOST_SECANTS = 3
 MOST_OUTPUTS = 4
 
 

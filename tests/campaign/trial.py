@@ -162,6 +162,11 @@ def _bracket(s):
     return slopes.bounded("lipschitz()", bound.upper) + slopes.constants(bound.proof.ellipsoid)
 
 
+def _sdp(s):
+    proof, _ = upper_bound(s.graph, s.units, s.ranges, Method.SDP, Effort.FAST, s.case.seed, silent)
+    return _of_proof("SDP", proof)
+
+
 def _gsvd(s):
     case, construction = s.case, s.pick("ellipsoid", "ellipsoid", "gains")
     options = {"slack": s.pick(0.1, 1e-12, 0.999), "construction": construction, "effort": "fast"}
@@ -242,11 +247,12 @@ def _classifies(s):
 # Each part's share of the models that it fits, and what it does.
 PARTS = {
     "frequency": (0.8, lambda s: _is_bounded(s) and s.case.spec.family == "image", _frequency),
+    "sdp": (0.04, lambda s: _is_bounded(s) and s.case.spec.family in ("planar", "vector"), _sdp),
     "output ranges": (0.5, lambda s: True, _output_ranges),
     "gsvd": (0.06, lambda s: _is_bounded(s) and s.network.output_size <= MOST_GSVD_OUTPUTS, _gsvd),
     "one route": (0.12, _classifies, _one_route),
-    "torch": (0.04, lambda s: True, _through_torch),
-    "witness": (0.015, _is_bounded, _bracket),
+    "torch": (0.03, lambda s: True, _through_torch),
+    "witness": (0.01, _is_bounded, _bracket),
     "fast radius": (0.015, _classifies, _radius),
     "balanced radius": (0.005, _classifies, lambda s: _radius(s, "balanced")),
 }
