@@ -6,6 +6,10 @@ import torch
 
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
 
+# Each parallel worker has one core.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
 
 def require(present, reason):
     """Skip for users who lack something optional; CI, which must run everything, fails instead."""

@@ -1,0 +1,110 @@
+"""The commands and snippets that the manual shows are run, on a few of the example's samples."""
+
+import ast
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import certgsvd
+from certgsvd.cli import app
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STEP = re.compile(
+    r"^```(python|toml)\n(.*?)^```|^(?:\$ |    )?(?:pip install \. && )?certgsvd ([a-z]+ ?[^\n]*)$",
+    re.M | re.S,
+)
+COMMANDS = tuple(command.callback.__name__ for command in app.registered_commands)
+# These need a cluster or the results of a long training run. Other tests cover the same options.
+ELSEWHERE = ("--ray", "build/", "epoch_10/")
+
+
+@pytest.fixture
+def given(tmp_path, monkeypatch):
+    """The files, and the names, that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    with np.load("examples/fashion_samples.npz") as samples:
+        x, y = samples["x"][:12], samples["y"][:12]
+    np.savez("examples/fashion_samples.npz", x=x, y=y)
+    np.savez("DATA.npz", x=x, y=y)
+    for name in ("data", "held_out", "test"):
+        np.savez(f"{name}.npz", x=x[1:2], y=y[1:2])
+    for name in ("model", "old", "MODEL"):
+        shutil.copy("examples/fashion_mlp.onnx", f"{name}.onnx")
+    header = ",".join(["label", *(f"pixel{i}" for i in range(784))])
+    np.savetxt("digits.csv", np.c_[y, x.reshape(12, -1) * 255], "%d", ",", header=header, comments="")
+    net = certgsvd.load("model.onnx")
+    for name in ("gsvd", "last_week"):
+        certgsvd.gsvd(net, construction="gains").save(f"{name}.cert")
+    x, y = torch.from_numpy(x), torch.from_numpy(y)
+    return {
+        **{"certgsvd": certgsvd, "np": np, "net": net, "function": net, "x": x, "y": y},
+        **{"other": x / 2, "clean": x, "suspects": x / 2, "weights": np.ones((28, 1)) / 28},
+        **{
+            "encoder": torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 16)),
+            "v": torch.ones(1, 16),
+        },
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def steps_of(page):
+    found = STEP.findall(page.read_text("utf-8"))
+    return [
+        (kind, code or line)
+        for kind, code, line in found
+        if kind or (line.startswith(COMMANDS) and not any(word in line for word in ELSEWHERE))
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if steps_of(page)], ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_what_a_page_shows_works(page, given):
+    for kind, code in steps_of(page):
+        if kind == "python":
+            exec(code, given)
+            Path("model.py").write_text(code, "utf-8")
+        elif kind == "toml" and code.startswith("# certgsvd.toml"):
+            Path("certgsvd.toml").write_text(code, "utf-8")
+        elif not kind:
+            words = shlex.split(
+                code.replace("MODEL", "MODEL.onnx").replace("DATA", "DATA.npz"), comments=True
+            )
+            result = CliRunner().invoke(app, words, catch_exceptions=False)
+            assert result.exit_code == 0, f"{code}\n{result.output}"
+
+
+def verifier_modules():
+    """All that the verifier imports from the package, at any depth."""
+    found, pending = set(), ["verifier"]
+    while pending:
+        source = ROOT / "certgsvd" / f"{pending.pop().replace('.', '/')}.py"
+        for node in ast.walk(ast.parse(source.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("certgsvd."):
+                module = node.module.removeprefix("certgsvd.")
+                is_package = (ROOT / "certgsvd" / module.replace(".", "/")).is_dir()
+                new = ({f"{module}.{name.name}" for name in node.names} if is_package else {module}) - found
+                found |= new
+                pending += new
+    return found | {"verifier"}
+
+
+def test_the_list_of_trusted_modules_is_exact():
+    rows = re.findall(
+        r"^\| `certgsvd\.?([a-z.]*)` \| (.*) \|$", (ROOT / "docs/guarantees.md").read_text("utf-8"), re.M
+    )
+    listed = {f"{package}.{name}".lstrip(".") for package, names in rows for name in names.split(", ")}
+    assert listed == verifier_modules()
