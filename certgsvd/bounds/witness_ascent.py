@@ -15,6 +15,7 @@ from torch import Tensor
 
 from certgsvd.graph import custom, linear
 from certgsvd.graph.activations import activate
+from certgsvd.graph.batches import lengths, per_sample, unit
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES, windows_of
 from certgsvd.graph.graph import Graph, Node, walk_to_output
@@ -38,21 +39,6 @@ class Probes:
     points: Tensor
     directions: Tensor
     gains: Tensor
-
-
-def per_sample(numbers: Tensor, like: Tensor) -> Tensor:
-    return numbers.view(-1, *[1] * (like.ndim - 1))
-
-
-def lengths(batch: Tensor) -> Tensor:
-    """Each sample's Euclidean norm, with no overflow or underflow on the way; 0 if it is not finite."""
-    flat = batch.reshape(len(batch), -1)
-    largest = flat.abs().amax(1)
-    return ((flat / largest[:, None]).norm(dim=1) * largest).nan_to_num(0, 0)
-
-
-def unit(batch: Tensor) -> Tensor:
-    return (batch / per_sample(lengths(batch), batch)).nan_to_num(0, 0, 0)
 
 
 def _width(blur: float, x: Tensor) -> Tensor:

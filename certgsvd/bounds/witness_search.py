@@ -14,10 +14,8 @@ from certgsvd.bounds.witness_ascent import (
     ascend,
     free_axes,
     gradients,
-    lengths,
-    per_sample,
-    unit,
 )
+from certgsvd.graph.batches import lengths, per_sample, unit
 from certgsvd.graph.cost import pass_cost
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES

@@ -10,6 +10,7 @@ from certgsvd.decomposition.black_box import BlackBox
 from certgsvd.decomposition.decision import Decision
 from certgsvd.decomposition.differences import Cosines, jacobian
 from certgsvd.decomposition.row_space import RowSpace
+from certgsvd.graph.batches import unit
 
 # The classes whose gradients are kept, and those of them whose margins are then crossed.
 MOST_RIVALS, RIVALS_TRIED = 15, 3
@@ -62,7 +63,7 @@ class Crossing:
         # Where the model is flat around the sample, only the way to another class leads to the boundary.
         if stranger is not None:
             before, gap = self.distance, (stranger - self.x)[None]
-            self._search(_unit(gap), (gap.norm(dim=1) * (1 + OVERSHOOT)).clamp(max=before * (1 - PRECISION)))
+            self._search(unit(gap), (gap.norm(dim=1) * (1 + OVERSHOOT)).clamp(max=before * (1 - PRECISION)))
             if self.distance < before:
                 self._walk(MOST_ROUNDS)
         return self._replay() if self.distance < math.inf else None
@@ -113,14 +114,14 @@ class Crossing:
     def _cross(self, slopes: Tensor, margins: Tensor) -> Tensor:
         """Search the paths down the nearest linear margins, and return the first one's predicted end."""
         sloped = slopes.any(1)
-        headings, gaps = _unit(-slopes[sloped]), margins[sloped] / slopes[sloped].double().norm(dim=1)
+        headings, gaps = unit(-slopes[sloped]), margins[sloped] / slopes[sloped].double().norm(dim=1)
         reach, distances = self._linear_reach(headings, gaps.clamp(self.probe * OVERSHOOT, 1e15).to(slopes))
         nearest = distances.argsort(stable=True)[:RIVALS_TRIED]
         headings, reach = headings[nearest], reach[nearest]
         guess = self._along(headings[:1], reach[:1])[0]
         if self.distance < math.inf:
             blends = headings.new_tensor(BLENDS)[:, None]
-            headings = torch.cat([headings, _unit(self.heading.lerp(headings[0], blends))])
+            headings = torch.cat([headings, unit(self.heading.lerp(headings[0], blends))])
             limits = self._reach_at(headings, self.distance * (1 - PRECISION))
             reach = torch.cat([reach.minimum(limits[: len(reach)]), limits[len(reach) :]])
         self._search(headings, reach)
@@ -184,7 +185,3 @@ class Crossing:
             if self._changed(outputs):
                 return point, int(self.target.decision.predict(outputs))
         return None
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(rows.double(), eps=1e-300).to(rows)

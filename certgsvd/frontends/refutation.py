@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from certgsvd.errors import UnsupportedModel
 from certgsvd.graph import custom
+from certgsvd.graph.batches import unit
 from certgsvd.graph.graph import Node
 from certgsvd.graph.ops import Custom
 
@@ -75,8 +76,8 @@ def _ascend(node: Node[Custom], centers: Tensor, reaches: Tensor, scales: Tensor
         centers, reaches = centers.detach().requires_grad_(), reaches.detach().requires_grad_()
         rises = _checked_rises(node, centers - reaches, centers + reaches)
         uphill, steeper = torch.autograd.grad(rises.sum(), (centers, reaches), materialize_grads=True)
-        centers = centers + 8 * 0.85**step * lengths * _unit(uphill)
-        reaches = torch.where(_lengths(steeper).view_as(scales) > 0, lengths * _unit(steeper), reaches)
+        centers = centers + 8 * 0.85**step * lengths * unit(uphill)
+        reaches = torch.where(_lengths(steeper).view_as(scales) > 0, lengths * unit(steeper), reaches)
     return (centers - reaches).detach(), (centers + reaches).detach()
 
 
@@ -118,7 +119,3 @@ def _rows(batch: Tensor) -> Tensor:
 
 def _lengths(batch: Tensor) -> Tensor:
     return _rows(batch).norm(dim=1)
-
-
-def _unit(batch: Tensor) -> Tensor:
-    return (_rows(batch) / _lengths(batch)[:, None]).nan_to_num(0, 0, 0).view_as(batch)

@@ -19,12 +19,13 @@ from torch import Tensor
 from certgsvd.errors import InputError
 from certgsvd.graph import activations, ops
 from certgsvd.graph.activations import Interval
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.execution import execution_error
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.lirpa import intervals, offsets
 from certgsvd.lirpa.backward import State, chunk_of, entry_bounds, lower_bounds, probe_bounds
 from certgsvd.lirpa.intervals import Enclosure
-from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, targets_of
 from certgsvd.lirpa.tangents import PROBE_RULES

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from certgsvd.errors import InputError
 from certgsvd.graph.activations import Interval
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.rigor.rounding import down, up
 
@@ -60,8 +61,3 @@ class Region:
             return low, high
         floor, ceiling = (end.to(low) for end in self.domain.hull())
         return torch.maximum(low, floor), torch.minimum(high, ceiling)
-
-
-def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each sample, shaped to broadcast over a batch."""
-    return values.view(-1, *[1] * (like.ndim - 1))

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from certgsvd.graph import ops
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.lirpa.backward import State, chunk_of
 from certgsvd.lirpa.lines import relu_passes
 from certgsvd.lirpa.propagation import Balls, in_chunks, margin_bounds, margins_of, propagate
-from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, decoded, encoded, slope_shapes, targets_of
 from certgsvd.lirpa.windows import plan_from
 

@@ -9,10 +9,11 @@ from torch import Tensor
 from certgsvd.bounds.blocks import Unit, compose
 from certgsvd.graph import linear
 from certgsvd.graph.activations import Interval
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.enclose import ENCLOSURE_RULES
 from certgsvd.graph.execution import execution_error
 from certgsvd.graph.graph import Graph, rule_for
-from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.region import Region
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import down, inflate, norm_up, up
 from certgsvd.robustness.setting import Setting

@@ -12,10 +12,11 @@ import torch
 import certgsvd
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.domain import Domain
 from certgsvd.lirpa import propagation
 from certgsvd.lirpa.auto import INSTALL_COMMAND, AutoLirpa, compatibility
-from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.region import Region
 from certgsvd.robustness.classifier import Classifier
 from tests.conftest import require
 from tests.nets import build, mlp, random_layers

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from certgsvd.errors import InputError
+from certgsvd.graph.batches import per_sample
 from certgsvd.graph.graph import Graph
 from certgsvd.lirpa.auto import compatibility
 from certgsvd.lirpa.auto.module import WAY_OUT, Rebuilt
-from certgsvd.lirpa.region import Region, per_sample
+from certgsvd.lirpa.region import Region
 
 # About how many entries one matrix of rows may hold, over a chunk of samples.
 CPU_ENTRIES = 2**24
