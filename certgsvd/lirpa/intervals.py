@@ -103,7 +103,8 @@ def _nonlinear(box: Callable[..., Interval]) -> Callable[..., Enclosure]:
 
 def _by_balls(node: Node[Any], *ends: Tensor) -> Interval:
     ball = rule_for(node, ENCLOSURE_RULES)(node, *map(Ball.between, ends[::2], ends[1::2]))
-    return ball.low, ball.high
+    # Some rules answer in float64 whatever they are given, and a search goes on in float32.
+    return ball.low.to(ends[0]), ball.high.to(ends[0])
 
 
 INTERVAL_RULES: dict[type, Callable[..., Enclosure]] = {
