@@ -5,13 +5,16 @@ import math
 import numpy as np
 
 from tests.campaign.draft import Draft
-from tests.campaign.layers import joins, pointwise, spatial, tensors
+from tests.campaign.layers import joins, pointwise, spatial, spelled, tensors
 from tests.campaign.spec import Spec
 
 OPSETS = (11, 13, 17, 18, 20, 21, 23, 23)
 MOST_ENTRIES = 48
 # Values stay within float32's range, with room for the inputs that an import is replayed on.
 LARGEST_VALUE = 1e34
+
+ACTIVATIONS = (*pointwise.ACTIVATIONS, *spelled.ACTIVATIONS)
+EXTRAS = (*pointwise.NORMS, *spelled.LAYERS)
 
 
 def _one_of(d, x, layers):
@@ -30,7 +33,7 @@ def _in_range(value):
 
 
 def _activation(d, x):
-    return _one_of(d, x, pointwise.ACTIVATIONS)
+    return _one_of(d, x, ACTIVATIONS)
 
 
 def _skip(d, x):
@@ -79,24 +82,24 @@ def _planar(d):
 
 
 def _vector(d):
-    return _stack(d, (tensors.dense, tensors.dense, _skip), (*pointwise.NORMS, *tensors.LAYERS), 3)
+    return _stack(d, (tensors.dense, tensors.dense, _skip), (*EXTRAS, *tensors.LAYERS), 3)
 
 
 def _image(d):
-    return _stack(d, (*spatial.LAYERS, _skip, _skip), (*pointwise.NORMS, *spatial.LAYERS))
+    return _stack(d, (*spatial.LAYERS, _skip, _skip), (*EXTRAS, *spatial.LAYERS))
 
 
 def _mixed(d):
-    return _stack(d, (*tensors.LAYERS, *pointwise.NORMS, tensors.dense, _skip), spatial.LAYERS)
+    return _stack(d, (*tensors.LAYERS, *EXTRAS, tensors.dense, _skip), spatial.LAYERS)
 
 
 def _products(d):
-    return _stack(d, joins.PRODUCTS, (*pointwise.NORMS, tensors.dense), d.pick(1, 1, 2))
+    return _stack(d, joins.PRODUCTS, (*EXTRAS, tensors.dense), d.pick(1, 1, 2))
 
 
 def _lone(d):
     """One layer alone, whose bound is attained."""
-    kinds = pointwise.ACTIVATIONS, pointwise.NORMS, spatial.LAYERS, tensors.LAYERS, [tensors.dense]
+    kinds = ACTIVATIONS, EXTRAS, spatial.LAYERS, tensors.LAYERS, [tensors.dense]
     return _one_of(d, 0, d.pick(*kinds)) or tensors.dense(d, 0)
 
 
