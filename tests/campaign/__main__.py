@@ -20,6 +20,7 @@ HEADINGS = {
     "oracle": "Checks by oracle",
     "radius": "Positive radii",
     "refusal": "Rightful refusals",
+    "skipped": "Imports from torch that the oracle does not describe",
     "finding": "Findings",
 }
 

@@ -232,6 +232,10 @@ def _output_ranges(s):
 def _through_torch(s):
     spec = s.case.spec
     other = Subject(s.case, certgsvd.trace(spec.module, torch.zeros(1, *spec.shape)), "torch", s.folder)
+    if any("as torch rounds them" in sentence for sentence in other.graph.assumptions):
+        # A mask that hides every entry leaves a constant. The claims are then about its rounded value.
+        s.case.tally.counts["skipped", "a stated assumption on a folded constant"] += 1
+        return []
     claims = _upper_bounds(other) + _output_ranges(other)
     return claims + (_one_route(other) if _classifies(other) else [])
 
