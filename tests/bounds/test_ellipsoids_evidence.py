@@ -10,6 +10,7 @@ import torch
 from certgsvd.bounds.ellipsoids.check import MOST_ENTRIES, Evidence, check
 from certgsvd.bounds.ellipsoids.planner import BUDGETS
 from certgsvd.bounds.ellipsoids.relaxation import Section, relax
+from certgsvd.bounds.magnitudes import ranges_on
 from certgsvd.bounds.output import OutputEllipsoid
 from certgsvd.decomposition.factors import check_ellipsoid, check_gains
 from certgsvd.errors import ProofFailure
@@ -97,14 +98,15 @@ def test_bad_sections_are_refused(sections):
 def test_every_section_is_refused_or_sound(make, seed):
     network = make(seed)
     graph, slopes, sound = network.graph, slopes_in(network, EVERYWHERE, 4), 0
+    ranges = ranges_on(graph, EVERYWHERE)
     triples = list(itertools.combinations_with_replacement(range(len(graph.nodes)), 3))
     cuts = [ends for ends in triples if set(ends) <= set(graph.cuts) and ends[0] < ends[2]]
     for ends in [(0, 0, graph.output.index), *cuts[:: len(cuts) // 12 + 1], *triples[:: len(triples) // 3]]:
         multipliers = {}
         with contextlib.suppress(ProofFailure):
             if ends in cuts:
-                multipliers = climbed(relax(graph, Section(*ends), {}))[1]
-            assert_holds(check(graph, {}, Evidence((Section(*ends),), multipliers)).ellipsoid, *slopes)
+                multipliers = climbed(relax(graph, Section(*ends), ranges))[1]
+            assert_holds(check(graph, ranges, Evidence((Section(*ends),), multipliers)).ellipsoid, *slopes)
             sound += 1
     assert sound
 
