@@ -1,0 +1,99 @@
+"""Each route's allowances, against errors so large that no other slack hides their absence."""
+
+import math
+
+import pytest
+import torch
+
+from certgsvd.errors import ProofFailure
+from certgsvd.graph.evaluate import VALUE_RULES
+from certgsvd.lirpa import propagation
+from certgsvd.robustness import anchored, constants
+from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, Probe, proved_radii
+from tests.nets import build, mlp
+from tests.rigor.exact import floats
+from tests.rigor.worst_case import lossy
+from tests.robustness.single_routes import proved_at, setting_of
+
+each_route = pytest.mark.parametrize("route", [CONSTANTS, CROWN, ANCHORED])
+ZERO, FIRST = floats([[0.0]]), torch.zeros(1, dtype=torch.int64)
+
+
+def rising(b, x):
+    """Every bound on it is reached: the second logit gains on the first as any entry of any node rises."""
+    x = b.dense(x, torch.ones(4, 1) / 2, torch.full((4,), 0.5))
+    x = b.add(x, b.activation(x, "leaky_relu", 1.0))
+    x = b.dense(b.dense(x, torch.eye(4)), torch.ones(1, 4) / 4)
+    return b.dense(x, floats([[-0.5], [0.5]]), floats([3.0, 0.0]))
+
+
+@each_route
+@pytest.mark.parametrize("erring", range(7))
+def test_a_large_error_at_any_one_node_is_paid_in_full(route, erring, monkeypatch):
+    def error_of(graph, node, ranges):
+        low, high = ranges[node.inputs[0] if node.inputs else 0]
+        size = torch.maximum(-low, high).amax(1, keepdim=True)
+        return (0.2 * (node.index == erring) * (1 + size / 8)).expand(-1, node.size)
+
+    for module in (anchored, constants, propagation):
+        monkeypatch.setattr(module, "execution_error", error_of)
+    setting = setting_of(build((1,), rising), 2)
+    graph = setting.graph
+
+    def worst_margins(x):
+        values = []
+        for node in graph.nodes:
+            value = VALUE_RULES[type(node.op)](node, *(values[i] for i in node.inputs)) if values else x
+            signs = floats([-1.0, 1.0]) if node is graph.output else 1
+            values.append(value + signs * error_of(graph, node, [(v, v) for v in values or [x]]))
+        return -values[-1].diff()
+
+    tried = floats([1.0, 1.6, 1.9, 2.2, 9.0])
+    radii = proved_at(setting, route, ZERO.expand(5, 1), FIRST.expand(5), tried)
+    assert radii[0] > 0 and (radii <= tried).all() and (worst_margins(radii[:, None]) > 0).all()
+
+
+@each_route
+def test_a_margin_that_only_float64_s_rounding_makes_positive_proves_nothing(route):
+    network = build((1,), lambda b, x: b.affine(lossy(b, x), scale=-1.0, shift=2.0**-55))
+    x = floats([[1.0]])
+    assert network(x) > 0
+    assert not proved_at(setting_of(network, 2, float32=False), route, x, FIRST + 1, floats([1e-9]))
+
+
+@each_route
+def test_logits_must_stay_apart_through_a_float32_sigmoid(route):
+    network = build((1,), lambda b, x: b.activation(x, "sigmoid"))
+    x = floats([[1e-9]])
+    assert x.float().sigmoid() == 0.5
+    assert proved_at(setting_of(network, 2, float32=False), route, x, FIRST + 1, x[0] / 2)
+    assert not proved_at(setting_of(network, 2), route, x, FIRST + 1, x[0] / 2)
+
+
+def test_a_softmax_over_each_row_stays_in_the_logits():
+    """The largest logit is in the first row, and the largest share in the second."""
+    classifier = Classifier.of(build((2, 2), lambda b, x: b.softmax(x, -1)).graph)
+    assert classifier.predict(floats([[[9.0, 9.0], [0.0, 1.0]]])) == 3
+
+
+def test_an_ellipsoid_proves_no_radius_in_the_maximum_norm():
+    setting = setting_of(mlp([torch.ones(1, 4)]), math.inf)
+    with pytest.raises(ProofFailure, match="L2"):
+        proved_radii(setting, torch.ones(1, 4).double(), FIRST + 1, [[Probe(ANCHORED, 1.5)]])
+
+
+def test_the_anchored_sector_holds_every_secant_within_reach():
+    setting = setting_of(mlp([torch.ones(1, 1)] * 2), 2, float32=False)
+    problem = anchored.Anchored(setting, floats([-1.0]), 2.0)
+    sector = problem.sector(problem.relaxation.dense_stages[-1].sector.op, floats([1.0]))
+    assert 0.5 <= sector.center + sector.radius <= 0.501
+
+
+def test_samples_do_not_share_the_steepness_before_a_pool():
+    def body(b, x):
+        return b.max_over(b.activation(x, "relu"), torch.tensor([[0, 1]]), (1,))
+
+    setting = setting_of(build((1, 1, 2), body), 2, float32=False)
+    dead, alive = (anchored.Anchored(setting, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
+    assert dead.trace() < 1e-9 and alive.trace() >= 2
