@@ -12,6 +12,7 @@ from torch import Tensor
 from certgsvd.bounds.ellipsoids.costs import Cost, check_cost
 from certgsvd.bounds.ellipsoids.relaxation import Section, relax
 from certgsvd.errors import ProofFailure, UnsupportedModel
+from certgsvd.graph.activations import SMOOTH
 from certgsvd.graph.cost import pass_cost
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.lirpa.propagation import refinement_cost
@@ -28,6 +29,8 @@ from certgsvd.robustness.setting import REFINEMENT_WORK, Setting
 HAIR = 1e-7
 # The most that bounding one sample's margins once may take, in multiply-adds.
 MOST_CROWN_WORK = 2e11
+# A smooth curve has no stable neurons and costlier lines, so one step on its slopes is worth this many.
+SMOOTH_STEP_COST = 4
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,8 @@ class Search:
         if not len(samples) or not crown_is_affordable(setting):
             return
         radii = self.ledger.radii[samples] if self.eps is None else self.x.new_full((len(samples),), self.eps)
+        smooth = any(getattr(node.op, "kind", None) in SMOOTH for node in setting.graph.nodes)
+        steps = plan.slope_steps // SMOOTH_STEP_COST if smooth else plan.slope_steps
         deep = plan.slope_steps * refinement_cost(setting.graph) <= plan.deep_work
         task = setting.graph, setting.region(self.x[samples], radii), self.specs[samples]
         options: dict[str, Any] = {
@@ -115,13 +120,13 @@ class Search:
             "deep": deep,
         }
         if self.eps is None:
-            radii, slopes = optimise_radii(*task, steps=plan.slope_steps, **options)
+            radii, slopes = optimise_radii(*task, steps=steps, **options)
             # That search aims at a margin of 0, with no hair to spare.
             radii = radii * (1 - 1e3 * HAIR - 4 * setting.least_margin / self.room[samples].amin(1)).clamp(
                 min=0
             )
         else:
-            slopes = optimise_slopes(*task, steps=plan.slope_steps, **options)
+            slopes = optimise_slopes(*task, steps=steps, **options)
         probes = [
             Probe(routes.OPTIMISED, radius, {key: value[row] for key, value in slopes.items()})
             for row, radius in enumerate(radii.tolist())
