@@ -45,12 +45,18 @@ def given(tmp_path, monkeypatch):
         certgsvd.gsvd(net, construction="gains").save(f"{name}.cert")
     x, y = torch.from_numpy(x), torch.from_numpy(y)
     return {
-        **{"certgsvd": certgsvd, "np": np, "net": net, "function": net, "x": x, "y": y},
-        **{"other": x / 2, "clean": x, "suspects": x / 2, "weights": np.ones((28, 1)) / 28},
-        **{
-            "encoder": torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 16)),
-            "v": torch.ones(1, 16),
-        },
+        "certgsvd": certgsvd,
+        "np": np,
+        "net": net,
+        "function": net,
+        "x": x,
+        "y": y,
+        "other": x / 2,
+        "clean": x,
+        "suspects": x / 2,
+        "weights": np.ones((28, 1)) / 28,
+        "encoder": torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 16)),
+        "v": torch.ones(1, 17),
     }
 
 
