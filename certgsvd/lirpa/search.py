@@ -206,7 +206,7 @@ def _first_tuning(task: Task, shapes: dict[str, tuple[int, ...]], entries: int) 
         node = task.graph.nodes[int(key.split("/")[1])]
         if isinstance(node.op, ops.Activation) and node.op.kind == "relu":
             x = known[node.inputs[0]]
-            tuning[key] += torch.where(relu_passes(x.low, x.high), 1, -1).view(len(task.region), 1, -1)
+            tuning[key] += torch.where(relu_passes(x.low, x.high), 1, -1).reshape(len(task.region), 1, -1)
     return tuning
 
 

@@ -43,7 +43,9 @@ def search(
     problem = Anchored(setting, x, float(known.min()) * 1.2)
     room = specs @ problem.anchors[setting.graph.output.index].mid.flatten() - setting.least_margin
     reaches, graph = _first_reaches(problem), problem.relaxation.graph
-    order = _closest_first(_narrowed(problem, reaches), (specs / room[:, None]).view(-1, *graph.output.shape))
+    order = _closest_first(
+        _narrowed(problem, reaches), (specs / room[:, None]).reshape(-1, *graph.output.shape)
+    )
     shortfall = 0.0
     for done in range(passes):
         rivals = order[:RIVALS]

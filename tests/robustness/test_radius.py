@@ -134,3 +134,15 @@ def test_cuda_agrees_with_the_cpu(norm):
     assert runs["cuda"].radius.tolist() == pytest.approx(runs["cpu"].radius.tolist(), rel=0.05)
     certgsvd.verify(runs["cuda"].certificate(), network, device="cpu")
     certgsvd.verify(runs["cpu"].certificate(), network, device="cuda")
+
+
+def test_slopes_are_optimised_after_a_dense_layer_on_an_inner_axis():
+    def body(builder, x):
+        hidden = builder.activation(builder.dense(x, torch.randn(3, 5), axis=0), "relu")
+        return builder.dense(builder.reshape(hidden, (9,)), torch.randn(2, 9))
+
+    network, x = build((5, 3), body), torch.randn(3, 5, 3)
+    fast, balanced = (
+        certgsvd.radius(network, x, norm="inf", effort=effort) for effort in ("fast", "balanced")
+    )
+    assert (fast.radius > 0).all() and (balanced.radius >= fast.radius * (1 - 1e-9)).all()
