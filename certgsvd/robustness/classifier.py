@@ -69,5 +69,6 @@ class Classifier:
 
 def _squashes(node: Node[Any]) -> bool:
     if isinstance(node.op, Softmax):
-        return node.shape[node.op.axis] == node.size > 1
+        # A mask undoes the order of the logits.
+        return node.op.keep is None and node.shape[node.op.axis] == node.size > 1
     return isinstance(node.op, Activation) and node.op.kind == "sigmoid" and node.size == 1

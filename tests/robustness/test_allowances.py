@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import certgsvd
 from certgsvd.errors import ProofFailure
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.lirpa import propagation
@@ -97,3 +98,10 @@ def test_samples_do_not_share_the_steepness_before_a_pool():
     setting = setting_of(build((1, 1, 2), body), 2, float32=False)
     dead, alive = (anchored.Anchored(setting, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
     assert dead.trace() < 1e-9 and alive.trace() >= 2
+
+
+def test_a_class_that_the_last_softmax_masks_never_wins():
+    network = build((3,), lambda b, x: b.softmax(x, 0, keep=torch.tensor([False, True, True])))
+    radii = certgsvd.radius(network, floats([[5.0, 1.0, 0.0]] * 2), [0, 1], effort="fast")
+    assert radii.predicted.tolist() == [1, 1] and radii.radius[0] == 0 < radii.radius[1] < math.sqrt(0.5)
+    certgsvd.verify(radii.certificate(), network)
