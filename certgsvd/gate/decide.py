@@ -77,9 +77,9 @@ class Tally:
                 f"misclassified or falsified; it takes {math.ceil(self.least * self.size)} certified."
             )
         else:
-            most = f" and at most {text_up(float(self.upper))}" if self.upper < math.inf else ""
+            most = f" and at most {text_up(self.upper)}" if self.upper < math.inf else ""
             said = (
-                f"The mean radius is at least {text_down(float(self.lower))}{most}; "
+                f"The mean radius is at least {text_down(self.lower)}{most}; "
                 f"the limit is {float(self.least):.6g}."
             )
         return said + f" The first {self.seen} of {self.size} samples decided it." * (self.seen < self.size)
@@ -156,7 +156,8 @@ def _typed(number: float) -> Decimal:
 
 def _share(number: float) -> Fraction:
     """The fraction that was meant, so that 5/6 of six samples is five."""
-    return Fraction(number).limit_denominator(10**9) or Fraction(number)
+    simplest = Fraction(number).limit_denominator(10**9)
+    return simplest if float(simplest) == number else Fraction(_typed(number))
 
 
 def _lipschitz_baseline(wanted: requirements.LipschitzBaseline, candidate: Candidate) -> Decision:

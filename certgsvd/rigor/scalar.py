@@ -6,6 +6,7 @@ import decimal
 import math
 from dataclasses import dataclass
 from decimal import Decimal
+from fractions import Fraction
 
 from certgsvd.errors import ProofFailure
 
@@ -67,16 +68,18 @@ ONE = UpperBound.of(1)
 ZERO = UpperBound.of(0)
 
 
-def text_up(number: float | Decimal, digits: int = 6) -> str:
+def text_up(number: float | Decimal | Fraction, digits: int = 6) -> str:
     """The number in a few digits, rounded up: how every upper bound is printed."""
     return _text(_context(digits, decimal.ROUND_CEILING), number)
 
 
-def text_down(number: float | Decimal, digits: int = 6) -> str:
+def text_down(number: float | Decimal | Fraction, digits: int = 6) -> str:
     """The number in a few digits, rounded down: how every lower bound is printed."""
     return _text(_context(digits, decimal.ROUND_FLOOR), number)
 
 
-def _text(context: decimal.Context, number: float | Decimal) -> str:
+def _text(context: decimal.Context, number: float | Decimal | Fraction) -> str:
+    if isinstance(number, Fraction):
+        number = context.divide(number.numerator, number.denominator)
     rounded = context.normalize(Decimal(number or 0))  # −0.0 prints as 0
     return format(rounded, "f" if -5 < rounded.adjusted() < context.prec else "e")
