@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -54,6 +56,23 @@ class Engine(StrEnum):
 
 def silent(task: str, done: float) -> None:
     """The Progress that shows nothing."""
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Progress]:
+    """The Progress that shows a bar on stderr, if that is a terminal."""
+    import rich.console
+    import rich.progress
+
+    console = rich.console.Console(file=sys.stderr, stderr=True)
+    if not console.is_terminal:
+        yield silent
+        return
+    label = rich.progress.TextColumn("{task.description}", markup=False)
+    columns = label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn()
+    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda doing, done: bar.update(task, description=doing, completed=min(done, 0.999))
 
 
 def choose(choices: type[Choice], name: str) -> Choice:

@@ -18,7 +18,7 @@ from certgsvd.certificate.archive import CLAIM, TENSORS, pack, unpack
 from certgsvd.certificate.digest import digest, graph_digest
 from certgsvd.certificate.schema import FORMAT, VERSION, Claim, Document, Subject
 from certgsvd.errors import InputError, InvalidCertificate
-from certgsvd.files import write_whole
+from certgsvd.files import require_file, write_whole
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 
@@ -117,9 +117,7 @@ class Certificate:
         return found.double()
 
     def group(self, prefix: str) -> dict[str, Tensor]:
-        return {
-            key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)
-        }
+        return group(self.tensors, prefix)
 
     def write(self, path: str | Path) -> None:
         claim = self.document.model_dump_json(indent=1).encode()
@@ -127,8 +125,7 @@ class Certificate:
 
     @staticmethod
     def read(path: str | Path) -> "Certificate":
-        if not Path(path).is_file():
-            raise InputError(f"{path} is not a file; check the path")
+        require_file(Path(path), InvalidCertificate)
         with Path(path).open("rb") as file:
             try:
                 document = _document(unpack(file, CLAIM))
@@ -143,6 +140,11 @@ class Certificate:
         if not any(shape in (tensor.shape, tensor.shape[1:]) for tensor in tensors.values()):
             raise InvalidCertificate("it is damaged: none of its tensors has its input shape")
         return Certificate(document, tensors)
+
+
+def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose keys start with the prefix, by the rest of their keys."""
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
 def _document(text: bytes) -> Document:

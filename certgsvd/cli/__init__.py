@@ -1,9 +1,12 @@
 """The command line: thin commands over the Python API, which each imports only when it runs."""
 
+import sys
+
 import typer
 
 from certgsvd.cli import attack, bias, check, estimate, gsvd, lipschitz, pullback, radius, report, verify
-from certgsvd.cli.running import command
+from certgsvd.cli.running import BAD_INPUT, command
+from certgsvd.cli.streams import abandon, complain
 
 app = typer.Typer(
     help="Prove things about trained neural networks. Exit status: 0 done, 1 a requirement is not proved, "
@@ -30,4 +33,9 @@ for run in (
 
 
 def main() -> None:
-    app(prog_name="certgsvd")
+    try:
+        app(prog_name="certgsvd")
+    except OSError as error:
+        # Commands handle their own failures, so this is typer printing the help or a usage error.
+        abandon(sys.stdout)
+        sys.exit(complain(f"cannot print the help: {error.strerror}", BAD_INPUT))

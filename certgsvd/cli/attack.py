@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.decomposing import check_picture
-from certgsvd.cli.groups import Data, Model, Reading, output_option
+from certgsvd.cli.groups import Box, Data, Model, Reading, Seed
+from certgsvd.cli.outputs import PICTURE, CounterexamplesPath, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
 from certgsvd.options import ATTACK_QUERIES, Progress
@@ -29,23 +29,15 @@ def attack(
     search: Search,
     reading: Reading,
     progress: Progress,
-    box: Annotated[
-        tuple[float, float] | None,
-        Option(metavar="LOW HIGH", help="Query only inputs with all entries in this range."),
-    ] = None,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the detector's folds.")] = 0,
+    box: Box = None,
+    seed: Seed = 0,
     detect: Annotated[bool, Option(help="Test the lift's detector on the counterexamples.")] = True,
-    counterexamples: Annotated[
-        Path | None, output_option(metavar="FILE.npz", help="Save the attack's successes here.")
-    ] = None,
-    plot: Annotated[
-        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the detector's ROC curve.")
-    ] = None,
+    counterexamples: CounterexamplesPath = None,
+    plot: Annotated[Path | None, PICTURE, picture_option("Draw the detector's ROC curve.")] = None,
 ) -> Outcome:
     """Find near inputs of another class (L2), from the model's outputs alone."""
     from certgsvd.reporting import black_box
 
-    check_picture(plot)
     if plot and not detect:
         raise InputError("--plot draws the detector's curve, so drop --no-detect")
     function = model.load_bare()

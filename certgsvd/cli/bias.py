@@ -2,8 +2,9 @@ from pathlib import Path
 from typing import Annotated
 
 import certgsvd
-from certgsvd.cli.decomposing import Lens, check_picture
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work, output_option
+from certgsvd.cli.decomposing import Lens
+from certgsvd.cli.groups import Data, Model, Reading, Where, Work
+from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.options import Progress
 
@@ -16,14 +17,11 @@ def bias(
     reading: Reading,
     work: Work,
     progress: Progress,
-    plot: Annotated[
-        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the spectrum and the shares.")
-    ] = None,
+    plot: Annotated[Path | None, PICTURE, picture_option("Draw the spectrum and the shares.")] = None,
 ) -> Outcome:
     """Show the spectrum, and where each class's energy lies. MODEL may be a saved SVDNet."""
     from certgsvd.reporting import diagnostics
 
-    check_picture(plot)
     svd, samples = lens.open(model, data, where, reading, work, progress)
     found = certgsvd.bias(svd, samples.x, samples.y, progress=progress)
     if plot:

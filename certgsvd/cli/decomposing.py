@@ -1,5 +1,6 @@
 """The GSVD that `bias` and `pullback` look through: an ordinary model's certified one, or an SVDNet's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work
+from certgsvd.cli.groups import Anchor, Data, Model, Reading, Slack, Where, Work
 from certgsvd.errors import InputError
+from certgsvd.frontends.sources import model_files
 from certgsvd.options import DEFAULT_SLACK, Progress, resolve_device
 
 if TYPE_CHECKING:
@@ -20,16 +22,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Lens:
-    anchor: Annotated[
-        Path | None, Option(help="A file with the one sample x₀. Default: the domain's middle.")
-    ] = None
-    slack: Annotated[float, Option(metavar="EPS", help="Trades σ against distortion.")] = DEFAULT_SLACK
+    anchor: Anchor = None
+    slack: Slack = DEFAULT_SLACK
     encoder: Annotated[
         str | None, Option(metavar="file.py:factory", help="Builds a saved SVDNet's own encoder.")
     ] = None
     decoder: Annotated[
         str | None, Option(metavar="file.py:factory", help="Builds a saved SVDNet's own decoder.")
     ] = None
+
+    def files(self) -> Iterator[Path]:
+        for factory in filter(None, (self.encoder, self.decoder)):
+            yield from model_files(factory)
 
     def open(
         self, model: Model, data: Data, where: Where, reading: Reading, work: Work, progress: Progress
@@ -66,11 +70,3 @@ def _part(factory: str | None) -> "nn.Module | None":
         return None
     with built_module(factory, weights=None, shape=(), trust_pickle=False) as (module, _):
         return module
-
-
-def check_picture(path: Path | None) -> None:
-    """Refuse, before the work, a picture that could not be written."""
-    from certgsvd.reporting.figures import picture_format
-
-    if path is not None:
-        picture_format(path)

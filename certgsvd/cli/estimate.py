@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.decomposing import check_picture
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work, output_option
+from certgsvd.cli.groups import Anchor, Data, Model, Reading, Where, Work
+from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK, Progress
@@ -39,20 +39,15 @@ def estimate(
     reading: Reading,
     work: Work,
     progress: Progress,
-    anchor: Annotated[
-        Path | None, Option(help="A file with the one sample x₀. Default: the domain's middle.")
-    ] = None,
+    anchor: Anchor = None,
     compare: Annotated[
         bool, Option(help="Also build the certified GSVD, at --effort, if there is one.")
     ] = True,
-    plot: Annotated[
-        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the spectra.")
-    ] = None,
+    plot: Annotated[Path | None, PICTURE, picture_option("Draw the spectra.")] = None,
 ) -> Outcome:
     """Estimate the GSVD from data and queries, also of a model that cannot be traced. Not certified."""
     from certgsvd.reporting import black_box
 
-    check_picture(plot)
     function, obstacle = _load(model)
     samples, domain = data.read(function, reading), where.domain(function, reading)
     centre = reading.sample(anchor, function)

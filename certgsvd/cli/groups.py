@@ -1,17 +1,16 @@
 """Options that several commands take, in groups."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 import certgsvd
 from certgsvd.errors import InputError
-from certgsvd.files import check_writable
+from certgsvd.frontends.sources import model_files
 from certgsvd.options import Effort
-from certgsvd.reporting.text import printable
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +22,14 @@ if TYPE_CHECKING:
 
 Number = TypeVar("Number", int, float)
 Loaded = TypeVar("Loaded")
+
+Anchor = Annotated[Path | None, Option(help="A file with the one sample x₀. Default: the domain's middle.")]
+Box = Annotated[
+    tuple[float, float] | None, Option(metavar="LOW HIGH", help="Only inputs with all entries in this range.")
+]
+Device = Annotated[str, Option(metavar="[auto|cpu|cuda]")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds all random choices.")]
+Slack = Annotated[float, Option(metavar="EPS", help="Trades σ against distortion.")]
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,10 @@ class Model:
     def load_bare(self) -> "BareModel":
         return self._loaded_by(certgsvd.load_bare)
 
+    def files(self) -> Iterator[Path]:
+        yield from model_files(self.model)
+        yield from map(Path, _assignments(self.fix or []).values())
+
     def _loaded_by(self, loader: Callable[..., Loaded]) -> Loaded:
         return loader(
             self.model,
@@ -70,8 +81,8 @@ class Model:
 @dataclass(frozen=True)
 class Work:
     effort: Annotated[Effort, Option(help="More effort never gives a worse bound.")] = Effort.BALANCED
-    device: Annotated[str, Option(metavar="[auto|cpu|cuda]")] = "auto"
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds the searches.")] = 0
+    device: Device = "auto"
+    seed: Seed = 0
 
 
 @dataclass(frozen=True)
@@ -108,22 +119,15 @@ class Data:
 class Where:
     """The domain. A box and a ball together mean their intersection."""
 
-    box: Annotated[
-        tuple[float, float] | None,
-        Option(metavar="LOW HIGH", help="Only inputs with all entries in this range."),
-    ] = None
+    box: Box = None
     center: Annotated[Path | None, Option(help="Only inputs near the one sample in this file.")] = None
     within: Annotated[float | None, Option(metavar="R", help="The L2 distance from --center.")] = None
     vnnlib: Annotated[Path | None, Option(help="Only inputs in this property's input box.")] = None
 
     def domain(self, network: "Network | BareModel", reading: Reading) -> "Domain":
-        from certgsvd.frontends.vnnlib import read_vnnlib
-        from certgsvd.graph.domain import Domain
+        from certgsvd.frontends.data import read_domain
 
-        if self.box and self.vnnlib:
-            raise InputError("--box and --vnnlib each give a box; keep one")
-        box = read_vnnlib(self.vnnlib, network.input_shape) if self.vnnlib else Domain(*self.box or ())
-        return Domain(box.low, box.high, reading.sample(self.center, network), self.within)
+        return read_domain(network.input_shape, **vars(self), **vars(reading))
 
 
 def _assignments(entries: list[str]) -> dict[str, str]:
@@ -131,21 +135,6 @@ def _assignments(entries: list[str]) -> dict[str, str]:
     if len(files) < len(entries) or not all(files) or not all(files.values()):
         raise InputError("--fix takes NAME=FILE, once for each input, as in --fix mask=mask.npy")
     return files
-
-
-def _writable(path: Path | None) -> Path | None:
-    try:
-        return path and check_writable(path)
-    except InputError as error:
-        raise BadParameter(printable(str(error))) from None
-
-
-def output_option(*names: str, help: str, metavar: str = "FILE") -> Any:
-    """An option that names a file to write, which is checked before the work starts."""
-    return Option(*names, metavar=metavar, callback=_writable, help=help)
-
-
-CertificatePath = Annotated[Path | None, output_option("-o", "--output", help="Write a certificate here.")]
 
 
 def numbers(text: str | None, kind: type[Number], option: str) -> tuple[Number, ...] | None:

@@ -1,10 +1,10 @@
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import CertificatePath, Model, Reading, Where, Work
+from certgsvd.cli.groups import Anchor, Model, Reading, Slack, Where, Work
+from certgsvd.cli.outputs import CertificatePath
 from certgsvd.cli.running import Outcome
 from certgsvd.options import DEFAULT_SLACK, Construction, Progress
 
@@ -15,10 +15,8 @@ def gsvd(
     reading: Reading,
     work: Work,
     progress: Progress,
-    anchor: Annotated[
-        Path | None, Option(help="A file with the one sample x₀. Default: the domain's middle.")
-    ] = None,
-    slack: Annotated[float, Option(metavar="EPS", help="Trades σ against distortion.")] = DEFAULT_SLACK,
+    anchor: Anchor = None,
+    slack: Slack = DEFAULT_SLACK,
     construction: Annotated[
         Construction, Option(help="gains is the paper's, and looser.")
     ] = Construction.ELLIPSOID,

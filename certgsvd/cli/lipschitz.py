@@ -3,7 +3,8 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import CertificatePath, Model, Reading, Where, Work
+from certgsvd.cli.groups import Model, Reading, Where, Work
+from certgsvd.cli.outputs import CertificatePath
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
 from certgsvd.options import Method, Progress

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.decomposing import Lens, check_picture
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work, numbers, output_option
+from certgsvd.cli.decomposing import Lens
+from certgsvd.cli.groups import Data, Model, Reading, Where, Work, numbers
+from certgsvd.cli.outputs import FILE, PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
 from certgsvd.options import Progress
@@ -36,17 +37,14 @@ def pullback(
     reading: Reading,
     work: Work,
     progress: Progress,
-    plot: Annotated[
-        Path | None, output_option(metavar="FILE.png|.svg|.pdf", help="Draw the grid of images.")
-    ] = None,
+    plot: Annotated[Path | None, PICTURE, picture_option("Draw the grid of images.")] = None,
     output: Annotated[
-        Path | None, output_option("-o", "--output", metavar="FILE.npz", help="Save the decoded inputs.")
+        Path | None, FILE, Option("-o", "--output", metavar="FILE.npz", help="Save the decoded inputs.")
     ] = None,
 ) -> Outcome:
     """Decode other inputs with a sample's output, or a line of outputs. MODEL may be a saved SVDNet."""
     from certgsvd.reporting import diagnostics
 
-    check_picture(plot)
     starts, ends = numbers(grid.samples, int, "--samples"), numbers(grid.towards, int, "--towards")
     if ends and len(ends) != len(starts or ()):
         raise InputError("--towards needs --samples, with as many numbers")

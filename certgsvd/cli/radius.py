@@ -1,13 +1,14 @@
-import sys
+import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import CertificatePath, Data, Model, Reading, Where, Work, output_option
+from certgsvd.cli.groups import Data, Model, Reading, Where, Work
+from certgsvd.cli.outputs import CertificatePath, CounterexamplesPath
 from certgsvd.cli.running import Outcome
+from certgsvd.cli.streams import tell
 from certgsvd.errors import InputError
 from certgsvd.options import Arithmetic, Engine, Progress
 
@@ -36,9 +37,7 @@ def radius(
     min_certified: Annotated[
         float | None, Option(metavar="SHARE", help="Exit with 1 unless this share is certified at --eps.")
     ] = None,
-    counterexamples: Annotated[
-        Path | None, output_option(metavar="FILE.npz", help="Save the attack's successes here.")
-    ] = None,
+    counterexamples: CounterexamplesPath = None,
     output: CertificatePath = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS|local", help="Spread the samples over a Ray cluster.")
@@ -57,19 +56,15 @@ def radius(
         raise InputError("--min-certified and -o need a proof, which --engine auto-lirpa does not give")
     network = model.load()
     samples, domain = data.read(network, reading), where.domain(network, reading)
-    journal = Journal(f"{output}.journal") if output else None
-    running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
-    radii = certgsvd.radius(network, samples.x, samples.y, **vars(question), domain=domain, **running)
-    if output:
-        radii.save(output)
-    if counterexamples is not None:
-        radii.save_counterexamples(counterexamples)
-    if journal:
-        journal.clear()
-        if journal.resumed:
-            print(
-                f"certgsvd: {journal.resumed} samples came from an earlier run, proved again", file=sys.stderr
-            )
+    with Journal(f"{output}.journal") if output else contextlib.nullcontext() as journal:
+        running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
+        radii = certgsvd.radius(network, samples.x, samples.y, **vars(question), domain=domain, **running)
+        if output:
+            radii.save(output)
+        if counterexamples:
+            radii.save_counterexamples(counterexamples)
+    if journal and journal.resumed:
+        tell(f"certgsvd: {journal.resumed} samples came from an earlier run, proved again")
     holds = min_certified is None or (
         question.eps is not None and radii.verdict(question.eps, min_certified) == "proved"
     )

@@ -1,10 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 import certgsvd
-from certgsvd.cli.groups import output_option
+from certgsvd.cli.outputs import FILE
 from certgsvd.cli.running import Outcome
 from certgsvd.options import Progress
 from certgsvd.reporting.text import printable
@@ -13,7 +13,7 @@ from certgsvd.reporting.text import printable
 def report(
     certificates: Annotated[list[Path], Argument(help="Files that -o wrote, about one model or several.")],
     output: Annotated[
-        Path, output_option("-o", "--output", metavar="FILE.html|.md", help="Write the report here.")
+        Path, FILE, Option("-o", "--output", metavar="FILE.html|.md", help="Write the report here.")
     ],
     progress: Progress,
 ) -> Outcome:

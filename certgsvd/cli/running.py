@@ -1,23 +1,27 @@
-"""What every command shares: option groups, the progress bar, printing, and the exit status."""
+"""Makes a command of a function: option groups, checked outputs, the progress bar, and the exit status."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
-import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from certgsvd.errors import InputError
-from certgsvd.options import Progress
+from certgsvd.cli import streams
+from certgsvd.cli.interrupts import Interrupts
+from certgsvd.cli.outputs import Written
+from certgsvd.errors import users_cause
+from certgsvd.files import check_apart
+from certgsvd.options import progress_bar
 from certgsvd.reporting.text import printable
 
-NOT_PROVED, BAD_INPUT, OWN_FAULT, INTERRUPTED = 1, 2, 3, 130
+NOT_PROVED, BAD_INPUT, OWN_FAULT = 1, 2, 3
 
 JSON_OPTION = inspect.Parameter(
     "as_json",
@@ -46,12 +50,21 @@ def command(run: Callable[..., Outcome]) -> Callable[..., None]:
     groups = {name: p.annotation for name, p in own.items() if dataclasses.is_dataclass(p.annotation)}
     fields = {name: inspect.signature(group).parameters for name, group in groups.items()}  # type: ignore[arg-type]
     flat = [p for name in own for p in (fields[name].values() if name in groups else [own[name]])]
+    marks = {p.name: getattr(p.annotation, "__metadata__", ()) for p in own.values()}
+    outputs = {name: mark for name in own for mark in marks[name] if isinstance(mark, Written)}
+
+    def checked(**values: Any) -> Outcome:
+        written = {name: values[name] for name in outputs if values[name]}
+        for name, path in written.items():
+            outputs[name].check(path)
+        check_apart(written.values(), _paths_in(values[name] for name in own if name not in outputs))
+        return run(**values)
 
     @functools.wraps(run)
     def typer_command(as_json: bool, **values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{field: values.pop(field) for field in fields[name]})  # type: ignore[operator]
-        raise typer.Exit(_status(functools.partial(run, **values), as_json))
+        raise typer.Exit(_status(functools.partial(checked, **values), as_json))
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [*flat, JSON_OPTION]]
     typer_command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -59,56 +72,43 @@ def command(run: Callable[..., Outcome]) -> Callable[..., None]:
     return typer_command
 
 
+def _paths_in(values: Iterable[Any]) -> Iterator[Path]:
+    """A group's method `files` gives those that it names in text."""
+    for value in values:
+        if isinstance(value, Path):
+            yield value
+        elif isinstance(value, list):
+            yield from _paths_in(value)
+        elif dataclasses.is_dataclass(value):
+            yield from _paths_in(vars(value).values())
+            yield from getattr(value, "files", tuple)()
+
+
 def _status(run: Callable[..., Outcome], as_json: bool) -> int:
-    try:
-        # A model's own code may print, and stdout is for the answer alone.
-        with _progress_bar() as progress, contextlib.redirect_stdout(sys.stderr):
-            outcome = run(progress=progress)
-        _show(outcome, as_json)
-    except (InputError, OSError) as error:
-        return _complain(str(error), BAD_INPUT)
-    except MemoryError:
-        return _complain("out of memory; use a lower --effort or a smaller --input-shape", BAD_INPUT)
-    except SystemExit:
-        return _complain("the model's code called exit(); guard it with if __name__ == '__main__'", BAD_INPUT)
-    except KeyboardInterrupt:
-        return _complain("interrupted; nothing is proved", INTERRUPTED)
-    except Exception:  # noqa: BLE001
-        traceback.print_exc()
-        return _complain("this is a fault in certgsvd, and nothing is proved; please report it", OWN_FAULT)
+    with Interrupts() as interrupts:
+        try:
+            outcome = _with_progress(run, interrupts)
+            streams.answer(streams.as_json(outcome.document) if as_json else streams.as_text(outcome.display))
+        except (Exception, SystemExit, KeyboardInterrupt) as error:  # noqa: BLE001
+            if stop := interrupts.behind(error):
+                return streams.complain(f"interrupted by {stop.name}; nothing is proved", 128 + stop)
+            if cause := users_cause(error):
+                return streams.complain(cause, BAD_INPUT)
+            streams.tell(traceback.format_exc().rstrip())
+            return streams.complain(
+                "this is a fault in certgsvd, and nothing is proved; please report it", OWN_FAULT
+            )
     return 0 if outcome.holds else outcome.failing_status
 
 
-def _show(outcome: Outcome, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(outcome.document, allow_nan=False, indent=2), flush=True)
-    else:
-        from rich.console import Console
+def _with_progress(run: Callable[..., Outcome], interrupts: Interrupts) -> Outcome:
+    # A model's own code may print, and stdout is for the answer alone.
+    with progress_bar("Loading") as show, contextlib.redirect_stdout(sys.stderr):
 
-        # A pipe has no width to wrap at.
-        width = None if sys.stdout.isatty() else 10**6
-        console = Console(highlight=False, markup=False, emoji=False, width=width)
-        with console.capture() as shown:
-            console.print(outcome.display)
-        sys.stdout.write(shown.get().encode(console.encoding, "replace").decode(console.encoding))
-        sys.stdout.flush()
+        def progress(doing: str, done: float) -> None:
+            interrupts.raise_again()
+            show(printable(doing), done)
 
-
-def _complain(message: str, status: int) -> int:
-    print(f"certgsvd: {printable(message)}", file=sys.stderr)
-    return status
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    import rich.console
-    import rich.progress
-
-    console = rich.console.Console(file=sys.stderr)
-    label = rich.progress.TextColumn("{task.description}", markup=False)
-    columns = label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn()
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Loading", total=1)
-        yield lambda doing, done: bar.update(task, description=printable(doing), completed=min(done, 0.999))
+        outcome = run(progress=progress)
+    interrupts.raise_again()
+    return outcome

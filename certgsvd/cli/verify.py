@@ -2,10 +2,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 import certgsvd
-from certgsvd.cli.groups import Model
+from certgsvd.cli.groups import Device, Model
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InvalidCertificate
 from certgsvd.options import Progress
@@ -15,7 +15,7 @@ def verify(
     certificate: Annotated[Path, Argument(help="A file that -o wrote.")],
     model: Model,
     progress: Progress,
-    device: Annotated[str, Option(metavar="[auto|cpu|cuda]")] = "auto",
+    device: Device = "auto",
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
     from certgsvd.certificate.file import Certificate

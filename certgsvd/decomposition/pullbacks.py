@@ -1,6 +1,5 @@
 """Inputs decoded from chosen points of the lifted space, each with its measured output error."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from certgsvd.decomposition.lift import Decomposition, lengths
 from certgsvd.decomposition.svdnet import SVDNet, as_decomposition
 from certgsvd.errors import InputError
-from certgsvd.files import write_whole
+from certgsvd.files import write_arrays
 from certgsvd.graph.domain import as_batch
 
 MOST_ROWS = MOST_COLUMNS = 64
@@ -49,12 +48,8 @@ class Pullbacks:
 
     def save(self, path: str | Path) -> None:
         """Write an .npz of `x`, `target`, `output` and `error`, row after row."""
-        buffer = io.BytesIO()
-        arrays: dict[str, Any] = {
-            name: getattr(self, name).flatten(0, 1).numpy() for name in ("x", "target", "output", "error")
-        }
-        np.savez(buffer, **arrays)
-        write_whole(path, buffer.getvalue())
+        names = "x", "target", "output", "error"
+        write_arrays(path, **{name: getattr(self, name).flatten(0, 1) for name in names})
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """A minimum-distance L2 attack that sees only outputs, guided by the row space that it learns on the way."""
 
-import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from certgsvd.decomposition.estimation import require_inside
 from certgsvd.decomposition.gain_ascent import flat_box
 from certgsvd.decomposition.row_space import RowSpace
 from certgsvd.errors import InputError
-from certgsvd.files import write_whole
+from certgsvd.files import write_arrays
 from certgsvd.frontends.bare import BareModel
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.labels import as_labels
@@ -86,15 +85,14 @@ class Attacks:
 
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
-        found, buffer = self.found, io.BytesIO()
-        np.savez(
-            buffer,
+        found = self.found
+        write_arrays(
+            path,
             x=self.counterexamples[found],
             y=self.label[found],
             index=found,
             distance=self.distance[found],
         )
-        write_whole(path, buffer.getvalue())
 
 
 @torch.no_grad()

@@ -12,8 +12,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from torch import Tensor
 
 from certgsvd.errors import InputError
-from certgsvd.files import write_whole
-from certgsvd.frontends.data import reading
+from certgsvd.files import reading, write_whole
 
 SUFFIX, KEY, VERSION = ".safetensors", "certgsvd.svdnet", 1
 

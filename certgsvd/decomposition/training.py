@@ -1,18 +1,17 @@
 """The training loop of an SVDNet, which serves any other module too."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import rich.console
-import rich.progress
 import torch
 from torch import Tensor, nn
 
 from certgsvd.errors import InputError
 from certgsvd.frontends.pytorch.isolation import private_randomness
-from certgsvd.options import Progress
+from certgsvd.options import Progress, progress_bar
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,9 @@ def train(
     a terminal shows a bar.
     """
     before = copy.deepcopy(model.state_dict())
-    console = rich.console.Console(stderr=True)
-    bar = rich.progress.Progress(console=console, disable=progress is not None or not console.is_terminal)
-    task = bar.add_task("Training", total=1)
-    shown = progress or (lambda doing, done: bar.update(task, description=doing, completed=done))
+    bar = progress_bar("Training") if progress is None else contextlib.nullcontext(progress)
     try:
-        with bar, private_randomness(schedule.seed), torch.enable_grad():
+        with bar as shown, private_randomness(schedule.seed), torch.enable_grad():
             return _epochs(model.train(), loss, count, schedule, shown)
     except Exception:
         model.load_state_dict(before)

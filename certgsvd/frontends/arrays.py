@@ -1,68 +1,53 @@
 """Reads samples and labels from NumPy, torch and safetensors files, and never runs code from them."""
 
 import math
-import pickle
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from certgsvd.errors import InputError
-from certgsvd.frontends.pytorch.isolation import silence, summary
+from certgsvd.files import Limit
+from certgsvd.frontends.pytorch.saved import load_tensors, members_of, parsing
 
-MAX_BYTES = 4 * 2**30
+LIMIT = Limit(4 * 2**30, "split it into parts")
 SAMPLE_NAMES = ("x", "images", "image", "data", "inputs", "input", "samples", "features", "x_test", "arr_0")
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "classes", "y_test", "arr_1")
 
 Arrays = tuple[Tensor, Tensor | None]
 
 
-def require_size(size: int, limit: int = MAX_BYTES) -> None:
-    if size > limit:
-        raise InputError(
-            f"it holds {size / 2**30:.3g} GiB, and the limit is {limit / 2**30:g} GiB; split it into parts"
-        )
-
-
 def read_arrays(path: Path) -> Arrays:
     """The samples and, if there are any, the labels, with the shapes and types in which they are stored."""
-    require_size(path.stat().st_size)
+    LIMIT.check(path.stat().st_size)
     suffix = path.suffix.lower()
-    try:
+    with parsing(f"a {suffix} file"):
         x, y = READERS[suffix](path)
-    except InputError:
-        raise
-    except Exception as error:
-        # The libraries' own text for a bad pickle advises switching the safety off.
-        cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({summary(error)})"
-        raise InputError(f"it is truncated or is not a {suffix} file{cause}; save it again") from error
     return _as_tensor(x), None if y is None else _as_tensor(y)
 
 
 def _read_npy(path: Path) -> tuple[Any, Any]:
     with path.open("rb") as stream:
-        return _read_numpy_array(stream), None
+        return _read_numpy_array(stream, path.stat().st_size), None
 
 
 def _read_npz(path: Path) -> tuple[Any, Any]:
-    _require_unpacked_size(path)
     with zipfile.ZipFile(path) as archive:
-        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        members = {member.filename.removesuffix(".npy"): member for member in members_of(archive, LIMIT)}
 
         def read(name: str) -> np.ndarray:
             with archive.open(members[name]) as stream:
-                return _read_numpy_array(stream)
+                return _read_numpy_array(stream, members[name].file_size)
 
         x, y = _choose(members)
         return read(x), None if y is None else read(y)
 
 
-def _read_numpy_array(stream: Any) -> np.ndarray:
+def _read_numpy_array(stream: IO[bytes], size: int) -> np.ndarray:
     """NumPy allocates whatever the header claims, so the header is checked first."""
     npy = np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
@@ -72,26 +57,21 @@ def _read_numpy_array(stream: Any) -> np.ndarray:
             "it holds pickled Python objects, and loading them could run code; "
             "save plain arrays of numbers, with samples of one shape"
         )
-    require_size(math.prod(shape) * dtype.itemsize)
+    stated, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
+    LIMIT.check(stated)
+    # A surplus is refused too: it is a second array, or a damaged shape whose checksum would go unread.
+    if stated != held:
+        raise ValueError(f"its header describes {stated:,} bytes, but {held:,} follow")
     stream.seek(0)
     return npy.read_array(stream, allow_pickle=False)
 
 
-def _read_torch(path: Path) -> tuple[Any, Any]:
-    if zipfile.is_zipfile(path):
-        _require_unpacked_size(path)
-    try:
-        with silence():
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise
-        raise InputError(
-            "it holds pickled objects, and loading them could run code; "
-            "save plain tensors, as in torch.save({'x': x, 'y': y}, path)"
-        ) from error
+def _read_tensors(path: Path) -> tuple[Any, Any]:
+    content = load_tensors(path, LIMIT, "save plain tensors, as in torch.save({'x': x, 'y': y}, path)")
     if isinstance(content, Mapping):
-        return _named({str(name): value for name, value in content.items()})
+        entries = {str(name): value for name, value in content.items()}
+        x, y = _choose(entries)
+        return entries[x], None if y is None else entries[y]
     if not isinstance(content, tuple | list):
         return content, None
     if len(content) not in (1, 2):
@@ -99,27 +79,13 @@ def _read_torch(path: Path) -> tuple[Any, Any]:
     return content[0], content[1] if len(content) == 2 else None
 
 
-def _read_safetensors(path: Path) -> tuple[Any, Any]:
-    return _named(safetensors.torch.load_file(path))
-
-
 READERS = {
     ".npz": _read_npz,
     ".npy": _read_npy,
-    ".pt": _read_torch,
-    ".pth": _read_torch,
-    ".safetensors": _read_safetensors,
+    ".pt": _read_tensors,
+    ".pth": _read_tensors,
+    ".safetensors": _read_tensors,
 }
-
-
-def _require_unpacked_size(path: Path) -> None:
-    with zipfile.ZipFile(path) as archive:
-        require_size(sum(member.file_size for member in archive.infolist()))
-
-
-def _named(entries: Mapping[str, Any]) -> tuple[Any, Any]:
-    x, y = _choose(entries)
-    return entries[x], None if y is None else entries[y]
 
 
 def _choose(names: Collection[str]) -> tuple[str, str | None]:
@@ -156,5 +122,5 @@ def _as_tensor(values: Any) -> Tensor:
     if special or values.layout != torch.strided:
         raise InputError("it holds a complex, quantized, sparse or empty tensor; save dense real numbers")
     # An expanded tensor is stored in a few bytes, whatever its size.
-    require_size(values.nbytes)
+    LIMIT.check(values.nbytes)
     return values.detach()

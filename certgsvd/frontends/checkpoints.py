@@ -1,19 +1,17 @@
 """Reads weights as people save them, and puts them into a module without rounding any."""
 
-import argparse
-import pickle
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from certgsvd.errors import InputError
-from certgsvd.frontends.pytorch.isolation import silence, summary
+from certgsvd.files import reading
+from certgsvd.frontends.pytorch.isolation import silence
 from certgsvd.frontends.pytorch.modules import widen
+from certgsvd.frontends.pytorch.ports import listed
+from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, load_tensors, parsing
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
@@ -41,7 +39,7 @@ def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> N
     missing = [key for key in missing if id(own.get(key)) not in filled]
     if missing or surplus:
         problems = [
-            f"{_listed(keys)} {what}" for keys, what in ((missing, "missing"), (surplus, "surplus")) if keys
+            f"{listed(keys)} {what}" for keys, what in ((missing, "missing"), (surplus, "surplus")) if keys
         ]
         raise InputError(
             f"{path} does not fit the model: {'; '.join(problems)}. Build the model as it was for training"
@@ -51,11 +49,11 @@ def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> N
 
 def read_state_dict(path: Path, trust_pickle: bool = False) -> dict[str, Tensor]:
     """The tensors in the file, on the CPU, in the dtypes in which they are stored."""
-    if not path.is_file():
-        raise InputError(f"{path} is not a file; check the path given to --weights")
-    if path.suffix.lower() not in (".safetensors", *TORCH_SUFFIXES):
-        raise InputError(f"{path}: weights must be a .safetensors, .pt, .pth or .ckpt file")
-    content = _read(path, trust_pickle)
+    with reading(path, WEIGHTS_LIMIT), parsing("a checkpoint"):
+        if path.suffix.lower() not in (".safetensors", *TORCH_SUFFIXES):
+            raise InputError("weights must be a .safetensors, .pt, .pth or .ckpt file")
+        instead = "save only model.state_dict(), or pass --trust-pickle if you trust the file"
+        content = load_tensors(path, WEIGHTS_LIMIT, instead, trust_pickle)
     if isinstance(content, Mapping):
         wrappers = [key for key in WRAPPER_KEYS if isinstance(content.get(key), Mapping | nn.Module)]
         if len(wrappers) > 1:
@@ -72,30 +70,10 @@ def read_state_dict(path: Path, trust_pickle: bool = False) -> dict[str, Tensor]
     ]
     if others:
         raise InputError(
-            f"{path} is not a state dict, since it has entries that are not tensors ({_listed(others)}); "
+            f"{path} is not a state dict, since it has entries that are not tensors ({listed(others)}); "
             "save model.state_dict() alone, or under 'state_dict' or 'model'"
         )
     return dict(content)
-
-
-def _read(path: Path, trust_pickle: bool) -> Any:
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        # Training scripts often store their options, as plain data, beside the weights.
-        with silence(), torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=not trust_pickle)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise InputError(
-                f"{path} holds pickled objects, and loading them could run code; save only "
-                "model.state_dict(), or pass --trust-pickle if you trust the file"
-            ) from error
-        # torch's text for a bad pickle advises switching the safety off, which would not help.
-        cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({summary(error)})"
-        raise InputError(
-            f"{path} is truncated or is not a readable checkpoint{cause}; copy or save it again"
-        ) from error
 
 
 def _renamed(stored: Mapping[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:
@@ -131,8 +109,3 @@ def _require_stored_exactly(module: nn.Module, state: Mapping[str, Tensor], path
                 f"{path}: the model does not keep '{key}' as it is stored, because it ties it to another "
                 "weight or gives it another type; build the model as it was for training"
             )
-
-
-def _listed(keys: Collection[str]) -> str:
-    shown = ", ".join(f"'{key}'" for key in list(keys)[:3])
-    return shown if len(keys) <= 3 else f"{shown} and {len(keys) - 3} more"

@@ -1,8 +1,7 @@
-"""Reads a data file into samples of the model's input shape, and their labels."""
+"""Reads files into what fits the model's input: samples with their labels, one sample, or a domain."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,10 @@ import torch
 from torch import Tensor
 
 from certgsvd.errors import InputError
+from certgsvd.files import reading
 from certgsvd.frontends import arrays, layouts, tables
+from certgsvd.frontends.vnnlib import read_vnnlib
+from certgsvd.graph.domain import Domain
 from certgsvd.graph.labels import as_labels
 from certgsvd.graph.ops import Shape
 
@@ -64,19 +66,22 @@ def read_sample(
         return _converted(x[None], shape, scale, layout)[0].double()
 
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Check that there is something to read, and put the file's name before every complaint about it."""
-    try:
-        if not path.is_file():
-            raise InputError("there is no such file; check the path")
-        if not path.stat().st_size:
-            raise InputError("the file is empty")
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except OSError as error:
-        raise InputError(f"{path}: it cannot be read ({error.strerror})") from error
+def read_domain(
+    shape: Shape,
+    *,
+    box: Sequence[float] | None,
+    vnnlib: str | Path | None,
+    center: str | Path | None,
+    within: float | None,
+    scale: float | None,
+    layout: str | None,
+) -> Domain:
+    """The domain that the options of those names describe."""
+    if box and vnnlib:
+        raise InputError("--box and --vnnlib each give a box; keep one")
+    ends = read_vnnlib(vnnlib, shape) if vnnlib else Domain(*box or ())
+    sample = read_sample(center, shape, scale=scale, layout=layout) if center else None
+    return Domain(ends.low, ends.high, sample, within)
 
 
 def _check_options(scale: float | None, layout: str | None, limit: int | None) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from certgsvd.errors import InputError
+from certgsvd.files import reading
 from certgsvd.frontends.arrays import READERS, read_arrays
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES, load_weights
@@ -111,10 +112,8 @@ def fixed_value(name: str, value: Tensor | str | Path) -> Tensor:
         raise InputError(
             f"--fix {name}: {path} is not a file that ends in {', '.join(READERS)}; check the path"
         )
-    try:
+    with reading(path):
         return read_arrays(path)[0]
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:

@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 
 from certgsvd.errors import InputError
-from certgsvd.frontends.arrays import Arrays, require_size
+from certgsvd.files import Limit
+from certgsvd.frontends.arrays import Arrays
 
 SUFFIXES = (".csv", ".tsv")
-MAX_BYTES = 2**30
+LIMIT = Limit(2**30, "split it into parts, or save it as .npz")
 
 _INDEX_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _NOT_A_NAME = re.compile(r"na|n/a|null|none|true|false|\?|-|#[a-z/0]+[!?]?", re.IGNORECASE)
@@ -28,7 +29,7 @@ Row = tuple[int, list[str]]  # the line's number, and its cells
 
 def read_table(path: Path, label_column: str | int | None, limit: int | None) -> Arrays:
     """The first `limit` rows as a float64 matrix, and the label column if one is named."""
-    require_size(path.stat().st_size, MAX_BYTES)
+    LIMIT.check(path.stat().st_size)
     # Numbers are ASCII, so a Windows code page can garble nothing but names.
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:

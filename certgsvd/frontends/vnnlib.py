@@ -12,12 +12,11 @@ from typing import Any
 import torch
 
 from certgsvd.errors import InputError
-from certgsvd.frontends.arrays import require_size
-from certgsvd.frontends.data import reading
+from certgsvd.files import Limit, reading
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.ops import Shape
 
-MAX_BYTES = 2**28
+LIMIT = Limit(2**28, "keep only the bounds on the inputs")
 MAX_DEPTH = 100
 
 _TOKEN = re.compile(r";[^\n]*|[()]|[^\s();]+")
@@ -38,8 +37,7 @@ Bounds = dict[tuple[int, str], Fraction]  # by input and end
 def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
     """The smallest float64 box that holds the stated one. X_i is entry i of the flattened input."""
     path, size = Path(path), math.prod(shape)
-    with reading(path):
-        require_size(path.stat().st_size, MAX_BYTES)
+    with reading(path, LIMIT):
         declared, assertions = _statements(_parse(path.read_text(encoding="utf-8-sig", errors="replace")))
         bounds = _intersection(map(_bounds, assertions))
         inputs = declared | {index for index, _ in bounds}

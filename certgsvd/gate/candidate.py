@@ -5,10 +5,8 @@ from typing import Any
 
 from certgsvd.bounds.analysis import lipschitz
 from certgsvd.bounds.result import LipschitzBound
-from certgsvd.errors import InputError
-from certgsvd.frontends.data import read_data, read_sample
+from certgsvd.frontends.data import read_data, read_domain
 from certgsvd.frontends.load import load
-from certgsvd.frontends.vnnlib import read_vnnlib
 from certgsvd.gate.config import Entry
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.network import Network
@@ -32,14 +30,16 @@ class Candidate:
     @staticmethod
     def of(entry: Entry, progress: Progress = silent) -> "Candidate":
         """Paths are read from the current folder."""
-        options = entry.model_dump(include={"weights", "input_shape", "mean", "std", "trust_pickle"})
-        network = load(entry.model, **options)
+        options = entry.model_dump(include={"weights", "input_shape", "mean", "std", "trust_pickle", "input"})
+        output = None if entry.output_name is None else str(entry.output_name)
+        network = load(entry.model, **options, fixed=entry.fix, output=output)
         x = y = None
         if entry.data:
             options = entry.model_dump(include={"label_column", "limit", "scale", "layout"})
             samples = read_data(entry.data, network.input_shape, **options)
             x, y = samples.x, samples.y
-        domain = _domain(entry, network)
+        options = entry.model_dump(include={"box", "center", "within", "vnnlib", "scale", "layout"})
+        domain = read_domain(network.input_shape, **options).fitted(network.input_shape)
         return Candidate(network, x, y, domain, entry.effort, entry.device, entry.seed, progress)
 
     @property
@@ -57,13 +57,3 @@ class Candidate:
                 self.network, method=method, effort=effort, **self.options
             )
         return self._bounds[method, effort]
-
-
-def _domain(entry: Entry, network: Network) -> Domain:
-    shape, center = network.input_shape, None
-    if entry.box and entry.vnnlib:
-        raise InputError("box and vnnlib each give a box; keep one")
-    box = read_vnnlib(entry.vnnlib, shape) if entry.vnnlib else Domain(*entry.box or ())
-    if entry.center:
-        center = read_sample(entry.center, shape, scale=entry.scale, layout=entry.layout)
-    return Domain(box.low, box.high, center, entry.within).fitted(shape)

@@ -1,16 +1,20 @@
 """Reads certgsvd.toml, or [tool.certgsvd] in pyproject.toml."""
 
+import contextlib
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from certgsvd.errors import InputError
-from certgsvd.gate.requirements import KINDS, Positive, Table, Text, refuse_unknown, validated
+from certgsvd.files import Limit, reading
+from certgsvd.frontends.sources import model_files
+from certgsvd.gate.requirements import BACKSLASHES, KINDS, Positive, Table, Text, refuse_unknown, validated
 
 OWN_FILE, PROJECT_FILE = "certgsvd.toml", "pyproject.toml"
-MOST_BYTES = 2**22
+LIMIT = Limit(2**22, "is it the configuration file?")
 
 Numbers = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
@@ -24,6 +28,9 @@ class Entry(Table):
     mean: Numbers | None = None
     std: Numbers | None = None
     trust_pickle: bool = False
+    input: Text | None = None
+    fix: dict[str, Text] | None = None
+    output_name: Text | Annotated[int, Field(ge=0)] | None = None
 
     data: Text | None = None
     label_column: str | int | None = None
@@ -64,7 +71,7 @@ def find_config(given: str | Path | None) -> Path:
     if not path.is_dir():
         raise InputError(f"{path} is not a file; check the path")
     own, project = path / OWN_FILE, path / PROJECT_FILE
-    if own.is_file() and project.is_file() and _tool_table(project) is not None:
+    if own.is_file() and project.is_file() and _tool_table(_toml(project)) is not None:
         raise InputError(f"both {own} and {project} configure certgsvd; name the one to check")
     if not own.is_file() and not project.is_file():
         raise InputError(f"{path.resolve()} has no {OWN_FILE} or {PROJECT_FILE}; name the file to check")
@@ -73,10 +80,13 @@ def find_config(given: str | Path | None) -> Path:
 
 def read_models(path: Path) -> dict[str, Any]:
     """Each model's table, still unchecked, so that a mistake in one leaves the others usable."""
-    content = _tool_table(path)
+    whole = _toml(path)
+    content = _tool_table(whole)
     if content is None and path.name == PROJECT_FILE:
         raise InputError(f"{path} has no [tool.certgsvd] table; add one, or write a {OWN_FILE}")
-    content = _toml(path) if content is None else content
+    if content is not None and "models" in whole:
+        raise InputError(f"{path} has both [models] and [tool.certgsvd]; move the models into one of them")
+    content = whole if content is None else content
     try:
         refuse_unknown(content, ["models"])
     except InputError as error:
@@ -87,22 +97,38 @@ def read_models(path: Path) -> dict[str, Any]:
     return models
 
 
-def _tool_table(path: Path) -> dict[str, Any] | None:
-    content = _toml(path)
+def files_named(given: str | Path | None) -> Iterator[Path]:
+    """The configuration and every file that it may name, even under a misspelt key."""
+    # `check` reports what is wrong with it.
+    with contextlib.suppress(InputError, OSError):
+        yield (path := find_config(given))
+        for text in _texts(read_models(path)):
+            yield from model_files(text, path.parent)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
+
+
+def _tool_table(content: dict[str, Any]) -> dict[str, Any] | None:
     tools = content.get("tool")
-    if not isinstance(tools, dict) or not isinstance(tools.get("certgsvd"), dict):
-        return None
-    if "models" in content:
-        raise InputError(f"{path} has both [models] and [tool.certgsvd]; move the models into one of them")
-    return tools["certgsvd"]
+    return tools["certgsvd"] if isinstance(tools, dict) and isinstance(tools.get("certgsvd"), dict) else None
 
 
 def _toml(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > MOST_BYTES:
-        raise InputError(f"{path} is past the limit of {MOST_BYTES:,} bytes; is it the configuration file?")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
+    # Empty is valid TOML, and some projects keep such a pyproject.toml.
+    if not path.stat().st_size:
+        return {}
+    with reading(path, LIMIT):
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            return tomllib.loads(text)
+        except UnicodeDecodeError:
+            raise InputError("it is not UTF-8 text, as TOML must be; save it as UTF-8") from None
+        except (ValueError, RecursionError) as error:
+            hint = f"; {BACKSLASHES}" * ("\\" in text)
+            raise InputError(f"it is not valid TOML: {error}{hint}") from None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from decimal import ROUND_FLOOR, Decimal, localcontext
+from decimal import MAX_EMAX, ROUND_FLOOR, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
@@ -162,7 +162,7 @@ def _share(number: float) -> Fraction:
 
 def _lipschitz_baseline(wanted: requirements.LipschitzBaseline, candidate: Candidate) -> Decision:
     stored = baselines.stored_bound(wanted.lipschitz_baseline, candidate)
-    with localcontext(rounding=ROUND_FLOOR):
+    with localcontext(rounding=ROUND_FLOOR, Emax=MAX_EMAX):
         limit = stored * (1 + _typed(wanted.tolerance))
     return _bound_at_most(limit, candidate)
 

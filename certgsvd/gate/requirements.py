@@ -5,14 +5,23 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from certgsvd.errors import InputError
 from certgsvd.reporting.claims import NORM_NAMES
 
+BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"
+
+
+def _plain(text: str) -> str:
+    if min(text) < " ":
+        raise ValueError(f"it holds a control character; {BACKSLASHES}")
+    return text
+
+
 Positive = Annotated[float, Field(gt=0)]
 Tolerance = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Field(min_length=1), AfterValidator(_plain)]
 Norm = Annotated[
     Literal["2", "inf"],
     BeforeValidator(lambda norm: "2" if norm == 2 else "inf" if norm == math.inf else norm),
@@ -118,7 +127,8 @@ def validated(kind: type[AnyTable], table: Mapping[str, Any]) -> AnyTable:
         key = first["loc"][0]
         if first["type"] == "missing":
             raise InputError(f"the key '{key}' is missing; add it") from None
-        raise InputError(f"{key} = {table[str(key)]!r} cannot be used: {first['msg']}") from None
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{key} = {table[str(key)]!r} cannot be used: {problem}") from None
 
 
 def refuse_unknown(table: Iterable[str], known: Iterable[str]) -> None:

@@ -1,18 +1,19 @@
 """Checks every requirement of a configuration file. An error in one leaves the others' results standing."""
 
 import contextlib
-import functools
+import os
 import re
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from certgsvd.errors import InputError
+from certgsvd.errors import InputError, users_cause
+from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
-from certgsvd.gate.config import Entry, entry, find_config, read_models
+from certgsvd.gate.config import Entry, entry, files_named, find_config, read_models
 from certgsvd.gate.decide import decide
 from certgsvd.gate.requirements import requirement
 from certgsvd.options import Effort, Progress, Verdict, silent
@@ -49,31 +50,40 @@ def check(
 
     The models are loaded and checked with the file's folder as the current one.
     """
-    folder = None if certificates is None else Path(certificates).resolve()
+    folder = None if certificates is None else Path(os.path.realpath(certificates))
     try:
         path = find_config(config)
         models = read_models(path)
         if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+            _prepare(folder, models, path)
     except (InputError, OSError) as error:
         return [Result(str(config or "."), "configuration", "error", str(error))]
     with contextlib.chdir(path.parent):
         return [
             result
             for number, (name, table) in enumerate(models.items(), 1)
-            for result in _of_model(name, table, _files(folder, number, name), progress)
+            for result in _of_model(name, table, folder and folder / _stem(number, name), progress)
         ]
 
 
-def _files(folder: Path | None, number: int, name: str) -> Callable[[int], Path | None]:
-    """Where a model's certificates go. The number keeps apart names that a file system would merge."""
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:64]
-    return lambda position: folder and folder / f"{number}-{stem}-{position}.cert"
+def _prepare(folder: Path, models: dict[str, Any], config: Path) -> None:
+    """Refuse, before any work, certificates that cannot be written or would replace a baseline."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write certificates in {folder}: {error.strerror}; name a folder") from error
+    for number, name in enumerate(models, 1):
+        stem = _stem(number, name)
+        earlier = folder.glob(f"{stem}-*.cert")
+        check_apart(map(check_writable, {folder / f"{stem}-1.cert", *earlier}), files_named(config))
 
 
-def _of_model(
-    name: str, table: Any, files: Callable[[int], Path | None], progress: Progress
-) -> Iterator[Result]:
+def _stem(number: int, name: str) -> str:
+    """How a model's certificates are named. The number keeps apart names that a file system would merge."""
+    return f"{number}-{re.sub(r'[^A-Za-z0-9_-]+', '_', name)[:64]}"
+
+
+def _of_model(name: str, table: Any, stem: Path | None, progress: Progress) -> Iterator[Result]:
     step = "configuration"
     try:
         settings = entry(table)
@@ -84,8 +94,8 @@ def _of_model(
         yield _failed(name, step, error)
         return
     for position, wanted in enumerate(settings.require, 1):
-        started = time.monotonic()
-        result = _of_requirement(name, f"requirement {position}", wanted, candidate, files(position))
+        started, file = time.monotonic(), stem and Path(f"{stem}-{position}.cert")
+        result = _of_requirement(name, f"requirement {position}", wanted, candidate, file)
         yield replace(result, seconds=time.monotonic() - started)
 
 
@@ -108,19 +118,15 @@ def _of_requirement(
 
 
 def _failed(name: str, title: str, error: BaseException) -> Result:
-    failure = functools.partial(Result, name, title, "error")
-    if isinstance(error, InputError | OSError):
-        return failure(_with_keys(str(error)))
-    if isinstance(error, MemoryError):
-        return failure("out of memory; use a lower effort")
-    if isinstance(error, SystemExit):
-        return failure("the model's code called exit(); guard it with if __name__ == '__main__'")
+    if cause := users_cause(error):
+        return Result(name, title, "error", _with_keys(cause))
     traceback.print_exception(error)
-    return failure(f"this is a fault in certgsvd ({error!r}); please report it", own_fault=True)
+    message = f"this is a fault in certgsvd ({error!r}); please report it"
+    return Result(name, title, "error", message, own_fault=True)
 
 
 def _with_keys(message: str) -> str:
     """The message, naming the file's keys in place of the command line's options."""
     for key in Entry.model_fields:
-        message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}\b", f"'{key}'", message)
+        message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}(?![\w-])", f"'{key}'", message)
     return message

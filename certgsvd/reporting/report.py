@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from certgsvd.errors import InputError
-from certgsvd.files import check_writable, write_whole
+from certgsvd.files import check_apart, check_writable, write_whole
 from certgsvd.options import Progress, silent
 from certgsvd.reporting import comparison, markdown, page, sections
 from certgsvd.reporting.outline import Chapter
@@ -26,13 +26,13 @@ def report(certificates: Source | Iterable[Source], path: str | Path, *, progres
     """
     several = isinstance(certificates, Iterable) and not isinstance(certificates, str)
     sources: list[Source] = list(certificates) if several else [certificates]  # type: ignore[arg-type, list-item]
-    render, target = FORMATS.get(Path(path).suffix.lower()), check_writable(path)
+    check_writable(path)
+    render = FORMATS.get(Path(path).suffix.lower())
     if render is None:
         raise InputError(f"cannot tell which format {path} should have; end its name in .html or .md")
     if not 0 < len(sources) <= MOST_CERTIFICATES:
         raise InputError(f"a report takes 1 to {MOST_CERTIFICATES} certificates, not {len(sources)}")
-    if any(isinstance(source, str | os.PathLike) and Path(source).resolve() == target for source in sources):
-        raise InputError(f"{path} is one of the certificates; give the report another name")
+    check_apart([Path(path)], (Path(source) for source in sources if isinstance(source, str | os.PathLike)))
     stored: list[Stored] = []
     for source in sources:
         progress("Reading certificates", len(stored) / len(sources) / 2)

@@ -4,25 +4,28 @@ import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from certgsvd.certificate.archive import MOST_BYTES, TENSORS
 from certgsvd.certificate.digest import digest
+from certgsvd.certificate.file import group
 from certgsvd.certificate.schema import StoredProbe
 from certgsvd.errors import InputError, ProofFailure
-from certgsvd.files import write_whole
+from certgsvd.files import PARTIAL_FILES, Limit, check_writable, reading, write_whole
 from certgsvd.robustness.counterexamples import distances_to
 from certgsvd.robustness.job import Chunk, Job
 from certgsvd.robustness.result import Findings
 from certgsvd.robustness.routes import Probe, proved_radii
 
 PROBES = TypeAdapter(list[list[StoredProbe]])
+LIMIT = Limit(MOST_BYTES[TENSORS], "it is no chunk of a certificate")
 # What a file that is missing, or is not a chunk of this run, can raise.
 UNUSABLE = (
-    OSError,
     safetensors.SafetensorError,
     KeyError,
     ValueError,
@@ -33,23 +36,33 @@ UNUSABLE = (
 
 
 class Journal:
-    """A folder with a subfolder for each run, named by a digest of all that its results depend on."""
+    """A folder with a subfolder for each run, named by a digest of all that its results depend on.
+
+    As a context, it is cleared if all goes well. Otherwise it keeps what is finished, but no empty folder.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.resumed = 0
         self._files: dict[int, Path] = {}
 
+    def __enter__(self) -> Self:
+        self._make(self.folder)
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            self.clear()
+        else:
+            self._remove_empty_folders()
+
     def resume(self, job: Job, chunks: Sequence[Chunk]) -> dict[int, Findings]:
         """Start on that run, and return its sound chunks by their first samples."""
         key = digest([job.identity, [vars(chunk) for chunk in chunks]]).removeprefix("sha256:")[:32]
-        try:
-            (self.folder / key).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot keep finished samples in {self.folder} ({error.strerror}); use another name"
-            ) from error
         self._files = {chunk.first: self.folder / key / f"{chunk.first}.safetensors" for chunk in chunks}
+        self._make(self.folder / key)
+        for file in filter(Path.exists, self._files.values()):
+            check_writable(file)
         found = {}
         for chunk in chunks:
             with contextlib.suppress(*UNUSABLE):
@@ -73,12 +86,26 @@ class Journal:
         with contextlib.suppress(OSError):
             for file in self._files.values():
                 file.unlink(missing_ok=True)
-            for run in {file.parent for file in self._files.values()}:
-                # What `write_whole` leaves when it is killed.
-                for partial in run.glob(f".{'[0-9a-f]' * 16}.partial"):
+            for run in self._runs():
+                for partial in run.glob(PARTIAL_FILES):
                     partial.unlink()
-                run.rmdir()
-            self.folder.rmdir()
+        self._remove_empty_folders()
+
+    def _runs(self) -> set[Path]:
+        return {file.parent for file in self._files.values()}
+
+    def _remove_empty_folders(self) -> None:
+        for folder in (*self._runs(), self.folder):
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def _make(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"cannot keep finished samples in {self.folder} ({error.strerror}); use another name"
+            ) from error
 
 
 def _as_tensor(content: bytes) -> Tensor:
@@ -91,12 +118,13 @@ def _seal(file: Path, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _read(file: Path, chunk: Chunk) -> Findings:
-    tensors = safetensors.torch.load(file.read_bytes())
+    with reading(file, LIMIT):
+        tensors = safetensors.torch.load(file.read_bytes())
     if not torch.equal(tensors.pop("seal"), _seal(file, tensors)):
         raise ProofFailure("the chunk is damaged")
     probes = [
         [
-            Probe(probe.route, probe.radius, _group(tensors, f"probes/{row}/{slot}/"))
+            Probe(probe.route, probe.radius, group(tensors, f"probes/{row}/{slot}/"))
             for slot, probe in enumerate(own)
         ]
         for row, own in enumerate(PROBES.validate_json(tensors["probes"].numpy().tobytes()))
@@ -106,10 +134,6 @@ def _read(file: Path, chunk: Chunk) -> Findings:
     classes = (tensors[name].long().view(len(probes)) for name in ("label", "predicted"))
     radii = (tensors[name].double().view(len(probes)) for name in ("radius", "attack_radius"))
     return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), probes)  # type: ignore[call-arg, arg-type]
-
-
-def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
 @torch.no_grad()

@@ -172,10 +172,10 @@ def test_truncated_empty_and_missing_files(saved, suffix):
     path = saved(X if suffix == ".npy" else {"x": X}, suffix)
     for length, message in ((path.stat().st_size // 2, "truncated"), (3, "truncated"), (0, "is empty")):
         os.truncate(path, length)
-        with pytest.raises(InputError, match=f"{path.name}: .*{message}"):
+        with pytest.raises(InputError, match=f"{path.name}.*{message}"):
             read_data(path, SHAPE)
     path.unlink()
-    with pytest.raises(InputError, match="no such file"):
+    with pytest.raises(InputError, match="not a file"):
         read_data(path, SHAPE)
 
 

@@ -152,7 +152,7 @@ def test_files_that_are_not_whole_models_are_refused(tmp_path):
         with pytest.raises(InputError, match=r"model\.onnx"):
             load_onnx(path)
     for absent in (tmp_path / "absent.onnx", tmp_path):
-        with pytest.raises(InputError, match="cannot read"):
+        with pytest.raises(InputError, match="not a file"):
             load_onnx(absent)
 
 

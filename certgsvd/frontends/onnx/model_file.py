@@ -1,22 +1,27 @@
 """Reads an ONNX file and its external data, and keeps only what its output needs."""
 
+import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx.checker import ValidationError
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
 from certgsvd.errors import InputError
+from certgsvd.files import Limit, reading, require_file
 from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs
 from certgsvd.frontends.pytorch.ports import Ports
 
 OLDEST_OPSET = 8
 STANDARD_DOMAINS = ("", "ai.onnx")
+# Text for people, which may be in any encoding.
+_REMARKS = ("doc_string", "denotation")
 # What one protobuf message can hold, which is how the model reaches onnxruntime.
-MAX_BYTES = 2**31 - 1
+LIMIT = Limit(2**31 - 1, "load the model from torch instead")
 
 
 def read_model(path: Path, ports: Ports | None = None) -> onnx.ModelProto:
@@ -39,6 +44,13 @@ def read_model(path: Path, ports: Ports | None = None) -> onnx.ModelProto:
     return model
 
 
+def external_files(path: Path) -> Iterator[Path]:
+    """Where the model says that it keeps weights. For a file that `read_model` would refuse, nowhere."""
+    with contextlib.suppress(InputError):
+        for tensor in tensors_of(_parse(path).graph):
+            yield from (path.parent / entry.value for entry in _locations(tensor))
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
 
@@ -52,30 +64,39 @@ def nodes_within(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
 
 
 def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+    """Wherever they are: among the weights, in attributes, or in a branch."""
+    return (part for part in _parts(graph) if isinstance(part, onnx.TensorProto))
+
+
+def _parts(message: Message) -> Iterator[Message | str | bytes]:
+    """All messages and names within it. A tensor's values are not read, since that would copy them."""
+    yield message
+    if isinstance(message, onnx.TensorProto):
+        yield message.name
+        yield from (part for entry in message.external_data for part in _parts(entry))
+        return
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from _parts(inner)
+        elif field.type == field.TYPE_STRING and field.name not in _REMARKS:
+            yield from [value] if isinstance(value, str | bytes) else value
 
 
 def _parse(path: Path) -> onnx.ModelProto:
-    damaged = InputError(f"{path} is not an ONNX model, or is cut short; download or export it again")
-    try:
-        _check_bytes(path.stat().st_size, path)
-        model = onnx.load_model_from_string(path.read_bytes())
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    except (DecodeError, ValidationError, RuntimeError) as error:
-        raise damaged from error
-    if not model.HasField("graph") or not model.opset_import:
-        raise damaged
+    damaged = InputError("it is truncated, damaged or not an ONNX model; download or export it again")
+    with reading(path, LIMIT):
+        try:
+            model = onnx.load_model_from_string(path.read_bytes())
+            if model.functions:
+                model = onnx.inliner.inline_local_functions(model)
+        except (DecodeError, ValidationError, RuntimeError, ValueError) as error:
+            raise damaged from error
+        # protobuf hands over as bytes a name that is not UTF-8.
+        garbled = any(isinstance(part, bytes) for part in _parts(model.graph))
+        if garbled or not model.HasField("graph") or not model.opset_import:
+            raise damaged
     return model
-
-
-def _check_bytes(size: int, path: Path) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"{path} is past the limit of 2 GB for ONNX models; load it from torch instead")
 
 
 def _drop_unused(graph: onnx.GraphProto) -> None:
@@ -102,29 +123,42 @@ def _drop_unused(graph: onnx.GraphProto) -> None:
 def _load_external_data(graph: onnx.GraphProto, path: Path) -> None:
     folder = path.parent.resolve()
     tensors = [tensor for tensor in tensors_of(graph) if uses_external_data(tensor)]
-    try:
-        files = {_confined_file(tensor, folder, path) for tensor in tensors}
-        _check_bytes(sum(file.stat().st_size for file in {path, *files}), path)
-        for tensor in tensors:
-            load_external_data_for_tensor(tensor, str(folder))
-            tensor.data_location = onnx.TensorProto.DEFAULT
-            tensor.ClearField("external_data")
-    except (OSError, ValueError, RuntimeError, ValidationError) as error:
-        raise InputError(
-            f"cannot read the weights that {path.name} keeps in another file ({error}); "
-            "copy that file, whole, into the model's folder"
-        ) from error
+    with reading(path), warnings.catch_warnings(action="ignore"):
+        try:
+            # Tensor by tensor, since many may name the same bytes.
+            LIMIT.check(path.stat().st_size + sum(_external_size(tensor, folder) for tensor in tensors))
+            for tensor in tensors:
+                load_external_data_for_tensor(tensor, str(folder))
+                tensor.data_location = onnx.TensorProto.DEFAULT
+                tensor.ClearField("external_data")
+        except (OSError, ValueError, RuntimeError, ValidationError) as error:
+            raise InputError(
+                f"the weights that it keeps in another file cannot be read ({error}); "
+                "copy that file, whole, into the model's folder"
+            ) from error
 
 
-def _confined_file(tensor: onnx.TensorProto, folder: Path, path: Path) -> Path:
+def _external_size(tensor: onnx.TensorProto, folder: Path) -> int:
+    file, info = _confined_file(tensor, folder), ExternalDataInfo(tensor)
+    size = file.stat().st_size
+    if size:
+        require_file(file)
+    return max(size - (info.offset or 0), 0) if info.length is None else info.length
+
+
+def _locations(tensor: onnx.TensorProto) -> list[onnx.StringStringEntryProto]:
+    return [entry for entry in tensor.external_data if entry.key == "location"]
+
+
+def _confined_file(tensor: onnx.TensorProto, folder: Path) -> Path:
     """The file that holds the tensor, which from now on names it with no link on the way."""
-    locations = [entry for entry in tensor.external_data if entry.key == "location"]
+    locations = _locations(tensor)
     if len(locations) != 1:
         raise ValueError(f"tensor {tensor.name!r} does not name one file")
     file = (folder / locations[0].value).resolve()
     if not file.is_relative_to(folder):
         raise InputError(
-            f"{path.name} keeps weights in {locations[0].value!r}, which leads outside the model's folder; "
+            f"it keeps weights in {locations[0].value!r}, which leads outside the model's folder; "
             "put the model and a real copy of its data in one folder"
         )
     locations[0].value = file.relative_to(folder).as_posix()

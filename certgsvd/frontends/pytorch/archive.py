@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from certgsvd.errors import InputError, UnsupportedModel
-from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.errors import InputError
+from certgsvd.files import reading
+from certgsvd.frontends.pytorch.isolation import private_randomness, silence
 from certgsvd.frontends.pytorch.lowering import functional, input_nodes, outputs_of
 from certgsvd.frontends.pytorch.modules import widen
 from certgsvd.frontends.pytorch.ports import Ports, assign, chosen_output, for_batch, in_precision
 from certgsvd.frontends.pytorch.program import Source, Statistics, to_network
+from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, check_archive, parsing
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
 
@@ -36,16 +38,10 @@ def open_archive(
     path: Path, input_shape: Sequence[int] | None, ports: Ports | None = None
 ) -> tuple[ExportedProgram, Source]:
     with private_randomness(), silence():
-        try:
+        with reading(path, WEIGHTS_LIMIT), parsing("a program that this version of torch can read"):
+            check_archive(path, WEIGHTS_LIMIT)
             with path.open("rb") as file:
                 program = functional(move_to_device_pass(torch.export.load(file), "cpu"))
-        except UnsupportedModel:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"{path} is truncated, or is not a program that this version of torch can read "
-                f"({summary(error)}); save it again with torch.export.save"
-            ) from error
         return program, _source(path, program, input_shape, ports or Ports())
 
 

@@ -1,0 +1,38 @@
+"""Options that name a file to write. Each is checked before the work starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from certgsvd.files import check_writable
+
+
+@dataclass(frozen=True)
+class Written:
+    """Marks a parameter as an output. Any other path that a command is given is an input."""
+
+    check: Callable[[Path], object] = check_writable
+
+
+def _check_picture(path: Path) -> None:
+    from certgsvd.reporting.figures import picture_format
+
+    picture_format(path)
+    check_writable(path)
+
+
+def picture_option(help: str) -> Any:
+    return Option(metavar="FILE.png|.svg|.pdf", help=help)
+
+
+FILE, PICTURE = Written(), Written(_check_picture)
+
+CertificatePath = Annotated[
+    Path | None, FILE, Option("-o", "--output", metavar="FILE", help="Write a certificate here.")
+]
+CounterexamplesPath = Annotated[
+    Path | None, FILE, Option(metavar="FILE.npz", help="Save the attack's successes here.")
+]

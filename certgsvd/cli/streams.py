@@ -1,0 +1,62 @@
+"""The answer on stdout and messages on stderr, either of which may be closed or full."""
+
+import contextlib
+import json
+import os
+import sys
+from typing import Any, TextIO
+
+from certgsvd.errors import InputError
+from certgsvd.reporting.text import printable
+
+
+def as_json(document: dict[str, Any]) -> str:
+    return json.dumps(document, allow_nan=False, indent=2)
+
+
+def as_text(display: Any) -> str:
+    """What rich would print on stdout."""
+    from rich.console import Console
+
+    # A pipe has no width to wrap at.
+    width = None if sys.stdout and sys.stdout.isatty() else 10**6
+    console = Console(highlight=False, markup=False, emoji=False, width=width)
+    with console.capture() as shown:
+        console.print(display)
+    return shown.get().removesuffix("\n").encode(console.encoding, "replace").decode(console.encoding)
+
+
+def answer(text: str) -> None:
+    if sys.stdout is None:
+        raise InputError("cannot print the answer: stdout is closed")
+    try:
+        _print(text, sys.stdout)
+    except OSError as error:
+        raise InputError(f"cannot print the answer: {error.strerror}") from error
+
+
+def tell(text: str) -> None:
+    """A message that is lost must not change the exit status."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            _print(text, sys.stderr)
+
+
+def complain(message: str, status: int) -> int:
+    tell(f"certgsvd: {printable(message)}")
+    return status
+
+
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        # An unbuffered stream says nothing of a short write, but then fails on the newline, written apart.
+        print(text, file=stream, flush=True)
+    except OSError:
+        abandon(stream)
+        raise
+
+
+def abandon(stream: TextIO) -> None:
+    """Otherwise Python would flush it again as it exits, and end with a traceback and status 120."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

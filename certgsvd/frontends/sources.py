@@ -1,0 +1,16 @@
+"""The files behind a model's name, which no output may replace."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def model_files(name: str, folder: Path = Path()) -> Iterator[Path]:
+    """Every path that the name may stand for, from that folder. They need not exist."""
+    path, place = folder / name, name.rpartition(":")[0]
+    yield from (path, folder / place, folder / f"{place.replace('.', '/')}.py")
+    if place == "hf":
+        yield from (folder / name.removeprefix("hf:")).glob("*")
+    if path.suffix.lower() == ".onnx":
+        from certgsvd.frontends.onnx.model_file import external_files
+
+        yield from external_files(path)
