@@ -191,3 +191,21 @@ def test_a_slope_is_rounded_down_from_the_least_rise():
         slopes = slopes_down(Ball(rise, share * rise.abs()), pairs)
         assert (rational(slopes[:, None]) * runs <= abs(rational(rise)) * Fraction(1 - share)).all()
     assert slopes_down(Ball.exact(floats([[math.inf]])), pairs[:2]) == 0
+
+
+def test_the_attention_rule_takes_one_scale_and_no_logarithm():
+    def found(scale, log):
+        def body(b, x):
+            return b.matmul(b.softmax(b.affine(b.matmul(x, x), scale=scale), -1, log), x)
+
+        graph = build((2, 2), body).graph
+        return bool(products.attention_ending_at(graph, graph.output))
+
+    assert found(2.0, False) and not found(2.0, True) and not found(floats([1.0, -1.0]), False)
+
+
+def test_the_attention_weights_are_those_of_the_lemma():
+    """Four tokens of one entry within ±2, so that each radius is 2."""
+    graph, two = build((4, 1), lambda b, x: attend(b, x)[1]).graph, torch.full((4, 1), 2.0).double()
+    weights = bound_units(graph, {0: (-two, two)})[-1].weights
+    assert all(exact <= found.value < exact + 1e-9 for exact, found in zip((4, 8, 2), weights, strict=True))

@@ -1,5 +1,6 @@
 """Each sector and allowance of the checking pass, in a case where nothing else hides its absence."""
 
+import math
 from fractions import Fraction
 
 import pytest
@@ -7,13 +8,14 @@ import torch
 
 from certgsvd.bounds.blocks import bound_units, compose
 from certgsvd.bounds.ellipsoids import dense, frequency, steps
+from certgsvd.bounds.ellipsoids.check import Evidence, check
 from certgsvd.bounds.ellipsoids.relaxation import Section, relax
 from certgsvd.bounds.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.errors import ProofFailure
 from certgsvd.frontends import layers
 from tests.bounds.ellipsoid_helpers import climbed, matrix_of, searched, whole
 from tests.bounds.test_ellipsoids_exact import advancing, assert_above, circular_conv, last_stage, singular
-from tests.nets import build, jacobian
+from tests.nets import build, jacobian, mlp
 from tests.random_graphs import randn
 from tests.rigor.exact import floats, rational
 from tests.rigor.worst_case import Erring, lossy
@@ -213,3 +215,85 @@ def test_each_sector_on_a_grid_is_reached(case):
         <= float(searched(relax(graph, whole(graph, graph.output.index), ranges)).radius)
         <= 1.005 * reached
     )
+
+
+def test_the_room_that_multipliers_leave_is_rounded_down(monkeypatch):
+    _, stage = last_stage((40,), lambda b, x: b.activation(x, "relu"))
+    start, limits, rooms = torch.rand(40).double().div(3).diag(), 9 + randn(40), []
+    monkeypatch.setattr(steps, "completion", lambda room, borders: rooms.append(room) or 0 * room)
+    steps.through_sector(start, stage, steps.weigh(stage.sector.op, limits, (40,), (40,)), dense.width)
+    assert (rational(rooms[0].diagonal()) <= rational(limits) - rational(start.diagonal())).all()
+
+
+@pytest.mark.parametrize(("radius", "multiplier"), [(0.5, -1.0), (0.5, math.inf), (math.inf, 1.0)])
+def test_a_sector_and_its_multipliers_are_finite_and_positive(radius, multiplier):
+    with pytest.raises(ProofFailure):
+        steps.weigh(Sector("1", (1,), None, floats([radius])), floats([multiplier]), (1,), (1,))
+
+
+def test_a_group_has_one_multiplier():
+    with pytest.raises(ProofFailure, match="shape"):
+        steps.weigh(Sector("1", (1,), None, floats([1.0])), floats([1.0, 2.0]), (2,), (2,))
+
+
+def test_a_linear_step_that_overflows_is_refused():
+    with pytest.raises(ProofFailure, match="overflowed"):
+        steps.settled(floats([[math.nan]]), floats([1.0]), 1e-15)
+
+
+@pytest.mark.parametrize(
+    "cuts", [[(0, 0, 5)], [(0, 0, 3)], [(2, 2, 5)], [(1, 1, 3)], [(0, 0, 1), (3, 3, 5)]], ids=str
+)
+def test_sections_compose_with_the_blocks_around_them(cuts):
+    graph = mlp([floats([[3.0]]), floats([[5.0]]), floats([[7.0]])]).graph
+    sections = tuple(Section(*ends) for ends in cuts)
+    # The best multiplier of a ReLU is twice its input's variance.
+    variances = {2: 9.0, 4: 225.0}
+    multipliers = {
+        str(index): floats([2 * variance / {0: 1, 1: 9, 2: 9, 3: 225}[section.start]])
+        for section in sections
+        for index, variance in variances.items()
+        if section.start < index <= section.stop
+    }
+    proof = check(graph, {}, Evidence(sections, multipliers))
+    assert 105 <= proof.upper.value <= 105.001 and 105 <= proof.ellipsoid.radius.value <= 105.001
+
+
+def test_a_section_s_factor_keeps_its_errors():
+    graph = build((1,), lambda b, x: b.dense(lossy(b, x), torch.ones(4, 1))).graph
+    assert check(graph, {}, Evidence((whole(graph),))).upper.value >= 2.0**-53
+
+
+def test_a_section_cannot_start_within_a_branch():
+    graph = build((1,), lambda b, x: b.add(x, b.activation(b.affine(x, scale=2.0), "relu"))).graph
+    with pytest.raises(ProofFailure, match="cuts"):
+        check(graph, {}, Evidence((Section(1, 1, 2),), {"2": floats([2.0])}))
+
+
+def strided(builder, x):
+    return layers.conv(
+        builder, x, floats([[[1.0]]]), None, stride=[2], dilation=[1], margins=[(0, 0)], groups=1
+    )
+
+
+def relu(builder, x):
+    return builder.activation(x, "relu")
+
+
+NOT_ON_GRIDS = {
+    "two grids": lambda b, x: b.add(relu(b, strided(b, x)), strided(b, relu(b, x))),
+    "a circle in a larger grid": lambda b, x: conv(
+        b, circular_conv(b, x, torch.ones(1, 1, 2), 1), [1.0] * 3, (1, 1)
+    ),
+    "a gather across channels": lambda b, x: b.rearrange(x, lambda at: at.flip(1)),
+    "a dense layer across channels": lambda b, x: b.dense(x, torch.ones(2, 2), axis=1),
+    "a gain that varies within a branch": lambda b, x: b.add(x, b.affine(x, scale=randn(4))),
+    "a join along the space": lambda b, x: b.concat([x, x], 2),
+}
+
+
+@pytest.mark.parametrize("name", NOT_ON_GRIDS)
+def test_layers_that_couple_frequencies_have_no_frequency_form(name):
+    graph = build((1, 2 if "channels" in name else 1, 4), NOT_ON_GRIDS[name]).graph
+    with pytest.raises(ProofFailure, match=r"frequency form|no grid"):
+        assert relax(graph, whole(graph, graph.output.index), {}).frequency_stages

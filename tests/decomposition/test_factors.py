@@ -2,11 +2,13 @@
 
 import math
 from fractions import Fraction
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from certgsvd.bounds.output import OutputEllipsoid
+from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.factors import check_ellipsoid, check_gains
 from certgsvd.errors import ProofFailure
 from certgsvd.rigor.ball import Ball
@@ -49,3 +51,15 @@ def test_the_skew_holds_what_rounding_hides():
     U = floats([[1.0, 2.0**-30], [-(2.0**-30), 1.0]])
     skew = check_ellipsoid(OutputEllipsoid(2, ONE), U, floats([2.0, 2.0]), 0.5).skew
     assert skew >= (rational(U).T @ rational(U))[0, 0] - 1 > 0
+
+
+@pytest.mark.parametrize("sigma", [[9.0, 10.0], [math.inf, 9.0]])
+def test_sigma_is_a_descending_list_of_numbers(sigma):
+    with pytest.raises(ProofFailure, match="descending"):
+        check_gains(floats([1.0, 1.0]), IDENTITY, floats(sigma), 0.1)
+
+
+def test_the_distortion_is_rounded_outward():
+    for slack in torch.rand(100, dtype=torch.float64).tolist():
+        low, high = map(Fraction, GSVD.distortion.fget(SimpleNamespace(slack=slack)))
+        assert low**2 <= slack and high**2 >= 4 / Fraction(slack) - 3

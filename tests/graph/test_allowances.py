@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from types import SimpleNamespace
 
 import mpmath
 import pytest
@@ -9,13 +10,13 @@ import torch
 
 from certgsvd.frontends import layers
 from certgsvd.graph import activations, linear
-from certgsvd.graph.enclose import enclose
+from certgsvd.graph.enclose import ENCLOSURE_RULES, _mean, enclose
 from certgsvd.graph.enclose_wide import enclose_wide
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.kernels import least_grid
 from certgsvd.graph.ops import Activation
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import up
+from certgsvd.rigor.rounding import down, up
 from certgsvd.rigor.wide import MOST_TERMS
 from tests.graph.oracles import exactly
 from tests.graph.test_execution import errors_at, running_sum
@@ -201,3 +202,61 @@ def test_a_run_of_float32_scalings_may_be_folded_into_one():
         return x
 
     assert scale**8 - torch.tensor(scale) ** 8 <= own_error((1,), body, x).float()
+
+
+def test_an_interval_that_just_holds_a_turn_takes_its_value():
+    """GELU's slope peaks at √2, which no float is."""
+    root, peak = floats([2.0]).sqrt(), activations.SMOOTH["gelu"].slope_turns[1]
+    assert activations._with_turns(0 * root, 0 * root, down(root), up(root), (peak,))[1] == peak.value
+
+
+def test_a_mean_does_not_lean_on_the_slack_of_its_sum(monkeypatch):
+    x = torch.nn.functional.pad(torch.rand(200, 1, dtype=torch.float64), (0, 2))
+    monkeypatch.setattr(Ball, "sum", lambda ball, axis, keepdim: Ball.exact(ball.mid.sum(axis, keepdim)))
+    assert holds(_mean(Ball.exact(x)), rational(x[:, :1]) / 3)
+
+
+def ends_at(monkeypatch, body, *points):
+    """The ends that a rule works out, with none of the slack that balls add on the way in and out."""
+    node = build(points[0].shape[1:], body).graph.output
+    monkeypatch.setattr(Ball, "between", lambda low, high: (rational(low), rational(high)))
+    return ENCLOSURE_RULES[type(node.op)](node, *(SimpleNamespace(low=x, high=x) for x in points))
+
+
+def test_a_share_that_underflows_stays_positive(monkeypatch):
+    _, high = ends_at(monkeypatch, lambda b, x: b.softmax(x, 0), floats([[0.0, -1000.0]]))
+    assert (high > 0).all()
+
+
+def test_a_product_s_corners_are_rounded_outward(monkeypatch):
+    left, right = torch.randn(2, 1, 40, dtype=torch.float64)
+    low, high = ends_at(monkeypatch, lambda b, x: b.multiply(x, x), left, right)
+    exact = rational(left) * rational(right)
+    assert ((low <= exact) & (exact <= high)).all()
+
+
+OVERFLOWING = {
+    "a weight": (lambda b, x: b.dense(x, floats([[1e39]])), 1e-30),
+    "a sum": (lambda b, x: b.dense(b.dense(x, floats([[1e15]])), floats([[1e15]])), 1.0),
+    "a gain": (lambda b, x: b.affine(x, scale=1e39), 1e-30),
+    "folded gains": (lambda b, x: b.affine(b.affine(x, scale=1e15), scale=1e15), 1e-30),
+    "a divisor": (lambda b, x: b.affine(x, divisor=1e39), 1.0),
+    "a centre": (lambda b, x: b.affine(x, center=1e39, scale=1e-30), 1.0),
+    "a leak": (lambda b, x: b.activation(x, "leaky_relu", 1e39), -1e-30),
+    "a limit": (lambda b, x: b.activation(x, "clamp", 1e39, math.inf), 1.0),
+    "an eps": (lambda b, x: b.normalize(x, 1e39, False), 1.0),
+    "a product": (lambda b, x: b.multiply(x, x), 1e15),
+    "a length": (lambda b, x: b.length(x), 1e15),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_a_number_whose_square_overflows_float32_gives_no_error_bound(name):
+    body, x = OVERFLOWING[name]
+    assert own_error((1,), body, floats([x])) == math.inf
+
+
+def test_a_float32_variance_that_may_vanish_and_logits_that_may_swap_give_no_error_bound():
+    x = floats([1e7, 1e7 + 0.25])
+    assert own_error((2,), lambda b, x: b.normalize(x, 1e-9, True), x).isinf().all()
+    assert own_error((2,), lambda b, x: b.softmax(x, 0), x).isinf().all()

@@ -1,15 +1,18 @@
 """Each allowance of the checking pass, in a case where no other one hides its absence."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 
+import mpmath
 import pytest
 import torch
 
 from certgsvd.frontends import layers
+from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.graph.graph import walk
-from certgsvd.lirpa import backward, custom, intervals, offsets, propagation
+from certgsvd.lirpa import backward, custom, intervals, offsets, propagation, tangents
 from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.lines import _offset_below, lines_of
 from certgsvd.lirpa.propagation import margin_bounds, node_ranges
@@ -23,6 +26,8 @@ from tests.nets import build, mlp
 from tests.random_graphs import randn
 from tests.rigor.exact import floats, rational
 from tests.rigor.worst_case import Erring
+
+FIRST = torch.arange(1)
 
 
 def exactly_at(value):
@@ -227,3 +232,117 @@ def test_probes_move_with_the_errors_before_them(monkeypatch):
     monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges: zero + 0.1)
     state = propagation.propagate(graph, Region(zero, floats([0.0]), 2), {}, {}, True, math.inf, 64)
     assert (state.known[1].probed >= 0.1).all()
+
+
+@pytest.mark.parametrize("sign", [-1, 1])
+@pytest.mark.parametrize("log", [False, True])
+def test_a_softmax_s_tangent_allows_for_exp_with_no_help_from_the_pass(sign, log):
+    """The gap between the logits rounds by almost half a step, which is 512 units of its exponential."""
+    logits, node = (
+        floats([[0.99 * 2.0**-44, -600.0]]),
+        build((2,), lambda b, x: b.softmax(x, 0, log)).graph.output,
+    )
+    y, rows = Enclosure(0 * logits - 1e3, 0 * logits + 1e3, *[0 * logits] * 3), Rows(FIRST, FIRST[None], 1)
+    with Erring(sign):
+        substitute = tangents.by_tangent(node, exactly_at(logits), y, 0.0, False)
+    with mpmath.workprec(120):
+        share = 1 / (1 + mpmath.exp(600 + mpmath.mpf(float(logits[0, 0]))))
+        for side in (-1.0, 1.0):
+            constant = float(substitute(floats([[[0.0, side]]]), rows, None, None)[1])
+            assert constant <= side * (mpmath.log(share) if log else share)
+
+
+def test_a_row_norm_is_for_one_weighted_sum_in_a_euclidean_ball():
+    once, twice = (
+        mlp([torch.ones(1, 4)]).graph,
+        build((1,), lambda b, x: b.dense(b.dense(x, torch.ones(4, 1)), torch.ones(1, 4))).graph,
+    )
+    for graph, norm in ((once, math.inf), (twice, 2)):
+        region = Region(torch.zeros(1, *graph.input.shape).double(), floats([1.0]), norm)
+        assert node_ranges(graph, region, float32=False, work=0)[graph.output.index][1] >= 4
+
+
+def test_a_ball_offset_is_for_a_euclidean_ball_around_a_point_of_the_domain():
+    graph = mlp([torch.eye(16), -torch.ones(1, 16)]).graph
+    cube = Region(torch.zeros(1, 16).double(), floats([1.0]), math.inf)
+    assert margin_bounds(graph, cube, torch.ones(1, 1, 1), float32=False, balls={1: floats(1.0)}) <= -16
+    corner = Region(floats([[0.9, 0.9]]), floats([1.0]), 2, Domain(center=[0, 0], within=1).fitted((2,)))
+    assert offsets.ball_radii(corner, floats(1.0), floats([[0.0]]), 1e-13) == math.inf
+
+
+def test_the_drift_of_an_input_and_of_a_node_without_slopes():
+    one, graph = floats([[1.0]]), build((1,), lambda b, x: b.length(x)).graph
+    known = {0: Enclosure(-one, one, 0 * one, one / 8, one / 8), 1: Enclosure(0 * one, one, *[0 * one] * 3)}
+    assert offsets.drift_of(graph.input, known, [], 1e-13) >= 1 / 8
+    # It may be executed as 0 where it is exactly 1, and be exactly 1 at the centre too.
+    assert offsets.drift_of(graph.output, known, [one / 8], 1e-13) >= 2
+
+
+@pytest.mark.parametrize(("norm", "radius"), [(math.inf, math.inf), (2, 1e3)])
+def test_the_bound_on_a_box_is_rounded_outward(norm, radius):
+    a, ends = randn(1, 40, 3), randn(2, 3).sort(0).values
+    region = Region(ends.mean(0)[None], floats([radius]), norm, Domain(*ends).fitted((3,)))
+    exact = (rational(a)[:, :, None] * (rational(ends) - rational(region.centers))).min(2).sum(2)
+    found = offsets.input_bound(region, region.centers, 1e-13)(
+        a, Rows(FIRST, torch.arange(40)[None], 40), None
+    )
+    assert (rational(found) <= exact).all()
+
+
+def test_a_narrowed_box_is_rounded_outward():
+    one = floats([[1.0]])
+    x = intervals.narrowed(
+        Enclosure(0 * one, 2 * one, one, 0 * one, 0 * one), 1e-20 * one, 1e-20 * one, 1e-13
+    )
+    assert x.low < 1 < x.high
+    x = intervals.narrowed(Enclosure(-2 * one, 2 * one, 1e-20 * one, 0 * one, 0 * one), one, one, 1e-13)
+    assert x.high > 1
+
+
+def test_a_lower_bound_that_overflowed_upwards_is_dropped():
+    assert intervals.raised(floats([0.0, 0.0]), floats([math.inf, math.nan])).tolist() == [0, 0]
+
+
+def test_a_user_s_layer_s_range_is_rounded_outward():
+    low, high, reference = -randn(40, 1).abs(), randn(40, 1).abs(), randn(40, 1)
+    y, rows = (
+        Enclosure(low, high, reference, 0 * low, 0 * low),
+        Rows(torch.arange(40), FIRST.expand(40, 1), 1),
+    )
+    _, constant = custom.by_range(None, y, y, 1e-13, False)(torch.ones(40, 1, 1).double(), rows, None, None)
+    assert (rational(constant) <= rational(low) - rational(reference)).all()
+
+
+RELAXED = {
+    **BETWEEN,
+    "gelu": lambda b, x: b.activation(x, "gelu"),
+    "rms norm": lambda b, x: b.normalize(x, 0.1, False),
+    "log-softmax": lambda b, x: b.softmax(x, -1, log=True),
+    "product": lambda b, x: b.multiply(x, b.rearrange(x, lambda at: at.flip(-1))),
+}
+
+
+@pytest.mark.parametrize("name", RELAXED)
+def test_each_relaxation_holds_at_points_of_its_box(name):
+    """The inequality of one substitution, with no later step to add room."""
+    graph, count = build((4,), RELAXED[name]).graph, 60
+    node, radii = graph.output, torch.logspace(-2, 0.5, count, dtype=torch.float64)
+    region = Region(randn(count, 4), radii, math.inf)
+    state = propagation.propagate(graph, region, {}, {}, False, math.inf, 2**16)
+    # References off the middle, as a Euclidean ball within a box gives.
+    shift = 0.5 * radii[:, None] * randn(count, 4).sign()
+    references = dict(walk(graph, VALUE_RULES, region.centers + shift))
+    known = [replace(state.known[n.index], reference=references[n], probed=None) for n in graph.nodes]
+    a = specs_of(graph, count)
+    rows, tuning = (
+        Rows(torch.arange(count), torch.arange(a.shape[1]).expand(count, -1), 1),
+        randn(*a.shape).clamp(-1, 1),
+    )
+    relax = backward.BACKWARD_RULES[type(node.op)].function
+    substitute = relax(node, *(known[i] for i in node.inputs), known[-1], state.rounding, True)
+    parts, constant = substitute(a, rows, None, tuning)
+    for _ in range(40):
+        point = region.centers + radii[:, None] * (2 * randn(count, 4)).clamp(-1, 1)
+        moves = [(value - references[n]).view(count, -1, 1) for n, value in walk(graph, VALUE_RULES, point)]
+        planes = sum(part @ moves[i] for part, i in zip(parts, node.inputs, strict=True))
+        assert ((a @ moves[-1] - planes)[..., 0] >= constant).all()

@@ -1,4 +1,4 @@
-"""Weaken each rule and rounding term in turn, and check that its tests fail."""
+"""Weaken each rule, rounding term and guard in turn, and check that its tests fail."""
 
 import argparse
 import os
@@ -16,19 +16,14 @@ def main():
     chosen = [m for m in table.load() if any(part in m.name for part in arguments.names or [""])]
     if not chosen:
         parser.error("no mutant has such a name")
-    tested, counts = [mutant for mutant in chosen if mutant.tests], Counter()
-    if tested and not runner.prepare(sorted({test for mutant in tested for test in mutant.tests})):
+    if not runner.prepare(sorted({test for mutant in chosen for test in mutant.tests})):
         return "The tests fail on the true source, so their failures would say nothing of a mutant."
-    for mutant, verdict in runner.verdicts(tested, max(arguments.jobs, 1)):
+    counts = Counter()
+    for mutant, verdict in runner.verdicts(chosen, max(arguments.jobs, 1)):
         counts[verdict.outcome] += 1
         print(f"{verdict.outcome:9} {mutant.name}  {verdict.detail}", flush=True)
-    for mutant in chosen:
-        if not mutant.tests:
-            outcome = "redundant" if mutant.redundant else "untested"
-            counts[outcome] += 1
-            print(f"{outcome:9} {mutant.name}  {mutant.redundant or mutant.untested}")
     print(f"{len(chosen)} mutants:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    return int(counts[runner.CAUGHT] < len(tested))
+    return int(counts[runner.CAUGHT] < len(chosen))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The mutants: ways to make a rule or a rounding term too small. `mutants/*.toml` lists them."""
+"""The mutants: ways to weaken a rule, a rounding term or a guard. `mutants/*.toml` lists them."""
 
 import tomllib
 from dataclasses import dataclass
@@ -9,19 +9,13 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @dataclass(frozen=True)
 class Mutant:
-    """In `file`, under certgsvd/, the text `old` becomes `new`.
-
-    Exactly one of the last three is set: the `tests` that must fail, under tests/; why the term is
-    `redundant`; or what a test would need, if the mutant is `untested`.
-    """
+    """In `file`, under certgsvd/, the text `old` becomes `new`. One of `tests`, under tests/, must fail."""
 
     file: str
     label: str
     old: str
     new: str
-    tests: tuple[str, ...] = ()
-    redundant: str = ""
-    untested: str = ""
+    tests: tuple[str, ...]
 
     @property
     def name(self):
@@ -41,7 +35,7 @@ class Mutant:
 
 def load():
     return [
-        Mutant(file, label, **{**fields, "tests": tuple(fields.get("tests", ()))})
+        Mutant(file, label, **{**fields, "tests": tuple(fields["tests"])})
         for path in sorted(Path(__file__).with_name("mutants").glob("*.toml"))
         for file, entries in tomllib.loads(path.read_text(encoding="utf-8")).items()
         for label, fields in entries.items()

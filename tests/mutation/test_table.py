@@ -6,7 +6,7 @@ def test_every_mutant_applies_to_the_source_and_names_tests_that_exist():
     assert mutants
     for mutant in mutants:
         assert mutant.source() != mutant.path.read_text(encoding="utf-8"), mutant.name
-        assert sum(map(bool, (mutant.tests, mutant.redundant, mutant.untested))) == 1, mutant.name
+        assert mutant.tests, mutant.name
         for test in mutant.tests:
             file, _, function = test.partition("[")[0].partition("::")
             assert f"def {function}(" in (ROOT / "tests" / file).read_text(encoding="utf-8"), mutant.name

@@ -118,3 +118,11 @@ def test_a_wide_inverse_root_reaches_its_upper_end():
     rad = 2.0**-12 * torch.eye(1, 4096).double()
     ball = inverse_root(Wide.of(Ball(ONES, rad), 3)).ball()
     assert Fraction(float(ball.high[0, 0])) ** 2 * (1 - Fraction(1, 2**12)) >= 1
+
+
+def test_a_completion_s_shift_pays_for_the_errors_in_its_borders(monkeypatch):
+    """Each border's error is one more entry in the pivot's row."""
+    factor, factored = torch.linalg.cholesky_ex, []
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: factored.append(matrix) or factor(matrix))
+    definite.completion(floats([[1.0]]), ONES[:, :256])
+    assert factored[0] <= 1 - 256 * 2.0**-53

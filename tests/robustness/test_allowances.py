@@ -7,15 +7,18 @@ import torch
 
 import certgsvd
 from certgsvd.errors import ProofFailure
+from certgsvd.graph.domain import EVERYWHERE
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.lirpa import propagation
+from certgsvd.rigor.ball import Ball
 from certgsvd.robustness import anchored, constants
 from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.counterexamples import distances_to
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, Probe, proved_radii
 from tests.nets import build, mlp
 from tests.rigor.exact import floats
 from tests.rigor.worst_case import lossy
-from tests.robustness.single_routes import proved_at, setting_of
+from tests.robustness.single_routes import probes_at, proved_at, setting_of
 
 each_route = pytest.mark.parametrize("route", [CONSTANTS, CROWN, ANCHORED])
 ZERO, FIRST = floats([[0.0]]), torch.zeros(1, dtype=torch.int64)
@@ -105,3 +108,57 @@ def test_a_class_that_the_last_softmax_masks_never_wins():
     radii = certgsvd.radius(network, floats([[5.0, 1.0, 0.0]] * 2), [0, 1], effort="fast")
     assert radii.predicted.tolist() == [1, 1] and radii.radius[0] == 0 < radii.radius[1] < math.sqrt(0.5)
     certgsvd.verify(radii.certificate(), network)
+
+
+def test_a_sigmoid_of_several_logits_stays_in_the_logits():
+    """Float32 rounds both outputs to 1."""
+    setting, x = setting_of(build((2,), lambda b, x: b.activation(x, "sigmoid")), 2), floats([[30.0, 40.0]])
+    assert x.float().sigmoid().diff() == 0 and not proved_at(setting, CROWN, x, FIRST + 1, floats([0.1]))
+
+
+def test_a_product_has_no_constants_that_hold_for_its_execution():
+    network = build((1,), lambda b, x: b.multiply(*[b.activation(x, "tanh")] * 2))
+    assert setting_of(network, 2).constants is None
+
+
+def test_the_balls_are_the_inner_nodes_constants():
+    assert 3 <= setting_of(mlp([floats([[3.0]])] * 2), 2).balls[1] <= 3.001
+
+
+def test_a_margin_that_overflows_gives_no_radius():
+    setting = setting_of(mlp([floats([[1e200]])] * 2), 2, float32=False)
+    assert proved_at(setting, CONSTANTS, floats([[1.0]]), FIRST + 1, floats([2.0])) == 0
+
+
+def test_a_leak_s_anchored_slopes_hold_its_secants():
+    node = build((1,), lambda b, x: b.activation(x, "leaky_relu", -1.0)).graph.output
+    least, most = anchored.anchored_slopes(node, Ball.exact(floats([1.0])), (floats([-3.0]), floats([1.0])))
+    assert -0.501 < least <= -0.5 and most >= 1
+
+
+def test_only_kinks_at_zero_have_anchored_slopes():
+    node = build((1,), lambda b, x: b.activation(x, "tanh")).graph.output
+    least, _ = anchored.anchored_slopes(node, Ball.exact(floats([1.0])), (floats([1.0]), floats([2.0])))
+    assert least <= math.tanh(2) - math.tanh(1)
+
+
+def test_one_sample_s_errors_stay_out_of_the_shared_matrix():
+    setting = setting_of(mlp([floats([[1.0]])]), 2)
+    probes_at(setting, ANCHORED, floats([[1e6]]), FIRST + 1, floats([1.0]))
+    assert 1 <= setting.shared["first matrix"] < 1 + 1e-6
+
+
+def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
+    monkeypatch.setattr(
+        anchored, "execution_error", lambda graph, node, ranges: floats([[0.75 * (node.index == 0)]])
+    )
+    problem = anchored.Anchored(
+        setting_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0
+    )
+    problem.radii(floats([[1.0]]), lambda sector: [floats([99.0])])
+    assert problem.reaches["1"] >= 2
+
+
+def test_an_overflowed_logit_makes_no_counterexample():
+    classifier, x = Classifier.of(mlp([floats([[1e200]])] * 2).graph), floats([[-1.0]])
+    assert distances_to(classifier, x, FIRST, -x, 2, EVERYWHERE) == math.inf
