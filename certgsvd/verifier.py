@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ def _verified(
 ) -> tuple[Certificate, Any]:
     certificate = source if isinstance(source, Certificate) else Certificate.read(source)
     _check_subject(certificate.document.model, network)
+    network = replace(network, graph=replace(network.graph, lookback=certificate.lookback))
     claim, graph = certificate.document.claim, network.graph.to(resolve_device(device))
     try:
         found = CHECKS[type(claim)](certificate, claim, network, graph, progress)

@@ -62,8 +62,7 @@ def normalize_gains(node: Node[ops.Normalize], box: Interval | None) -> Tensor:
     if box is not None:
         rows = Ball.between(*box)
         if node.op.centered:
-            share = rows.mid.new_tensor(1 / node.shape[-1])
-            rows = rows - rows.sum(-1, keepdim=True) * Ball.between(down(share), up(share))
+            rows = rows - rows.row_mean()
         length = norm_down(rows.least_magnitude)[..., None].nan_to_num(0, 0, 0)
         spread = down(down(length.square()) / node.shape[-1]).clamp(min=0)
     return up(1 / down(down(spread + node.op.eps).clamp(min=0).sqrt()).clamp(min=0))

@@ -77,6 +77,8 @@ class Certificate:
             seal="",
         )
         ends = {f"domain/{name}": end for name, end in vars(domain).items() if isinstance(end, Tensor)}
+        if network.graph.lookback is not None:
+            tensors = {**tensors, "lookback": torch.tensor([network.graph.lookback], dtype=torch.float64)}
         own = {
             key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
             for key, value in {**ends, **tensors}.items()
@@ -103,6 +105,15 @@ class Certificate:
             return Domain(low, high, center, self.document.within).fitted(shape)
         except InputError as error:
             raise InvalidCertificate(f"its domain is damaged: {error}") from error
+
+    @property
+    def lookback(self) -> int | None:
+        """What the graph's lookback was when the evidence was found. Any is sound."""
+        if "lookback" not in self.tensors:
+            return None
+        if (stored := float(self.tensor("lookback", 1))) < 1:
+            raise InvalidCertificate("its tensor 'lookback' is damaged")
+        return int(stored)
 
     def tensor(self, key: str, *shape: int) -> Tensor:
         """A finite tensor of that shape, in float64."""

@@ -32,15 +32,10 @@ def _max_pool(node: Node[MaxPool], x: Ball) -> Ball:
     return Ball.between(windows_of(node, x.low).amax(-1), windows_of(node, x.high).amax(-1))
 
 
-def _mean(x: Ball) -> Ball:
-    share = x.mid.new_tensor(1 / x.mid.shape[-1])
-    return x.sum(-1, keepdim=True) * Ball.between(down(share), up(share))
-
-
 def _normalize(node: Node[Normalize], x: Ball) -> Ball:
     if node.op.centered:
-        x = x - _mean(x)
-    spread = _mean(Ball.between(down(x.least_magnitude.square()), up(x.magnitude.square())))
+        x = x - x.row_mean()
+    spread = Ball.between(down(x.least_magnitude.square()), up(x.magnitude.square())).row_mean()
     smallest = down(down(spread.low.clamp(min=0) + node.op.eps).sqrt()).clamp(min=0)
     largest = up(up(spread.high + node.op.eps).sqrt())
     scaled = x * Ball.between(down(1 / largest), up(1 / smallest))

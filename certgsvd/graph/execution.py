@@ -8,7 +8,7 @@ are not covered.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from certgsvd.graph import custom, linear, ops
 from certgsvd.graph.activations import Interval
 from certgsvd.graph.evaluate import VALUE_RULES, masked
+from certgsvd.graph.fusion import FOLDABLE, fused_roundings
 from certgsvd.graph.graph import Graph, Node, rule_for
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import FLOAT32_UNIT, gamma
@@ -32,9 +33,7 @@ FLOOR = 2.0**-60
 CURVE_ERROR = 2.0**-16
 
 BURIED_DEPTH = 64.0
-AFFINE_ROUNDINGS = 12
 WEIGHTED = (ops.Dense, ops.Conv, ops.ConvTranspose)
-FOLDABLE = (ops.Affine, ops.Reshape, ops.Gather)
 
 
 def execution_error(graph: Graph, node: Node[Any], ranges: Ranges) -> Tensor:
@@ -66,58 +65,25 @@ def _within_limit(error: Tensor, *sizes: Tensor, factor: float = 1.0) -> Tensor:
     return error + penalty.view(-1, *[1] * (error.ndim - 1))
 
 
-def _fusable(graph: Graph, node: Node[Any], step: Callable[[int], Iterable[int]]) -> list[Node[Any]]:
-    """The nodes that `step` reaches from this one through nothing but foldable nodes and sums."""
-    found: set[int] = set()
-    pending = list(step(node.index))
-    while pending:
-        index = pending.pop()
-        if index not in found and isinstance(graph.nodes[index].op, (*FOLDABLE, ops.Add)):
-            pending.extend(step(index))
-        found.add(index)
-    return [graph.nodes[index] for index in sorted(found)]
-
-
-def _before(graph: Graph, node: Node[Any]) -> list[Node[Any]]:
-    return _fusable(graph, node, lambda index: graph.nodes[index].inputs)
-
-
-def _after(graph: Graph, node: Node[Any]) -> list[Node[Any]]:
-    return _fusable(graph, node, graph.consumers.__getitem__)
-
-
-def _terms(node: Node[Any]) -> int:
-    op = node.op
-    if isinstance(op, ops.Dense):
-        return max(op.weight.shape[1], op.executed_terms)
-    if isinstance(op, ops.MatMul):
-        return node.input_shapes[0][-1]
-    if isinstance(op, ops.Conv):
-        return op.weight[0].numel()
-    return op.weight[:, 0].numel() // op.groups if isinstance(op, ops.ConvTranspose) else 0
-
-
-def _fused_roundings(graph: Graph, node: Node[Any]) -> int:
-    """How often a term of this node is rounded at most, if it is fused with its neighbours."""
-    before = _before(graph, node)
-    around = [node, *before, *_after(graph, node)]
-    terms = _terms(node) or max(map(_terms, before))
-    affines = sum(isinstance(other.op, ops.Affine) for other in around)
-    return terms + 4 + AFFINE_ROUNDINGS * affines + sum(isinstance(other.op, ops.Add) for other in around)
-
-
 def _unsigned_input(graph: Graph, node: Node[Any], ranges: Ranges) -> Tensor:
     """The input's size without cancellation in the nodes that may be folded into this one."""
-    source, size = graph.nodes[node.inputs[0]], _magnitude(ranges, node.inputs[0])
+    run = [node]
+    while _folds_into(source := graph.nodes[run[-1].inputs[0]], run[-1]):
+        run.append(source)
+    size = _magnitude(ranges, source.index)
+    for folded in reversed(run[1:]):
+        size = _magnitude(ranges, folded.index).maximum(linear.apply(linear.absolute(folded), size))
+    return size
+
+
+def _folds_into(source: Node[Any], node: Node[Any]) -> bool:
     one_window = all(isinstance(part.op, ops.Dense) and part.op.executed_terms for part in (node, source))
-    if not (isinstance(source.op, FOLDABLE) or one_window):
-        return size
-    return size.maximum(linear.apply(linear.absolute(source), _unsigned_input(graph, source, ranges)))
+    return isinstance(source.op, FOLDABLE) or one_window
 
 
 def _weighted(graph: Graph, node: Node[Any], ranges: Ranges) -> Tensor:
     op, size, unsigned = node.op, _unsigned_input(graph, node, ranges), linear.absolute(node)
-    total, relative = linear.apply(unsigned, size), _gamma(_fused_roundings(graph, node))
+    total, relative = linear.apply(unsigned, size), _gamma(fused_roundings(graph, node))
     error = relative * total
     if isinstance(op, ops.Dense) and op.executed_error is not None:
         doubt = replace(node, op=replace(op, weight=op.executed_error.to(size)))
@@ -143,13 +109,13 @@ def _affine(graph: Graph, node: Node[ops.Affine], ranges: Ranges) -> Tensor:
     while isinstance((source := graph.nodes[run[-1].inputs[0]]).op, FOLDABLE):
         run.append(source)
     growth = math.prod(_growth(other.op) for other in run if isinstance(other.op, ops.Affine))
-    error = _gamma(_fused_roundings(graph, node)) * total
+    error = _gamma(fused_roundings(graph, node)) * total
     return _within_limit(error, size + node.op.center.abs(), total, factor=growth)
 
 
 def _add(graph: Graph, node: Node[ops.Add], ranges: Ranges) -> Tensor:
     total = _magnitude(ranges, node.inputs[0]) + _magnitude(ranges, node.inputs[1])
-    return _within_limit(_gamma(_fused_roundings(graph, node)) * total, total)
+    return _within_limit(_gamma(fused_roundings(graph, node)) * total, total)
 
 
 def _input(graph: Graph, node: Node[ops.Input], ranges: Ranges) -> Tensor:
@@ -195,9 +161,7 @@ def _normalize(graph: Graph, node: Node[ops.Normalize], ranges: Ranges) -> Tenso
     size, x = _magnitude(ranges, node.inputs[0]), Ball.between(*ranges[node.inputs[0]])
     length, eps = node.shape[-1], node.op.eps
     if node.op.centered:
-        x = x - x.sum(-1, keepdim=True) * Ball(
-            x.mid.new_tensor(1 / length), x.mid.new_tensor(gamma(1) / length)
-        )
+        x = x - x.row_mean()
     variance = x.least_magnitude.square().mean(-1, keepdim=True) + eps
     relative = _gamma(6 * length + 32)
     # The variance may be computed as mean(x²) − mean(x)², so its error goes with mean(x²).

@@ -102,6 +102,9 @@ def _substitute(state: State, name: str, plan: Plan, rows: Rows, a: Tensor) -> T
         node, a = state.graph.nodes[index], pending.pop(index)
         if not node.inputs:
             return total + state.at_input(a, rows, window)
+        if index <= plan.horizon:
+            total = total + custom.on_box(state.known[index], a, rows, window, state.rounding)
+            continue
         if node.is_linear:
             parts = rule_for(node, BACKWARD_RULES).function(node, a, rows, window)
         else:
@@ -110,7 +113,7 @@ def _substitute(state: State, name: str, plan: Plan, rows: Rows, a: Tensor) -> T
         for source, part in zip(node.inputs, parts, strict=True):
             part = rows.reframe(part, window_before(node, window), plan.windows[source])
             pending[source] = pending[source] + part if source in pending else part
-    raise AssertionError("every plan ends at the input")
+    return total
 
 
 def _through_nonlinear(

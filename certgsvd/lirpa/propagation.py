@@ -29,7 +29,7 @@ from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, targets_of
 from certgsvd.lirpa.tangents import PROBE_RULES
-from certgsvd.lirpa.windows import plan_from
+from certgsvd.lirpa.windows import plan_from, range_plan
 from certgsvd.rigor.rounding import TINY
 
 # Proved Lipschitz constants, on the domain, of nodes that feed activations: one number each.
@@ -97,7 +97,7 @@ def refinement_cost(graph: Graph) -> float:
     targets = targets_of(graph) - set(intervals.first_layer_norms(graph))
     probed = [node.inputs[0] for node in graph.nodes if type(node.op) in PROBE_RULES]
     return sum(
-        2 * graph.nodes[index].size * plan_from(graph, index, one_hot).cost
+        2 * graph.nodes[index].size * range_plan(graph, index, one_hot).cost
         for indices, one_hot in ((targets, True), (probed, False))
         for index in indices
     )
@@ -180,7 +180,7 @@ def _refine(state: State, node: Node[Any], budget: Tensor) -> Tensor:
 
     The end that could prove a ReLU stable goes first, which mostly makes the other one needless.
     """
-    plan = plan_from(state.graph, node.index, one_hot=True)
+    plan = range_plan(state.graph, node.index, one_hot=True)
     if not ((budget >= plan.cost) & state.underflow.isfinite()).any():
         return budget
     positive = state.known[node.index].reference.reshape(len(budget), -1) > 0
@@ -197,7 +197,7 @@ def _refine(state: State, node: Node[Any], budget: Tensor) -> Tensor:
 
 def _probe(state: State, node: Node[Any], budget: Tensor) -> Tensor:
     """Bound the node's probes by CROWN, and return what is left of each sample's budget."""
-    plan = plan_from(state.graph, node.inputs[0], one_hot=False)
+    plan = range_plan(state.graph, node.inputs[0], one_hot=False)
     if not ((budget >= plan.cost) & state.underflow.isfinite()).any():
         return budget
     probes = PROBE_RULES[type(node.op)](node, state.known[node.inputs[0]])

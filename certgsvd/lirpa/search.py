@@ -21,7 +21,7 @@ from certgsvd.lirpa.lines import relu_passes
 from certgsvd.lirpa.propagation import Balls, in_chunks, margin_bounds, margins_of, propagate
 from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, decoded, encoded, slope_shapes, targets_of
-from certgsvd.lirpa.windows import plan_from
+from certgsvd.lirpa.windows import Plan, plan_from, range_plan
 
 FIRST_RATE, LAST_RATE = 0.8, 0.1
 BALL_PACE = 0.25
@@ -176,8 +176,8 @@ def _search(task: Task, steps: int, start: Slopes | None, deep: bool, grow: bool
 def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
     """The most coefficients that one sample's gradient needs, with and without `deep`."""
 
-    def per_row(target: int, one_hot: bool) -> int:
-        windows = plan_from(graph, target, one_hot).windows.items()
+    def per_row(plan: Plan) -> int:
+        windows = plan.windows.items()
         kept = [(graph.nodes[index], window) for index, window in windows if not graph.nodes[index].is_linear]
         return sum((n.size if w is None else w.entries) * copies(n) for n, w in kept)
 
@@ -188,9 +188,12 @@ def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
         return 6 if curved(node) or not isinstance(node.op, ops.Activation | ops.MaxPool) else 1
 
     # Intervals keep a few dozen numbers for each entry. A curve keeps its grid, and its tilts in each row.
-    own = margins * per_row(graph.output.index, False)
+    own = margins * per_row(plan_from(graph, graph.output.index, one_hot=False))
     own += sum(node.size * (512 if curved(node) else 32) for node in graph.nodes)
-    inner = sum(2 * graph.nodes[index].size * per_row(index, True) for index in targets_of(graph))
+    inner = sum(
+        2 * graph.nodes[index].size * per_row(range_plan(graph, index, one_hot=True))
+        for index in targets_of(graph)
+    )
     return {False: own, True: own + inner}
 
 

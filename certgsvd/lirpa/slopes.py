@@ -3,8 +3,8 @@
 `"T/S"` is (B, slots, entries): for the rows that bound node T, where each line of activation S, or
 each plane of product S, lies between its extremes. `"T/S/ball"` is (B, slots, 1), for norm 2: the
 multiplier of S's ball. T is `out` for the margins. All are int8, and t stands for t/127, cut to [−1, 1].
-Rows that are neighbours share a slot. The shapes depend on the graph, the norm and the number of
-margins alone.
+Rows that are neighbours share a slot. The shapes depend on the graph with its lookback, the norm
+and the number of margins alone.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from certgsvd.errors import ProofFailure
 from certgsvd.graph import ops
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.ops import Shape
-from certgsvd.lirpa.windows import plan_from
+from certgsvd.lirpa.windows import Plan, plan_from, range_plan
 
 Slopes = Mapping[str, Tensor]
 
@@ -37,18 +37,18 @@ def targets_of(graph: Graph) -> set[int]:
 def slope_shapes(graph: Graph, margins: int, norm: float) -> dict[str, Shape]:
     """Each key's shape for one sample. The margins are served first, and the last layers among them."""
 
-    def sources(target: int) -> list[int]:
-        ancestors = plan_from(graph, target, one_hot=False).windows
-        return [index for index in ancestors if isinstance(graph.nodes[index].op, TUNABLE)]
+    def sources(plan: Plan) -> list[int]:
+        return [i for i in plan.windows if i > plan.horizon and isinstance(graph.nodes[i].op, TUNABLE)]
 
     shapes: dict[str, Shape] = {}
-    room, last = BYTES_PER_SAMPLE, sources(graph.output.index)
+    room, last = BYTES_PER_SAMPLE, sources(plan_from(graph, graph.output.index, one_hot=False))
     slots = max(min(margins, room // max(sum(graph.nodes[index].size for index in last), 1)), 1)
     for source in last:
         if slots * graph.nodes[source].size <= room:
             shapes[f"{MARGINS}/{source}"] = (slots, graph.nodes[source].size)
             room -= slots * graph.nodes[source].size
-    pairs = [(target, source) for target in sorted(targets_of(graph)) for source in sources(target)]
+    plans = {target: range_plan(graph, target, one_hot=False) for target in sorted(targets_of(graph))}
+    pairs = [(target, source) for target, plan in plans.items() for source in sources(plan)]
     slots = room // max(sum(graph.nodes[source].size + 1 for _, source in pairs), 1) // 2 * 2
     for target, source in pairs if slots else ():
         shapes[f"{target}/{source}"] = (min(slots, 2 * graph.nodes[target].size), graph.nodes[source].size)

@@ -41,14 +41,16 @@ class Plan:
     """The way back from one node: its ancestors, last first, each with its window or None for all of it.
 
     `cost` is about the multiply-adds for one row, and `width` the most entries that one row holds.
+    The way ends at the nodes up to `horizon`, whose boxes stand in for all that precedes them.
     """
 
     windows: dict[int, Window | None]
     cost: float
     width: int
+    horizon: int
 
 
-def plan_from(graph: Graph, target: int, one_hot: bool) -> Plan:
+def plan_from(graph: Graph, target: int, one_hot: bool, horizon: int = 0) -> Plan:
     """`one_hot` says that each row bounds one entry of the target (lemma `windows`)."""
     shape = graph.nodes[target].shape
     rank, start = len(shape) - 2, None
@@ -59,13 +61,18 @@ def plan_from(graph: Graph, target: int, one_hot: bool) -> Plan:
         node = graph.nodes[max(pending)]
         window = windows[node.index] = _kept(node, pending.pop(node.index))
         earlier = window_before(node, window)
-        for source in node.inputs:
+        for source in node.inputs if node.index > horizon else ():
             pending[source] = _hull(pending[source], earlier) if source in pending else earlier
         entries = node.size if window is None else window.entries
         cost += entries * (_fan_in(node) + ENTRY_COST)
         held = sum(graph.nodes[i].size if w is None else w.entries for i, w in pending.items())
         width = max(width, entries, held)
-    return Plan(windows, cost, width)
+    return Plan(windows, cost, width, horizon)
+
+
+def range_plan(graph: Graph, target: int, one_hot: bool) -> Plan:
+    """The way back from an inner node, within the graph's lookback."""
+    return plan_from(graph, target, one_hot, graph.horizon(target))
 
 
 def window_before(node: Node[Any], window: Window | None) -> Window | None:

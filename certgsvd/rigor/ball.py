@@ -86,3 +86,8 @@ class Ball:
         terms = self.mid.shape[axis]
         spread = (self.rad + gamma(terms) * self.mid.abs()).sum(axis, keepdim)
         return Ball(self.mid.sum(axis, keepdim), inflate(spread, terms + 2))
+
+    def row_mean(self) -> Ball:
+        """The mean along the last axis, which shrinks to length 1."""
+        share = self.mid.new_tensor(1 / self.mid.shape[-1])
+        return self.sum(-1, keepdim=True) * Ball.between(down(share), up(share))

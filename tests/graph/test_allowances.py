@@ -10,7 +10,7 @@ import torch
 
 from certgsvd.frontends import layers
 from certgsvd.graph import activations, linear
-from certgsvd.graph.enclose import ENCLOSURE_RULES, _mean, enclose
+from certgsvd.graph.enclose import ENCLOSURE_RULES, enclose
 from certgsvd.graph.enclose_wide import enclose_wide
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.kernels import least_grid
@@ -213,7 +213,7 @@ def test_an_interval_that_just_holds_a_turn_takes_its_value():
 def test_a_mean_does_not_lean_on_the_slack_of_its_sum(monkeypatch):
     x = torch.nn.functional.pad(torch.rand(200, 1, dtype=torch.float64), (0, 2))
     monkeypatch.setattr(Ball, "sum", lambda ball, axis, keepdim: Ball.exact(ball.mid.sum(axis, keepdim)))
-    assert holds(_mean(Ball.exact(x)), rational(x[:, :1]) / 3)
+    assert holds(Ball.exact(x).row_mean(), rational(x[:, :1]) / 3)
 
 
 def ends_at(monkeypatch, body, *points):

@@ -1,0 +1,100 @@
+"""In a deep graph, inner ranges are traced back through a limited number of layers."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import pytest
+import torch
+
+import certgsvd
+from certgsvd.certificate.file import Certificate
+from certgsvd.graph.domain import Domain
+from certgsvd.graph.evaluate import VALUE_RULES
+from certgsvd.graph.graph import walk
+from certgsvd.lirpa.custom import on_box
+from certgsvd.lirpa.intervals import Enclosure
+from certgsvd.lirpa.propagation import margin_bounds, node_ranges, refinement_cost
+from certgsvd.lirpa.rows import Rows
+from tests.lirpa.test_propagation import SETTINGS, random_slopes
+from tests.lirpa.zoo import ZOO, attack, graph_of, moved_by, region_of, specs_of
+from tests.nets import build, mlp, random_layers
+
+
+def residual(depth, width=4):
+    def body(builder, x):
+        for weight, bias in zip(*random_layers(*[width] * (depth + 1)), strict=True):
+            x = builder.add(x, builder.activation(builder.dense(x, weight / 50, bias / 50), "relu"))
+        return x
+
+    return build((width,), body)
+
+
+def looking_back(network, lookback):
+    return replace(network, graph=replace(network.graph, lookback=lookback))
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if len(graph_of(name).nonlinear) > 1])
+def test_bounds_hold_when_the_way_back_ends_at_once(name):
+    graph, (norm, domain) = replace(graph_of(name), lookback=0), SETTINGS[len(name) % len(SETTINGS)]
+    region = region_of(graph, [1e-4, 0.05, 2.0], norm, domain)
+    specs = specs_of(graph, len(region))
+    attacked, values = attack(graph, region, specs)
+    for slopes in (None, random_slopes(graph, region, specs)):
+        assert (margin_bounds(graph, region, specs, float32=False, slopes=slopes) <= values).all()
+    points = torch.cat([attacked, moved_by(region, 3 * torch.randn(20, *region.centers.shape).double())])
+    ranges = node_ranges(graph, region, float32=False, work=math.inf)
+    for node, value in walk(graph, VALUE_RULES, points.flatten(0, 1)):
+        (low, high), value = ranges[node.index], value.unflatten(0, points.shape[:2])
+        assert ((low <= value) & (value <= high)).all(), node.index
+
+
+def test_a_box_hands_back_no_more_than_its_slack():
+    slack = torch.rand(50, 1, dtype=torch.float64)
+    low, zero = -slack * 1e-9, torch.zeros_like(slack)
+    a = torch.rand(50, 1, 1, dtype=torch.float64)
+    rows = Rows(torch.arange(50), torch.zeros(50, 1, dtype=torch.int64), 1)
+    found = on_box(Enclosure(low, zero, zero, zero, slack), a, rows, None, 1e-14)
+    for bound, factor, end, own in zip(*(t.flatten().tolist() for t in (found, a, low, slack)), strict=True):
+        exact = Fraction(factor) * (Fraction(end) + Fraction(own))
+        assert exact * (1 - Fraction(1, 10**12)) <= bound <= exact
+
+
+def test_float32_errors_do_not_compound_from_one_horizon_to_the_next():
+    graph = residual(40).graph
+    region, specs = region_of(graph, [1e-5], math.inf), specs_of(graph, 1)
+    values = attack(graph, region, specs)[1]
+    full, short = (
+        values - margin_bounds(replace(graph, lookback=lookback), region, specs, float32=True)
+        for lookback in (None, 2)
+    )
+    assert (short >= 0).all() and (short <= 2 * full).all()
+
+
+def test_ten_times_the_depth_is_at_most_ten_times_the_refinement():
+    shallow, deep = (refinement_cost(mlp(*random_layers(*[2] * depth)).graph) for depth in (100, 1000))
+    assert deep <= 10 * shallow
+
+
+def test_nets_of_ordinary_depth_are_traced_back_to_the_input():
+    assert mlp(*random_layers(*[2] * 66)).graph.lookback is None
+
+
+@pytest.mark.parametrize(("proved_with", "loaded_with"), [(None, 1), (1, None)])
+def test_a_certificate_is_checked_with_the_lookback_that_it_was_found_with(proved_with, loaded_with):
+    net, x = mlp(*random_layers(*[6] * 8)), torch.rand(3, 6)
+    own, loaded = looking_back(net, proved_with), looking_back(net, loaded_with)
+    for result in (
+        certgsvd.radius(own, x, norm="inf", effort="fast"),
+        certgsvd.lipschitz(own, domain=Domain(0, 0.1), effort="fast"),
+    ):
+        assert certgsvd.verify(result.certificate(), loaded).lookback == proved_with
+
+
+@pytest.mark.parametrize("lookback", [1.0, 0.0, -3.0, math.nan])
+def test_a_forged_lookback_proves_no_more(lookback):
+    net = mlp(*random_layers(*[6] * 8))
+    honest = certgsvd.radius(net, torch.rand(3, 6), norm="inf", effort="fast").certificate()
+    forged = Certificate(honest.document, {**honest.tensors, "lookback": torch.tensor([lookback])}).sealed()
+    with pytest.raises(certgsvd.InvalidCertificate, match="larger radius" if lookback == 1 else "lookback"):
+        certgsvd.verify(forged, net)
