@@ -14,7 +14,7 @@ from certgsvd import Domain, InvalidCertificate
 from certgsvd.certificate.digest import graph_digest
 from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim, StoredProbe
-from certgsvd.reporting import terminal
+from certgsvd.reporting import sections, stored, terminal
 from certgsvd.reporting.claims import statement
 from certgsvd.robustness import setting
 from tests.nets import build, mlp
@@ -48,8 +48,8 @@ def test_a_sample_lies_in_the_ball_and_not_only_in_its_hull():
 
 
 def test_a_near_tie_is_no_tie():
-    network, stored = mlp([floats([[1.0], [1 - 1e-6]])]), radius_certificate([0.0])
-    certificate = Certificate.new(network, Domain(), stored.document.claim, [], stored.tensors, {})
+    network, tied = mlp([floats([[1.0], [1 - 1e-6]])]), radius_certificate([0.0])
+    certificate = Certificate.new(network, Domain(), tied.document.claim, [], tied.tensors, {})
     with pytest.raises(InvalidCertificate, match="not predicted"):
         certgsvd.verify(certificate, network)
 
@@ -79,6 +79,7 @@ def test_the_digest_tells_apart_ops_wires_shapes_and_fields():
     bodies = [joined("add", 1), joined("add", -1), joined("multiply", 1)]
     bodies += [lambda b, x, shape=shape: b.reshape(x, shape) for shape in ((1, 2), (2, 1))]
     bodies += [lambda b, x, eps=eps: b.affine(x, divisor=4.0, eps=eps) for eps in (None, 0.0)]
+    bodies += [lambda b, x, size=size: b.dense(x, size * torch.eye(2)) for size in (1, 2)]
     assert len({graph_digest(build((2,), body).graph) for body in bodies}) == len(bodies)
 
 
@@ -118,3 +119,10 @@ def test_the_terminal_rounds_each_figure_to_its_safe_side():
     )
     (mean,), (radius, attack) = numbers("L2 radius #", text), numbers(r"\n0 +\S+ +1 +# +#", text)
     assert max(mean, radius) <= 2 / 3 and attack >= 4 / 3
+
+
+def test_a_report_s_bracket_is_no_narrower_than_its_claim():
+    claim = LipschitzClaim(lower=2 / 3, upper="1.0000001")
+    certificate = Certificate.new(IDENTITY, Domain(), claim, [], {"witness": floats([[0.0], [1.0]])}, {})
+    upper, lower, _ = sections.SECTIONS["lipschitz"](stored.read(certificate)).figures
+    assert Decimal(lower.value) <= 2 / 3 and Decimal(upper.value) > 1

@@ -16,6 +16,7 @@ from certgsvd.bounds.witness import slopes_down
 from certgsvd.frontends import layers
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import walk
+from certgsvd.graph.ops import Reshape
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.scalar import ONE, UpperBound
 from tests.bounds.ellipsoid_helpers import block_bound
@@ -209,3 +210,33 @@ def test_the_attention_weights_are_those_of_the_lemma():
     graph, two = build((4, 1), lambda b, x: attend(b, x)[1]).graph, torch.full((4, 1), 2.0).double()
     weights = bound_units(graph, {0: (-two, two)})[-1].weights
     assert all(exact <= found.value < exact + 1e-9 for exact, found in zip((4, 8, 2), weights, strict=True))
+
+
+def test_a_gain_is_folded_only_along_its_neighbour_s_channels():
+    """The gains act on the rows, and the weight on the columns."""
+
+    def body(b, x):
+        return b.affine(b.dense(x, floats([1.0, 1e-3]).diag()), scale=floats([[1e-3], [1.0]]))
+
+    def reshaped(b, x):
+        return b.affine(
+            b.reshape(b.dense(x, floats([1.0, 1e-3]).diag(), axis=1), (2, 2, 1)),
+            scale=floats([[1e-3], [1.0]]),
+        )
+
+    for graph in (build((2, 2), body).graph, build((1, 2, 2), reshaped).graph):
+        nodes = [node for node in graph.nodes[1:] if not isinstance(node.op, Reshape)]
+        assert chains._product_of_pieces(nodes).value >= 1
+
+
+def test_a_constant_past_float64_is_infinite_even_for_a_length_of_zero():
+    assert OutputEllipsoid(1, UpperBound.of("1e999")).rescaled(floats([0.0])) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("body", "reached"),
+    [(lambda b, x: b.normalize(x, 1e-9, False), -1.4), (lambda b, x: b.softmax(x, 0, log=True), -1e9)],
+    ids=["normalize", "log-softmax"],
+)
+def test_a_bounded_row_may_be_negative(body, reached):
+    assert (magnitudes(build((2,), body).graph, {}, {1})[1].low <= reached).all()

@@ -270,6 +270,11 @@ def test_a_section_cannot_start_within_a_branch():
         check(graph, {}, Evidence((Section(1, 1, 2),), {"2": floats([2.0])}))
 
 
+def test_sections_cannot_repeat():
+    with pytest.raises(ProofFailure, match="cuts"):
+        check(mlp([floats([[1.0]])]).graph, {}, Evidence((Section(0, 0, 1),) * 2))
+
+
 def strided(builder, x):
     return layers.conv(
         builder, x, floats([[[1.0]]]), None, stride=[2], dilation=[1], margins=[(0, 0)], groups=1
@@ -288,6 +293,7 @@ NOT_ON_GRIDS = {
     "a gather across channels": lambda b, x: b.rearrange(x, lambda at: at.flip(1)),
     "a dense layer across channels": lambda b, x: b.dense(x, torch.ones(2, 2), axis=1),
     "a gain that varies within a branch": lambda b, x: b.add(x, b.affine(x, scale=randn(4))),
+    "a sum of two strides": lambda b, x: b.add(strided(b, x), conv(b, x, [1.0] * 3)),
     "a join along the space": lambda b, x: b.concat([x, x], 2),
 }
 
@@ -297,3 +303,14 @@ def test_layers_that_couple_frequencies_have_no_frequency_form(name):
     graph = build((1, 2 if "channels" in name else 1, 4), NOT_ON_GRIDS[name]).graph
     with pytest.raises(ProofFailure, match=r"frequency form|no grid"):
         assert relax(graph, whole(graph, graph.output.index), {}).frequency_stages
+
+
+def test_the_live_tensors_are_not_mixed_up():
+    def body(b, x):
+        branch = b.affine(x, scale=2.0)
+        for scale in (3.0, 5.0):
+            branch = b.affine(b.activation(branch, "leaky_relu", 1.0), scale=scale)
+        return b.add(branch, b.affine(x, scale=0.5))
+
+    graph = build((1,), body).graph
+    assert 30.5 <= float(climbed(relax(graph, whole(graph), {}))[0].radius) <= 30.501

@@ -260,3 +260,36 @@ def test_a_float32_variance_that_may_vanish_and_logits_that_may_swap_give_no_err
     x = floats([1e7, 1e7 + 0.25])
     assert own_error((2,), lambda b, x: b.normalize(x, 1e-9, True), x).isinf().all()
     assert own_error((2,), lambda b, x: b.softmax(x, 0), x).isinf().all()
+
+
+CURVED = {
+    "sigmoid": (lambda b, x: b.activation(x, "sigmoid"), 1),
+    "elu": (lambda b, x: b.activation(x, "elu", 100.0), 100),
+    "normalize": (lambda b, x: b.normalize(x, 1e-9, False), 0.99),
+    "length": (lambda b, x: b.length(x), 1),
+    "softmax": (lambda b, x: b.softmax(x, 0), 0.5),
+    "log-softmax": (lambda b, x: b.softmax(x, 0, log=True), 2),
+}
+
+
+@pytest.mark.parametrize("name", CURVED)
+def test_a_runtime_s_functions_may_be_off_by_the_stated_amount(name):
+    """Each number is how far the result moves for each unit of that error, with opposite signs in a row."""
+    body, gain = CURVED[name]
+    assert (own_error((2,), body, floats([-1.0, -1.0])) >= gain * 2.0**-16).all()
+
+
+def test_a_float32_log_softmax_rounds_a_buried_logit():
+    x = torch.tensor([0.3, -1e5])
+    lost = x.log_softmax(0) - x.double().log_softmax(0)
+    assert (lost.abs() <= own_error(x.shape, lambda b, x: b.softmax(x, 0, log=True), x)).all()
+
+
+def test_eps_lengthens_a_vector():
+    ball = enclose(build((1,), lambda b, x: b.length(x, 16.0)).graph, Ball.exact(floats([[3.0]])))
+    assert holds(ball, 5)
+
+
+def test_a_negative_divisor_has_a_positive_size():
+    node = build((1,), lambda b, x: b.affine(x, divisor=-2.0)).graph.output
+    assert holds(linear.enclose_forward(node, Ball(floats([[0.0]]), floats([[2.0]]))), 1)

@@ -49,3 +49,8 @@ def test_a_layer_that_works_in_place_gets_a_copy():
     x = floats([[-1.0]])
     op = ops.Custom(1.0, ERROR, "", SimpleNamespace(forward=torch.relu_), batched=True)
     assert custom.run(build((1,), lambda b, x: b.custom(x, op, (1,))).graph.output, x) == 0 and x == -1
+
+
+def test_the_execution_error_is_that_of_the_box_s_far_end():
+    end = floats([[1e6]])
+    assert custom.execution_error(None, node_of(lambda x: 8 * x, 8.0), {0: (-end, end)}) >= ERROR * 16e6

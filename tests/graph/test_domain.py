@@ -82,3 +82,8 @@ def test_the_middle_and_projections_lie_inside(domain):
     assert domain.contains(middle).all()
     assert torch.equal(domain.project(middle), middle)
     assert domain.contains(domain.project(3 * torch.randn(100, 2, dtype=torch.float64))).all()
+
+
+def test_the_hull_of_a_ball_below_its_centre_s_spacing():
+    low, high = Domain(center=[1.0], within=1e-20).fitted((1,)).hull()
+    assert low < 1 < high

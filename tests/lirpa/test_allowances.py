@@ -278,7 +278,7 @@ def test_the_drift_of_an_input_and_of_a_node_without_slopes():
     assert offsets.drift_of(graph.output, known, [one / 8], 1e-13) >= 2
 
 
-@pytest.mark.parametrize(("norm", "radius"), [(math.inf, math.inf), (2, 1e3)])
+@pytest.mark.parametrize(("norm", "radius"), [(math.inf, math.inf), (2, 1e9)])
 def test_the_bound_on_a_box_is_rounded_outward(norm, radius):
     a, ends = randn(1, 40, 3), randn(2, 3).sort(0).values
     region = Region(ends.mean(0)[None], floats([radius]), norm, Domain(*ends).fitted((3,)))
@@ -346,3 +346,31 @@ def test_each_relaxation_holds_at_points_of_its_box(name):
         moves = [(value - references[n]).view(count, -1, 1) for n, value in walk(graph, VALUE_RULES, point)]
         planes = sum(part @ moves[i] for part, i in zip(parts, node.inputs, strict=True))
         assert ((a @ moves[-1] - planes)[..., 0] >= constant).all()
+
+
+@pytest.mark.parametrize(("centered", "point"), [(False, [1.0, 1.0]), (True, [0.0, 1.0, -1.0])])
+def test_a_normalised_entry_bends_though_only_another_one_moves(centered, point):
+    direction = torch.eye(len(point))[:, 1:2]
+    graph = build((1,), lambda b, x: b.normalize(b.dense(x, direction, floats(point)), 1e-9, centered)).graph
+    x = evaluate(graph.up_to(1), floats([[-1e-3], [0.0], [1e-3]]))
+    box = Enclosure(x[:1], x[2:], x[1:2], 0 * x[:1], 0 * x[:1])
+    tangent = tangents.TANGENT_RULES[type(graph.output.op)](graph.output, box, None, 1e-13)
+    y = evaluate(graph, floats([[-1e-3], [1e-3]]))[:, 0] - tangent.value[0, 0]
+    slope = tangent.slope.moved(torch.eye(1, len(point))[None].double(), Rows(FIRST, FIRST[None], 1))
+    remainders = y - (x[::2] - x[1]) @ slope.flatten()
+    assert ((-tangent.below[0, 0] <= remainders) & (remainders <= tangent.above[0, 0])).all()
+
+
+def test_a_ball_offset_takes_the_worse_side_of_a_kink():
+    """The sum of 16 ReLUs reaches 4 on the unit ball."""
+    one, node = torch.ones(1, 16).double(), build((16,), relu).graph.output
+    x = Enclosure(-one, one, 0 * one, 0 * one, 0 * one)
+    offset = offsets.ball_offset(node, x, exactly_at(0 * one), floats([1.0]), 1e-13)
+    assert offset(-one[None], 0 * one[None], Rows(FIRST, FIRST[None], 1), None, None) <= -4
+
+
+@pytest.mark.parametrize("body", [lambda b, x: b.reshape(x, (1, 1)), relu], ids=["moved", "nonlinear"])
+def test_a_node_s_own_error_widens_its_box(body):
+    node, one = build((1,), body).graph.output, floats([[1.0]])
+    y = intervals.enclose_node(node, [exactly_at(one)], one.view(1, *node.shape) / 8, 1e-13)
+    assert y.high >= 9 / 8 and y.slack >= node.is_linear / 8

@@ -70,3 +70,13 @@ def test_a_node_that_is_read_twice_gets_both_rows():
         state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
     )
     assert ((found > -2.001) & (found <= -2)).all()
+
+
+def test_a_dense_layer_s_rows_start_from_its_weight_with_either_sign():
+    graph = mlp([torch.ones(1, 1)]).graph
+    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, False, 0, 64)
+    state.at_input = lambda a, chunk, window: a.sum(2)
+    found = backward.entry_bounds(
+        state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
+    )
+    assert found.tolist() == [[1, -1]]

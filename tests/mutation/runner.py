@@ -23,7 +23,7 @@ NO_PLUGINS = ["--disable-plugin-autoload", "-p", "no:cacheprovider", "-o", "addo
 QUICKLY = ["-x", "--assert=plain", "--tb=no", "--capture=no"]
 
 
-@dataclass
+@dataclass(eq=False)
 class Verdict:
     """As a pytest plugin, it records the first failure."""
 

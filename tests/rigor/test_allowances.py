@@ -1,5 +1,6 @@
 """Each allowance for rounding, in a case where no other one hides its absence."""
 
+import math
 import operator
 from fractions import Fraction
 
@@ -12,7 +13,7 @@ from certgsvd.rigor import definite
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.gram import gram_above
 from certgsvd.rigor.norms import matrix_norm
-from certgsvd.rigor.rounding import norm_down, norm_up
+from certgsvd.rigor.rounding import gamma, norm_down, norm_up
 from certgsvd.rigor.symbols import circular_norm
 from certgsvd.rigor.wide import Wide
 from certgsvd.rigor.wide_functions import exp, inverse_root, tabulated
@@ -126,3 +127,13 @@ def test_a_completion_s_shift_pays_for_the_errors_in_its_borders(monkeypatch):
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda matrix: factored.append(matrix) or factor(matrix))
     definite.completion(floats([[1.0]]), ONES[:, :256])
     assert factored[0] <= 1 - 256 * 2.0**-53
+
+
+def test_a_ball_around_zero_has_the_norm_of_its_radius():
+    taps = Ball(torch.zeros(2, 1, 1, 1).double(), torch.ones(2, 1, 1, 1).double())
+    assert matrix_norm(taps.rearranged(lambda t: t[0])).value >= 1
+    assert circular_norm(taps, torch.arange(2)[:, None], [2]).value >= 2
+
+
+def test_too_many_roundings_have_no_bound():
+    assert gamma(2**25, 2.0**-24) == math.inf
