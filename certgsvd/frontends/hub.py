@@ -36,9 +36,8 @@ def _transformers_model(name: str, pretrained: bool) -> Built:
         with silence():
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             if not pretrained:
-                return AutoModelForImageClassification.from_config(config, trust_remote_code=False), _shape(
-                    config
-                )
+                module = AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+                return module, _shape(config)
             module, report = AutoModelForImageClassification.from_pretrained(
                 name, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )

@@ -44,6 +44,10 @@ class Bracket:
         quotient = (Decimal((0, digits, 0)) / Decimal(self.lower)).next_plus()
         return (UpperBound.of(quotient) * UpperBound.of(f"1e{exponent}")).value
 
+    @property
+    def gap_text(self) -> str:
+        return "unknown" if self.gap is None else f"{text_up(self.gap, 3)}×"
+
 
 @dataclass(frozen=True)
 class Spectrum:

@@ -10,7 +10,7 @@ from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.detector import Detection
 from certgsvd.decomposition.estimation import EstimatedGSVD
 from certgsvd.decomposition.query_attack import Attacks
-from certgsvd.reporting.documents import finite, listed
+from certgsvd.reporting.documents import finite, listed, records
 from certgsvd.reporting.terminal import first_rows, line, paragraphs, remarks
 from certgsvd.rigor.scalar import text_up
 
@@ -100,7 +100,7 @@ def attack_document(attacks: Attacks, detection: Detection | None, notes: Sequen
         "rank": attacks.row_space and attacks.row_space.rank,
         "detector": detection
         and {"auc": detection.lift.auc, "margin_auc": detection.margin.auc, "queries": detection.queries},
-        "samples": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+        "samples": records(columns),
         "domain": attacks.domain.description,
         "notes": list(notes),
         "assumptions": list(attacks.assumptions),

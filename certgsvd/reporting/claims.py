@@ -1,5 +1,6 @@
 """A certificate's claim in plain words."""
 
+import math
 from decimal import Decimal
 
 from certgsvd.certificate.file import Certificate
@@ -9,6 +10,15 @@ from certgsvd.robustness.result import mean_down
 
 NORM_NAMES = {"2": "L2", "inf": "L∞"}
 ARITHMETIC_NAMES = {"float32": "exact and float32 arithmetic", "real": "exact arithmetic only"}
+
+
+def norm_key(norm: float) -> str:
+    """The norm as certificates and JSON give it."""
+    return "2" if norm == 2 else "inf"
+
+
+def attack_text(distance: float | None, digits: int = 6) -> str:
+    return text_up(distance, digits) if distance is not None and math.isfinite(distance) else "none found"
 
 
 def statement(certificate: Certificate) -> str:

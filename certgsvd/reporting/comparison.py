@@ -8,7 +8,7 @@ from dataclasses import replace
 from certgsvd.certificate.digest import digest
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
-from certgsvd.reporting.sections import accuracy_plot, gap_text, spectrum_plot, spectrum_series
+from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
 from certgsvd.reporting.stored import Checkpoint, Stored
 from certgsvd.rigor.scalar import UpperBound, text_down, text_up
 
@@ -71,7 +71,7 @@ def _setting(stored: Stored) -> dict[str, object]:
 def _lipschitz(entries: Entries) -> Section:
     brackets = [stored.bracket for _, stored in entries]
     rows = [
-        (label, text_up(b.upper), text_down(b.lower), gap_text(b), stored.certificate.domain.description)
+        (label, text_up(b.upper), text_down(b.lower), b.gap_text, stored.certificate.domain.description)
         for (label, stored), b in zip(entries, brackets, strict=True)
     ]
     uppers = {place: UpperBound.of(b.upper).log10 for place, b in enumerate(brackets) if b.upper}

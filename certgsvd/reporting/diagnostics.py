@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from certgsvd.decomposition.bias import Bias
 from certgsvd.decomposition.pullbacks import Pullbacks
 from certgsvd.reporting.documents import finite, listed
-from certgsvd.reporting.terminal import ROWS_SHOWN, line, table
+from certgsvd.reporting.terminal import line, table
+from certgsvd.reporting.text import ROWS_SHOWN
 
 CLASSES_SHOWN = 30
 TIE = 1.01

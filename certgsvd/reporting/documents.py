@@ -1,12 +1,14 @@
 """Results as strict JSON documents."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+from certgsvd.reporting.claims import norm_key
 from certgsvd.robustness.result import Radii
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
@@ -19,6 +21,10 @@ def finite(number: float) -> float | None:
 
 def listed(numbers: Tensor) -> list[Any]:
     return list(map(listed, numbers)) if numbers.ndim > 1 else list(map(finite, numbers.tolist()))
+
+
+def records(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any]:
@@ -91,14 +97,14 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
             decision |= {"min_certified": min_certified, "verdict": radii.verdict(radii.eps, min_certified)}
     return {
         "model": radii.network.name,
-        "norm": "2" if radii.norm == 2 else "inf",
+        "norm": norm_key(radii.norm),
         "certified": radii.certified,
         "engine": str(radii.engine),
         "arithmetic": str(radii.arithmetic),
         "accuracy": radii.accuracy,
         "mean_radius": radii.mean_radius,
         **decision,
-        "samples": [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)],
+        "samples": records(columns),
         "domain": radii.domain.description,
         "notes": list(radii.notes),
         "assumptions": list(radii.network.graph.assumptions),

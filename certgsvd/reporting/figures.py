@@ -17,8 +17,7 @@ from certgsvd.decomposition.bias import Bias
 from certgsvd.decomposition.pullbacks import Pullbacks
 from certgsvd.errors import InputError
 from certgsvd.files import write_whole
-from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, STYLE
-from certgsvd.reporting.sections import as_image
+from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, STYLE, as_image
 
 FORMATS = ("png", "svg", "pdf")
 # A grid's measures, in widths of one image. CELL is that width in inches.
@@ -64,13 +63,17 @@ def _shares(axes: Axes, classes: Tensor, shares: Tensor, title: str, colour: str
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def plot_pullbacks(grid: Pullbacks, path: str | Path) -> None:
-    """Draw each row beside its samples, with the relative output error under each decoded image."""
-    if as_image(grid.starts[0]) is None:
+def require_image(sample: Tensor) -> None:
+    if as_image(sample) is None:
         raise InputError(
-            f"inputs of shape {tuple(grid.starts.shape[1:])} are not grey or colour images, so they cannot "
+            f"inputs of shape {tuple(sample.shape)} are not grey or colour images, so they cannot "
             "be drawn; save them with -o instead"
         )
+
+
+def plot_pullbacks(grid: Pullbacks, path: str | Path) -> None:
+    """Draw each row beside its samples, with the relative output error under each decoded image."""
+    require_image(grid.starts[0])
     rows, columns = grid.error.shape
     width, height = (columns + 1 + (grid.ends is not None)) * (1 + GAP), rows * (1 + CAPTION)
     with drawing(path, max(width * CELL, 4), height * CELL + 0.35) as figure:

@@ -39,7 +39,7 @@ STYLE: dict[Any, Any] = {
     "ytick.color": INK,
 }
 MOST_TICKS, TICK_SHOWN, LEVEL_LETTERS, MOST_MARKS = 12, 24, 44, 32
-MOST_PIXELS = 256
+MOST_PIXELS, LEAST_IMAGE_SIDE = 256, 8
 
 
 def colour_of(series: Series) -> str:
@@ -116,6 +116,17 @@ def _accuracy(axes: Axes, plot: Plot) -> None:
 
 
 KINDS = {"layers": _layers, "ranks": _ranks, "accuracy": _accuracy}
+
+
+def as_image(sample: Tensor) -> Tensor | None:
+    """As (height, width, channels), if the shape is that of a grey or colour image."""
+    sample = sample.squeeze().double()
+    if sample.ndim == 2:
+        sample = sample[..., None]
+    elif sample.ndim == 3 and len(sample) == 3:
+        sample = sample.permute(1, 2, 0)
+    is_image = sample.ndim == 3 and sample.shape[2] in (1, 3) and min(sample.shape[:2]) >= LEAST_IMAGE_SIDE
+    return sample if is_image else None
 
 
 def panels(exhibit: Exhibit) -> dict[str, str]:

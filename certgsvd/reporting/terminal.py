@@ -11,12 +11,11 @@ from rich.text import Text
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.reporting.advice import Advice, Bracket, Reach, Spectrum, advise
-from certgsvd.reporting.claims import ARITHMETIC_NAMES
-from certgsvd.reporting.text import printable
+from certgsvd.reporting.claims import ARITHMETIC_NAMES, NORM_NAMES, attack_text, norm_key
+from certgsvd.reporting.text import ROWS_SHOWN, printable
 from certgsvd.rigor.scalar import text_down, text_up
 from certgsvd.robustness.result import Radii
 
-ROWS_SHOWN = 10
 FORMULA_SHOWN = 600
 
 
@@ -37,7 +36,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableType:
     lower, upper, where = text_down(bound.lower), bound.exact_upper, bound.domain.description
     bracket = Bracket(bound.lower, upper.value, bound.method)
-    gap = "" if bracket.gap is None else f": the gap is {text_up(bracket.gap, 3)}×"
+    gap = "" if bracket.gap is None else f": the gap is {bracket.gap_text}"
     costly = sorted((block for block in bound.blocks if block.bound != 1), key=lambda block: -block.decades)
     rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
     formula = str(bound.block_formula)
@@ -76,10 +75,12 @@ def of_gsvd(svd: GSVD) -> RenderableType:
 
 
 def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
-    norm, method = "L2" if radii.norm == 2 else "L∞", radii.method
+    norm, method = NORM_NAMES[norm_key(radii.norm)], radii.method
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
     correct = sorted((radii.label == radii.predicted).nonzero()[:, 0].tolist(), key=proved.__getitem__)
-    rows = [(str(i), method[i], str(labels[i]), text_down(proved[i]), _distance(broken[i])) for i in correct]
+    rows = [
+        (str(i), method[i], str(labels[i]), text_down(proved[i]), attack_text(broken[i])) for i in correct
+    ]
     reach = Reach([(proved[i], broken[i]) for i in correct], radii.eps, radii.arithmetic == "float32")
     kind = "certified" if radii.certified else "uncertified"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
@@ -121,10 +122,6 @@ def first_rows(
 
 def _advice(advice: Advice | None) -> list[Text]:
     return [line(advice.problem, "yellow"), line(advice.remedy)] if advice else []
-
-
-def _distance(distance: float) -> str:
-    return text_up(distance) if math.isfinite(distance) else "none found"
 
 
 def _verdict(requirement: str, verdict: str) -> Text:

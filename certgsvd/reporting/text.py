@@ -1,5 +1,7 @@
 """Users' text made safe to show. Imports nothing heavy."""
 
+ROWS_SHOWN = 10
+
 
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that a layer's name cannot steer a terminal."""

@@ -170,7 +170,7 @@ def test_a_damaged_certificate_is_status_2_and_the_old_report_stays(certificates
 def test_bad_arguments_are_refused(certificates, tmp_path):
     certificates["gsvd"].write(own := tmp_path / "certificate.md")
     for sources, path, message in [
-        (own, own, "one of the certificates"),
+        (own, own, "one of the inputs"),
         (own, tmp_path / "report.pdf", ".html or .md"),
         (own, tmp_path / "absent" / "report.md", "cannot write"),
         ([], tmp_path / "report.md", "not 0"),

@@ -1,0 +1,72 @@
+"""The curves that a report plots, from stored certificates. `pictures` draws them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from certgsvd.reporting.claims import NORM_NAMES
+from certgsvd.reporting.outline import Plot, Series
+from certgsvd.reporting.stored import LayerDetail, Stored
+
+LAYERS_SHOWN, CURVE_POINTS = 64, 400
+# Places in the palette.
+PROVED, FOUND, BLOCKS = 0, 1, -1
+
+
+def growth_plot(growth: Sequence[LayerDetail]) -> Plot | None:
+    layers = growth[::-1][:: max(-(-len(growth) // LAYERS_SHOWN), 1)][::-1]
+    curves = [
+        ("Block rules", [layer.blocks for layer in layers], BLOCKS),
+        ("Bound", [layer.bound for layer in layers], PROVED),
+        ("Witness", [layer.witness for layer in layers], FOUND),
+    ]
+    series = []
+    for label, values, colour in curves:
+        known = {place: value for place, value in enumerate([0.0, *values]) if value is not None}
+        if len(known) > 1:
+            series.append(Series(label, list(known), list(known.values()), colour, dashed=colour != PROVED))
+    if not series:
+        return None
+    caption = (
+        "Tightness is lost where the bound pulls away from the witness. "
+        "Values at inner layers are estimates, not part of the claim."
+    )
+    names = ["input", *(layer.name for layer in layers)]
+    return Plot("layers", "Growth through the layers", caption, "", "gain from the input", series, names)
+
+
+def spectrum_series(stored: Stored, label: str, colour: int) -> Series:
+    decades = [math.log10(value) for value in stored.spectrum.sigma if value]
+    return Series(label, range(1, len(decades) + 1), decades, colour)
+
+
+def spectrum_plot(series: Sequence[Series]) -> Plot:
+    caption = "Along column i of U, the output moves from f(x₀) at most σᵢ times as far as x is from x₀."
+    return Plot("ranks", "Spectrum", caption, "i", "σ", series)
+
+
+def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int]]]) -> Plot:
+    """Each certificate comes with a label and a colour for its proved curve, and for its attack's."""
+    first = curves[0][0]
+    pairs = [pair for stored, *_ in curves for pair in stored.reach.pairs]
+    # A few very robust samples must not squeeze all others against the axis.
+    ends = sorted(attack if math.isfinite(attack) else proved for proved, attack in pairs) or [0.0]
+    end = 1.15 * min(max(ends[len(ends) * 19 // 20], first.details.eps or 0) or 1, 1e300)
+    grid = np.linspace(0, max(end, 1e-280), CURVE_POINTS)[1:]
+    series = []
+    for stored, (proved_label, proved_colour), (attack_label, attack_colour) in curves:
+        proved, attacks = np.sort(np.reshape(stored.reach.pairs, (-1, 2)), axis=0).T
+        # Each step takes its worse end, so the proved curve never lies above the truth, nor the other below.
+        certified = len(proved) - np.searchsorted(proved, [grid[0], *grid])
+        unbroken = len(attacks) - np.searchsorted(attacks, [0, 0, *grid[:-1]], side="right")
+        x, count = [0, *grid.tolist()], len(stored.claim.samples)
+        series += [
+            Series(proved_label, x, (certified / count).tolist(), proved_colour),
+            Series(attack_label, x, (unbroken / count).tolist(), attack_colour, dashed=True),
+        ]
+    caption = "The true robust accuracy lies between the certified curve and the attack's, dashed, above it."
+    if first.details.eps is not None:
+        caption += " The search aimed at eps, so more may be provable at other radii."
+    x_label = f"{NORM_NAMES[first.claim.norm]} radius"
+    return Plot("accuracy", "Accuracy against radius", caption, x_label, "", series, eps=first.details.eps)
