@@ -17,11 +17,13 @@ from certgsvd.frontends.arrays import Arrays
 SUFFIXES = (".csv", ".tsv")
 LIMIT = Limit(2**30, "split it into parts, or save it as .npz")
 
+_QUOTED = re.compile(r'"[^"]*"')
+_PADDING = ",;\t "
 _INDEX_NAME = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _NOT_A_NAME = re.compile(r"na|n/a|null|none|true|false|\?|-|#[a-z/0]+[!?]?", re.IGNORECASE)
 _MARKED_NUMBER = re.compile(r"(?<![\w.,])\d*[.,]\d+(?:[eE][-+]?\d+)?")
 _GROUPED_NUMBER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_TITLE_ROWS = 20  # checked first, so that a title is not mistaken for the header
+_TOP_ROWS = 20  # checked first, so that a note with a comma in it is not mistaken for the header
 _LONG_COUNT = 32  # no real sample counts 0, 1, 2, ... this far
 
 Row = tuple[int, list[str]]  # the line's number, and its cells
@@ -34,12 +36,12 @@ def read_table(path: Path, label_column: str | int | None, limit: int | None) ->
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError("it is UTF-16 or binary, not UTF-8 text; save it as 'CSV UTF-8'")
-    lines = text.split("\n")
-    first_line = next((line for line in lines if line.strip()), "")
-    unquoted = re.sub(r'"[^"]*"', "", first_line)
-    delimiter = next((mark for mark in "\t;" if mark in unquoted), ",")
+    lines = text.replace("\N{MINUS SIGN}", "-").split("\n")
+    delimiter, titles = _opening(lines)
+    # Blanked, so that the other lines keep their numbers.
+    lines[:titles] = [""] * titles
     rows = _rows(lines, delimiter)
-    top = list(itertools.islice(rows, _TITLE_ROWS))
+    top = list(itertools.islice(rows, _TOP_ROWS))
     if not top:
         raise InputError("it holds no samples")
     for row in top:
@@ -59,6 +61,23 @@ def read_table(path: Path, label_column: str | int | None, limit: int | None) ->
         raise InputError("it holds a header and no samples")
     table = torch.frombuffer(values, dtype=torch.float64).view(-1, len(columns)).clone()
     return (table, None) if label is None else (table[:, :-1], table[:, -1])
+
+
+def _opening(lines: list[str]) -> tuple[str, int]:
+    """The delimiter, and how many lines of titles, one cell of words each, stand above a wider table."""
+    count = len(list(itertools.takewhile(_is_blank_or_title, lines)))
+    top = [_QUOTED.sub("", line) for line in lines[: count + 1] if line.strip()]
+    delimiter = next((mark for mark in "\t;" if any(mark in line for line in top)), ",")
+    is_wider = count < len(lines) and delimiter in lines[count].rstrip(_PADDING)
+    return delimiter, count if is_wider else 0
+
+
+def _is_blank_or_title(line: str) -> bool:
+    cell = line.rstrip(_PADDING)
+    words = cell.strip('" ')
+    is_value = _number(words) is not None or _NOT_A_NAME.fullmatch(words)
+    is_alone = not any(mark in _QUOTED.sub("", cell) for mark in ",;\t")
+    return not cell or (is_alone and not is_value and any(map(str.isalpha, words)))
 
 
 def _rows(lines: list[str], delimiter: str) -> Iterator[Row]:

@@ -15,6 +15,12 @@ from certgsvd.gate.requirements import BACKSLASHES, KINDS, Positive, Table, Text
 
 OWN_FILE, PROJECT_FILE = "certgsvd.toml", "pyproject.toml"
 LIMIT = Limit(2**22, "is it the configuration file?")
+# For a file that does not parse, by the characters that are the usual cause.
+HINTS = {
+    "\\": BACKSLASHES,
+    "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}": "it holds a no-break or invisible space: retype the line",
+    "“”‘’": "it holds curly quotes, and TOML takes straight ones",
+}
 
 Numbers = Annotated[list[float], BeforeValidator(lambda value: value if isinstance(value, list) else [value])]
 
@@ -130,5 +136,5 @@ def _toml(path: Path) -> dict[str, Any]:
         except UnicodeDecodeError:
             raise InputError("it is not UTF-8 text, as TOML must be; save it as UTF-8") from None
         except (ValueError, RecursionError) as error:
-            hint = f"; {BACKSLASHES}" * ("\\" in text)
-            raise InputError(f"it is not valid TOML: {error}{hint}") from None
+            hints = [hint for letters, hint in HINTS.items() if set(letters) & set(text)]
+            raise InputError("; ".join([f"it is not valid TOML: {error}", *hints])) from None

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from markdown_it import MarkdownIt
 from onnx import numpy_helper
@@ -71,6 +72,11 @@ def test_verdicts_match_the_exact_answer(gate, requirement, verdict):
         (PASSING + "box = [1, 0]", "empty"),
         (PASSING + "limit = 0", "limit"),
         ("[models.net", "not valid TOML"),
+        (PASSING + f"seed = {'9' * 5000}", "not valid TOML"),
+        (PASSING.replace("net.onnx", r"C:\models\net.onnx"), "forward slashes"),
+        (PASSING.replace("net.onnx", r"build\net.onnx"), "forward slashes"),
+        (PASSING.replace(" = ", " =\N{NO-BREAK SPACE}"), "no-break"),
+        (PASSING.replace('"fast"', "“fast”"), "curly quotes"),
         (PASSING.encode("utf-16"), "UTF-8"),
     ],
 )
@@ -91,6 +97,22 @@ def test_an_error_hides_no_other_result(gate):
 def test_a_fault_of_ours_is_status_3(gate, monkeypatch):
     monkeypatch.setattr(gate_run, "decide", lambda *_: 1 / 0)
     assert gate(PASSING)[0] == 3
+
+
+def test_ports_are_chosen_as_on_the_command_line(gate, folder, run):
+    """With the gain fixed at 3, the outputs are 3x and 9x."""
+    header = '<ir_version: 10, opset_import: ["" : 17]> net (float[N,2] x, float[N,2] gain)'
+    body = "=> (float[N,2] once, float[N,2] twice) { once = Mul(x, gain) twice = Mul(once, gain) }"
+    onnx.save(onnx.parser.parse_model(header + body), folder / "net.onnx")
+    np.save(folder / "gain.npy", np.float32([3, 3]))
+    fixed, limit = 'input = "x"\nfix = { gain = "gain.npy" }\n', requiring("max_lipschitz = 3.1")
+    assert "with 'output_name'" in gate(limit + fixed)[1][0]["message"]
+    assert "'fix'" in gate(limit + 'input = "x"\noutput_name = 0')[1][0]["message"]
+    for name, verdict in (('"twice"', "refuted"), (1, "refuted"), (0, "proved"), ('"once"', "proved")):
+        _, (result,) = gate(f"{limit}{fixed}output_name = {name}", "--certificates", folder / "evidence")
+        assert result["verdict"] == verdict
+    ports = "--input", "x", "--fix", f"gain={folder / 'gain.npy'}", "--output-name", "once"
+    assert run("verify", result["certificate"], folder / "net.onnx", *ports).exit_code == 0
 
 
 def test_a_windows_file_reads_the_same(gate):
