@@ -22,7 +22,8 @@ def bias(
     """Show the spectrum, and where each class's energy lies. MODEL may be a saved SVDNet."""
     from certgsvd.reporting import diagnostics
 
-    svd, samples = lens.open(model, data, where, reading, work, progress)
+    decompose, samples = lens.open(model, data, where, reading, work, progress)
+    svd = decompose()
     found = certgsvd.bias(svd, samples.x, samples.y, progress=progress)
     if plot:
         certgsvd.plot_bias(found, plot)

@@ -27,8 +27,9 @@ def check(
     page = os.environ.get("GITHUB_STEP_SUMMARY")
     if page:
         check_writable(page)
-    check_apart(map(Path, filter(None, (junit, page, certificates))), files_named(config))
+    check_apart([Path(path) for path in (junit, page, certificates) if path], files_named(config))
     results = run.check(config, certificates=certificates, progress=progress)
+    progress("Writing the results", 1.0)
     if junit:
         write_whole(junit, summary.as_junit(results))
     if page:

@@ -1,6 +1,7 @@
 """The GSVD that `bias` and `pullback` look through: an ordinary model's certified one, or an SVDNet's."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,19 +38,19 @@ class Lens:
 
     def open(
         self, model: Model, data: Data, where: Where, reading: Reading, work: Work, progress: Progress
-    ) -> "tuple[Decomposition, Samples]":
+    ) -> "tuple[Callable[[], Decomposition], Samples]":
+        """Read all the files. The long work is left to the function that comes back."""
         from certgsvd.decomposition.svdnet_file import SUFFIX
 
         if Path(model.model).suffix.lower() == SUFFIX:
             net = self._svdnet(model, where).to(resolve_device(work.device))
-            return net.gsvd(), data.read(net, reading)
+            return net.gsvd, data.read(net, reading)
         if self.encoder or self.decoder:
             raise InputError(f"--encoder and --decoder are for an SVDNet, saved as {SUFFIX}; drop them")
         network = model.load()
         samples, anchor = data.read(network, reading), reading.sample(self.anchor, network)
-        domain = where.domain(network, reading)
-        svd = certgsvd.gsvd(network, anchor, slack=self.slack, domain=domain, **vars(work), progress=progress)
-        return svd, samples
+        options = {"slack": self.slack, "domain": where.domain(network, reading), **vars(work)}
+        return functools.partial(certgsvd.gsvd, network, anchor, **options, progress=progress), samples
 
     def _svdnet(self, model: Model, where: Where) -> "certgsvd.SVDNet":
         net = certgsvd.SVDNet.load(model.model, _part(self.encoder), _part(self.decoder))

@@ -12,16 +12,19 @@ from certgsvd.files import check_writable
 
 @dataclass(frozen=True)
 class Written:
-    """Marks a parameter as an output. Any other path that a command is given is an input."""
+    """Marks a parameter as an output. Any other path that a command is given is an input.
 
-    check: Callable[[Path], object] = check_writable
+    `check` returns the absolute path, which holds even if a model's code changes the current folder.
+    """
+
+    check: Callable[[Path], Path] = check_writable
 
 
-def _check_picture(path: Path) -> None:
+def _check_picture(path: Path) -> Path:
     from certgsvd.reporting.figures import picture_format
 
     picture_format(path)
-    check_writable(path)
+    return check_writable(path)
 
 
 def picture_option(help: str) -> Any:

@@ -50,7 +50,12 @@ def pullback(
         raise InputError("--towards needs --samples, with as many numbers")
     if grid.hold and not ends:
         raise InputError("--hold is for an interpolation; add --towards")
-    svd, samples = lens.open(model, data, where, reading, work, progress)
+    decompose, samples = lens.open(model, data, where, reading, work, progress)
+    if plot:
+        from certgsvd.reporting.figures import require_image
+
+        require_image(samples.x[0])
+    svd = decompose()
     starts = starts or tuple(range(min(DEFAULT_ROWS, len(samples.x))))
     size: dict[str, Any] = {"columns": grid.columns, "refine": grid.refine}
     if ends:

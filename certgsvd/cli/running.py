@@ -54,11 +54,9 @@ def command(run: Callable[..., Outcome]) -> Callable[..., None]:
     outputs = {name: mark for name in own for mark in marks[name] if isinstance(mark, Written)}
 
     def checked(**values: Any) -> Outcome:
-        written = {name: values[name] for name in outputs if values[name]}
-        for name, path in written.items():
-            outputs[name].check(path)
+        written = {name: mark.check(values[name]) for name, mark in outputs.items() if values[name]}
         check_apart(written.values(), _paths_in(values[name] for name in own if name not in outputs))
-        return run(**values)
+        return run(**values | written)
 
     @functools.wraps(run)
     def typer_command(as_json: bool, **values: Any) -> None:
@@ -88,7 +86,7 @@ def _status(run: Callable[..., Outcome], as_json: bool) -> int:
     with Interrupts() as interrupts:
         try:
             outcome = _with_progress(run, interrupts)
-            streams.answer(streams.as_json(outcome.document) if as_json else streams.as_text(outcome.display))
+            streams.answer(outcome.document if as_json else outcome.display, as_json)
         except (Exception, SystemExit, KeyboardInterrupt) as error:  # noqa: BLE001
             if stop := interrupts.behind(error):
                 return streams.complain(f"interrupted by {stop.name}; nothing is proved", 128 + stop)

@@ -10,50 +10,42 @@ from certgsvd.errors import InputError
 from certgsvd.reporting.text import printable
 
 
-def as_json(document: dict[str, Any]) -> str:
-    return json.dumps(document, allow_nan=False, indent=2)
+def answer(content: Any, as_json: bool) -> None:
+    """Print a JSON document, or anything that rich prints."""
+    if sys.stdout is None:
+        raise InputError("cannot print the answer: stdout is closed")
+    try:
+        text = json.dumps(content, allow_nan=False, indent=2) if as_json else _rendered(content)
+        # An unbuffered stream says nothing of a short write, but then fails on the newline, written apart.
+        print(text, flush=True)
+    except OSError as error:
+        abandon(sys.stdout)
+        raise InputError(f"cannot print the answer: {error.strerror}") from error
 
 
-def as_text(display: Any) -> str:
-    """What rich would print on stdout."""
+def _rendered(display: Any) -> str:
     from rich.console import Console
 
     # A pipe has no width to wrap at.
-    width = None if sys.stdout and sys.stdout.isatty() else 10**6
+    width = None if sys.stdout.isatty() else 10**6
     console = Console(highlight=False, markup=False, emoji=False, width=width)
     with console.capture() as shown:
         console.print(display)
     return shown.get().removesuffix("\n").encode(console.encoding, "replace").decode(console.encoding)
 
 
-def answer(text: str) -> None:
-    if sys.stdout is None:
-        raise InputError("cannot print the answer: stdout is closed")
-    try:
-        _print(text, sys.stdout)
-    except OSError as error:
-        raise InputError(f"cannot print the answer: {error.strerror}") from error
-
-
 def tell(text: str) -> None:
     """A message that is lost must not change the exit status."""
     if sys.stderr is not None:
-        with contextlib.suppress(OSError):
-            _print(text, sys.stderr)
+        try:
+            print(text, file=sys.stderr, flush=True)
+        except OSError:
+            abandon(sys.stderr)
 
 
 def complain(message: str, status: int) -> int:
     tell(f"certgsvd: {printable(message)}")
     return status
-
-
-def _print(text: str, stream: TextIO) -> None:
-    try:
-        # An unbuffered stream says nothing of a short write, but then fails on the newline, written apart.
-        print(text, file=stream, flush=True)
-    except OSError:
-        abandon(stream)
-        raise
 
 
 def abandon(stream: TextIO) -> None:

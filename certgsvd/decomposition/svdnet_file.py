@@ -13,6 +13,7 @@ from torch import Tensor
 
 from certgsvd.errors import InputError
 from certgsvd.files import reading, write_whole
+from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT
 
 SUFFIX, KEY, VERSION = ".safetensors", "certgsvd.svdnet", 1
 
@@ -34,9 +35,12 @@ class Layout(Versioned):
 
     def fewest_weights(self) -> int:
         size = math.prod(self.input_shape)
-        chains = (size, *(self.encoder or ())), (*(self.decoder or ()), size)
-        layers = sum(a * b for chain in chains for a, b in itertools.pairwise(chain))
-        return layers + self.outputs**2
+        encoder = () if self.encoder is None else (size, *self.encoder)
+        # K reads at least as many entries as it has rows, and the decoder reads the same.
+        code = max([*encoder[-1:], self.outputs])
+        decoder = () if self.decoder is None else (code, *self.decoder, size)
+        chains = encoder, (code, self.outputs), decoder
+        return sum(a * b for chain in chains for a, b in itertools.pairwise(chain))
 
 
 def write(path: Path, layout: Mapping[str, Any], state: Mapping[str, Tensor]) -> None:
@@ -49,7 +53,7 @@ def write(path: Path, layout: Mapping[str, Any], state: Mapping[str, Tensor]) ->
 
 
 def read_layout(path: Path) -> Layout:
-    with reading(path):
+    with reading(path, WEIGHTS_LIMIT):
         try:
             with safetensors.safe_open(path, "pt") as file:
                 text = (file.metadata() or {}).get(KEY)
