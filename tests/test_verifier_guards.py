@@ -5,6 +5,7 @@ import math
 import re
 from decimal import Decimal
 
+import pydantic
 import pytest
 import torch
 from rich.console import Console
@@ -126,3 +127,10 @@ def test_a_report_s_bracket_is_no_narrower_than_its_claim():
     certificate = Certificate.new(IDENTITY, Domain(), claim, [], {"witness": floats([[0.0], [1.0]])}, {})
     upper, lower, _ = sections.SECTIONS["lipschitz"](stored.read(certificate)).figures
     assert Decimal(lower.value) <= 2 / 3 and Decimal(upper.value) > 1
+
+
+@pytest.mark.parametrize("change", [{"label": -1}, {"radius": math.inf}, {"proved": True}], ids=str)
+def test_a_claim_s_fields_mean_one_thing(change):
+    """A negative class would be read as one from the end."""
+    with pytest.raises(pydantic.ValidationError):
+        SampleClaim(**radius_certificate([0.5]).document.claim.samples[0].model_dump() | change)

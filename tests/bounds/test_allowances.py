@@ -240,3 +240,7 @@ def test_a_constant_past_float64_is_infinite_even_for_a_length_of_zero():
 )
 def test_a_bounded_row_may_be_negative(body, reached):
     assert (magnitudes(build((2,), body).graph, {}, {1})[1].low <= reached).all()
+
+
+def test_a_quotient_is_rounded_up():
+    assert 3 * Fraction(block_bound(build((1,), lambda b, x: b.affine(x, divisor=3.0)).graph).value) >= 1

@@ -129,14 +129,14 @@ def test_a_padded_square_adds_nothing_to_a_length():
 
 
 def test_attention_with_two_masks_and_shared_heads():
-    x, keep = torch.randn(1, 4, 3, 2).double(), attention.causal_mask(3, 3)
+    x, keep = torch.randn(1, 4, 3, 2).double(), torch.ones(3, 3).tril() > 0
     bias = floats([[0.0, 1, 2], [-math.inf, 1, 2], [0, 1, 2]])
 
     def body(b, x):
         shared = b.rearrange(x, lambda positions: positions[:2])
         return attention.attend(b, x, shared, shared, masks=(keep, bias))
 
-    shared, mask = x[:, :2], bias + torch.ones(3, 3).tril().log()
+    shared, mask = x[:, :2], bias + keep.log()
     expected = nn.functional.scaled_dot_product_attention(x, shared, shared, mask, enable_gqa=True)
     torch.testing.assert_close(build((4, 3, 2), body)(x), expected.flatten(1), rtol=0, atol=1e-13)
 

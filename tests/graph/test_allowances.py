@@ -13,6 +13,7 @@ from certgsvd.graph import activations, linear
 from certgsvd.graph.enclose import ENCLOSURE_RULES, enclose
 from certgsvd.graph.enclose_wide import enclose_wide
 from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.fusion import fused_roundings
 from certgsvd.graph.kernels import least_grid
 from certgsvd.graph.ops import Activation
 from certgsvd.rigor.ball import Ball
@@ -293,3 +294,9 @@ def test_eps_lengthens_a_vector():
 def test_a_negative_divisor_has_a_positive_size():
     node = build((1,), lambda b, x: b.affine(x, divisor=-2.0)).graph.output
     assert holds(linear.enclose_forward(node, Ball(floats([[0.0]]), floats([[2.0]]))), 1)
+
+
+def test_a_term_is_rounded_as_often_as_the_lemma_counts():
+    """Two terms, 4 for the constants, 12 for the Affine on each side and 1 for the sum."""
+    graph = build((2,), lambda b, x: b.add(x, b.affine(b.dense(b.affine(x), torch.eye(2))))).graph
+    assert fused_roundings(graph, graph.nodes[2]) == 2 + 4 + 2 * 12 + 1

@@ -16,7 +16,7 @@ from tests.mutation.table import ROOT
 
 CAUGHT, SURVIVED, BROKEN = "caught", "survived", "broken"
 # Anything else, such as a NameError, says that the mutant is no working program.
-DETECTIONS = ("AssertionError", "Failed", "ProofFailure", "UnsupportedModel", "OverflowError")
+DETECTIONS = ("AssertionError", "Failed", "ProofFailure", "InputError", "UnsupportedModel", "OverflowError")
 CPU_SECONDS = 120
 # Plugins take longer to load than most mutants to run, and the project's own options need them.
 NO_PLUGINS = ["--disable-plugin-autoload", "-p", "no:cacheprovider", "-o", "addopts=--import-mode=importlib"]
