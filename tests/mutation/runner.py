@@ -67,6 +67,10 @@ def prepare(tests):
     """Run the tests on the true source, which also imports every library once for all the forks."""
     # Neither threads nor a GPU survive a fork.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    import torch
+
+    # If its first pass comes after an export, autograd refuses to run in any fork.
+    torch.zeros((), requires_grad=True).backward()
     verdict = run_tests(tests, "-q")
     for name in list(sys.modules):
         if name.split(".")[0] in ("certgsvd", "tests", "proofs") and not name.startswith("tests.mutation"):
