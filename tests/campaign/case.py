@@ -26,6 +26,10 @@ class Tally:
     counts: Counter = field(default_factory=Counter)
     findings: list[str] = field(default_factory=list)
 
+    def add(self, other):
+        self.counts.update(other.counts)
+        self.findings += other.findings
+
 
 @dataclass
 class Case:
@@ -68,6 +72,9 @@ class Case:
     def report(self, kind, text):
         self.tally.counts["finding", kind] += 1
         self.tally.findings.append(f"seed {self.seed}: {kind}: {text}")
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
 
     @property
     def domain(self):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from tests.campaign.spec import Step
+from tests.campaign.spec import Step, Writer
 
 DECADES = 30
 PROBES = 8
@@ -24,12 +24,24 @@ class Draft:
         self.values = [torch.tensor(rng.standard_normal((PROBES, *shape)))]
         self.wildness = self.pick(0, 0, 0.3, 1)
         self.oddness = self.pick(0, 0.3, 0.8)
+        # The value that the model's own layers start from.
+        self.start = 0
 
     def add(self, name, inputs, *weights, torch, onnx, exact):
+        """`torch` may be a dict of spellings of one function, of which one is drawn."""
+        if isinstance(torch, dict):
+            spelling = self.pick(*torch)
+            name, torch = f"{spelling}:{name}", torch[spelling]
         self.steps.append(Step(name, tuple(inputs), weights, torch, onnx, exact))
         constants = (self.values[0].new_tensor(weight) for weight in weights)
         self.values.append(torch(*(self.values[source] for source in inputs), *constants))
         return len(self.steps)
+
+    def fits_opset(self, steps):
+        writer = Writer(self.opset)
+        for step in steps:
+            step.onnx(writer, *["x"] * len(step.inputs), *step.weights)
+        return writer.fits_opset()
 
     def shape(self, x):
         return tuple(self.values[x].shape[1:])

@@ -5,16 +5,19 @@ import math
 import numpy as np
 
 from tests.campaign.draft import Draft
-from tests.campaign.layers import joins, pointwise, spatial, spelled, tensors
+from tests.campaign.layers import joins, moves, pointwise, resampling, ruled, spatial, spelled, tensors
 from tests.campaign.spec import Spec
 
-OPSETS = (11, 13, 17, 18, 20, 21, 23, 23)
+OPSETS = (8, 9, 10, 11, 13, 13, 17, 17, 18, 20, 21, 23, 23, 24, 24)
+NORMALIZED_SHARE = 0.2
 MOST_ENTRIES = 48
 # Values stay within float32's range, with room for the inputs that an import is replayed on.
 LARGEST_VALUE = 1e34
 
-ACTIVATIONS = (*pointwise.ACTIVATIONS, *spelled.ACTIVATIONS)
-EXTRAS = (*pointwise.NORMS, *spelled.LAYERS)
+ACTIVATIONS = (*pointwise.ACTIVATIONS, *spelled.ACTIVATIONS, ruled.bent)
+EXTRAS = (*pointwise.NORMS, *spelled.LAYERS, ruled.mixer)
+SPATIAL = (*spatial.LAYERS, *resampling.LAYERS)
+TENSORS = (*tensors.LAYERS, *moves.LAYERS)
 
 
 def _one_of(d, x, layers):
@@ -22,7 +25,8 @@ def _one_of(d, x, layers):
     for _ in range(8):
         count = len(d.steps)
         y = d.pick(*layers)(d, x)
-        if y and math.prod(d.shape(y)) <= MOST_ENTRIES and all(map(_in_range, d.values[count + 1 :])):
+        small = y and math.prod(d.shape(y)) <= MOST_ENTRIES
+        if small and all(map(_in_range, d.values[count + 1 :])) and d.fits_opset(d.steps[count:]):
             return y
         del d.steps[count:], d.values[count + 1 :]
     return x
@@ -48,7 +52,7 @@ def _skip(d, x):
 
 
 def _stack(d, mixers, extras, most=2):
-    x = 0
+    x = d.start
     for _ in range(d.between(1, most)):
         x = _one_of(d, x, mixers)
         x = _one_of(d, x, extras) if d.chance(0.4) else x
@@ -74,7 +78,7 @@ def _spike(d, logits):
 
 
 def _planar(d):
-    x = 0
+    x = d.start
     for _ in range(d.between(1, 3)):
         x = tensors.dense(d, x, d.between(1, 4))
         x = d.pick(pointwise.relu, pointwise.relu, pointwise.leaky, pointwise.prelu)(d, x)
@@ -82,15 +86,15 @@ def _planar(d):
 
 
 def _vector(d):
-    return _stack(d, (tensors.dense, tensors.dense, _skip), (*EXTRAS, *tensors.LAYERS), 3)
+    return _stack(d, (tensors.dense, tensors.dense, _skip), (*EXTRAS, *TENSORS), 3)
 
 
 def _image(d):
-    return _stack(d, (*spatial.LAYERS, _skip, _skip), (*EXTRAS, *spatial.LAYERS))
+    return _stack(d, (*SPATIAL, _skip, _skip, _skip), (*EXTRAS, *SPATIAL))
 
 
 def _mixed(d):
-    return _stack(d, (*tensors.LAYERS, *EXTRAS, tensors.dense, _skip), spatial.LAYERS)
+    return _stack(d, (*TENSORS, *EXTRAS, tensors.dense, _skip), SPATIAL)
 
 
 def _products(d):
@@ -99,12 +103,15 @@ def _products(d):
 
 def _lone(d):
     """One layer alone, whose bound is attained."""
-    kinds = ACTIVATIONS, EXTRAS, spatial.LAYERS, tensors.LAYERS, [tensors.dense]
-    return _one_of(d, 0, d.pick(*kinds)) or tensors.dense(d, 0)
+    kinds = ACTIVATIONS, EXTRAS, SPATIAL, TENSORS, [tensors.dense]
+    x = _one_of(d, d.start, d.pick(*kinds))
+    return tensors.dense(d, x) if x == d.start else x
 
 
 VECTORS = [(1,), (2,), (3,), (4,), (6,)]
-IMAGES = [(1, 4, 4), (2, 3, 4), (2, 4, 4), (1, 5, 3), (4, 2, 2), (2, 6), (1, 7), (3, 4), (1, 2, 3, 3)]
+IMAGES = [
+    (1, 4, 4), (2, 3, 4), (2, 4, 4), (1, 5, 3), (4, 2, 2), (2, 6), (1, 7), (3, 4), (1, 2, 3, 3), (2, 2, 2, 2),
+]  # fmt: skip
 SEQUENCES = [(2, 2), (3, 2), (2, 3), (2, 4)]
 
 # Each family's share, its input shapes and its body.
@@ -124,11 +131,16 @@ def generate(rng):
     _, shapes, body = FAMILIES[family]
     shape = shapes[rng.integers(len(shapes))]
     d = Draft(rng, shape, int(rng.choice(OPSETS)))
+    statistics = {}
+    if family != "spike" and d.chance(NORMALIZED_SHARE):
+        d.start, statistics = pointwise.normalized_input(d)
     x, logits, planted = body(d), None, None
-    if not x or family in ("planar", "spike") or (family != "lone" and d.chance(0.8)):
+    if x == d.start or family in ("planar", "spike") or (family != "lone" and d.chance(0.8)):
         logits = _head(d, x)
         if family == "spike":
             logits, planted = _spike(d, logits)
         if family != "planar" and d.chance(0.2):
             pointwise.softmax(d, logits) if d.shape(logits)[0] > 1 else pointwise.curve(d, logits, "Sigmoid")
-    return Spec(family, shape, d.steps, d.opset, d.pick("N", "N", 1), logits, planted)
+    return Spec(
+        family, shape, d.steps, d.opset, d.pick("N", "N", 1), logits, planted, d.chance(0.15), statistics
+    )

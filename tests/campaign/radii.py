@@ -17,14 +17,14 @@ INSIDE = 1 - Fraction(1, 2**48)
 
 @dataclass(frozen=True)
 class Claim:
-    """The flat sample keeps its label within the radius. `runtime` names the float32 run that is covered."""
+    """The flat sample keeps its label within the radius. `runtimes` name the float32 runs that it covers."""
 
     name: str
     sample: torch.Tensor
     label: int
     radius: float
     norm: float
-    runtime: str | None
+    runtimes: tuple[str, ...] = ()
 
 
 def classes(outputs, threshold=0.0):
@@ -75,18 +75,18 @@ def hold(case, claim):
         expect("planted spike", partial(_keeps_class, case, claim, exact.fractions(case.spec.planted[0])))
     if case.spec.family == "planar" and case.center is None:
         expect("activation patterns", partial(_clear_of_regions, case, claim))
-    if claim.runtime:
+    for runtime in claim.runtimes:
         points = _float32_points(case, claim, direction)
-        expect(f"float32 in {claim.runtime}", partial(_float32_keeps_class, case, claim, points))
+        expect(f"float32 in {runtime}", partial(_float32_keeps_class, case, claim, runtime, points))
 
 
-def hold_ranges(case, x, reach, norm, ends, runtime):
+def hold_ranges(case, x, reach, norm, ends, runtimes):
     """Within its `reach` of each sample, the first outputs lie between the `ends`."""
     low, high = ends
     points = (x + 0.99 * reach[:, None] * _unit(case.normal(len(x)), norm)).float().double()
     points = torch.where((points - x).norm(norm, 1, keepdim=True) < 0.999 * reach[:, None], points, x)
 
-    def in_float32():
+    def in_float32(runtime):
         outputs = case.spec.in_float32(runtime, points)[:, : low.shape[1]]
         return (((low <= outputs) | (low == -math.inf)) & ((outputs <= high) | (high == math.inf))).all()
 
@@ -96,9 +96,9 @@ def hold_ranges(case, x, reach, norm, ends, runtime):
             a <= y <= b for a, y, b in zip(low[row].tolist(), outputs, high[row].tolist(), strict=False)
         )
 
-    if runtime:
-        case.expect("output range", f"float32 in {runtime}", in_float32)
-    for row in [len(x) - 1] if runtime else range(len(x)):
+    for runtime in runtimes:
+        case.expect("output range", f"float32 in {runtime}", partial(in_float32, runtime))
+    for row in [len(x) - 1] if runtimes else range(len(x)):
         case.expect("output range", "exact value", partial(exactly, row))
 
 
@@ -151,9 +151,9 @@ def _float32_points(case, claim, direction):
     return torch.cat([claim.sample[None], rounded.double()])
 
 
-def _float32_keeps_class(case, claim, points):
+def _float32_keeps_class(case, claim, runtime, points):
     spec = case.spec
-    outputs = spec.in_float32(claim.runtime, points)
+    outputs = spec.in_float32(runtime, points)
     threshold = 0.0 if spec.logits == len(spec.steps) else 0.5
     changed = (classes(outputs, threshold) != claim.label) | outputs.isnan().any(1)
     return not any(_covered(case, claim, exact.fractions(point)) for point in points[changed])

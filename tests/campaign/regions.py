@@ -36,9 +36,13 @@ def clipped(corners, line):
 
 
 def enumerate_regions(spec, corners):
-    """The steps must be dense layers, and activations that are linear on each side of 0."""
-    regions = [Region(corners, exact.fractions(np.eye(2, 3)))]
-    for step, weights in zip(spec.steps, spec.exact_weights, strict=True):
+    """After any normalisation: dense layers, and activations that are linear on each side of 0."""
+    steps, affine = list(zip(spec.steps, spec.exact_weights, strict=True)), exact.fractions(np.eye(2, 3))
+    if spec.statistics:
+        images = steps.pop(0)[0].exact(affine.T)
+        affine = np.stack([*(images[:2] - images[2]), images[2]], 1)
+    regions = [Region(corners, affine)]
+    for step, weights in steps:
         if len(weights) == 2:
             regions = [Region(r.corners, exact.matmul(weights[0], r.affine)) for r in regions]
             for region in regions:

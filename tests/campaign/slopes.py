@@ -13,6 +13,7 @@ import torch
 from tests.campaign import exact, regions
 
 POINTS = 24
+PAIRS = 30
 # A secant this much shorter than its point's entries stays on one smooth piece.
 STEP = Fraction(1, 2**70)
 MOST_SECANTS = 3
@@ -117,6 +118,16 @@ def _pairs(case, claims):
     if steepest:
         other = exact.fractions(points[steepest[0][1] - 1])
         yield "long secant", (exact.fractions(points[steepest[0][1]]), other)
+
+
+@torch.no_grad()
+def rising_pair(case, least_rise):
+    """The nearest of several pairs whose rise is that share of the outputs, or None for a flat model."""
+    first, second = case.points(2 * PAIRS).chunk(2)
+    second = first + (second - first) * torch.logspace(-14, 0, PAIRS, dtype=torch.float64)[:, None]
+    ends = case.spec.estimate(torch.cat([first, second])).view(2, PAIRS, -1)
+    rising = (ends[0] - ends[1]).abs().amax(1) > least_rise * ends.abs().amax((0, 2))
+    return next(((first[row], second[row]) for row in range(PAIRS) if rising[row]), None)
 
 
 def hold_witness(case, witness):

@@ -2,16 +2,26 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import mpmath
 import numpy as np
+import onnx
 import onnxruntime
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.campaign.exact import fractions
+
+# Operands that were attributes before some opset.
+FORMER_ATTRIBUTES = {
+    "Clip": (11, ("min", "max")),
+    "Pad": (11, ("pads", "value")),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "TopK": (10, ("k",)),
+    "Upsample": (9, ("scales",)),
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +39,28 @@ class Step:
 class Writer:
     """Appends ONNX nodes. A list among the operands becomes an int64 constant, a number a float32 one."""
 
-    def __init__(self, opset):
-        self.opset, self.nodes, self.constants = opset, [], []
+    def __init__(self, opset, constant_nodes=False):
+        self.opset, self.constant_nodes, self.nodes, self.constants = opset, constant_nodes, [], []
 
     def __call__(self, op, *operands, outputs=1, **attributes):
+        since, former = FORMER_ATTRIBUTES.get(op, (0, ()))
+        if self.opset < since:
+            attributes |= {name: _attribute(name, x) for name, x in zip(former, operands[1:], strict=False)}
+            operands = operands[0], *operands[1 + len(former) :]
+        inputs = [self._name(x) for x in operands]
         names = [f"{op}_{len(self.nodes)}_{slot}" for slot in range(outputs)]
-        self.nodes.append(helper.make_node(op, [self._name(x) for x in operands], names, **attributes))
+        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
         return names[0] if outputs == 1 else names
+
+    def fits_opset(self):
+        """Whether the opset has every op so far, with its operands and attributes."""
+        for node in self.nodes:
+            if not onnx.defs.has(node.op_type, self.opset):
+                return False
+            schema = onnx.defs.get_schema(node.op_type, self.opset)
+            if len(node.input) > schema.max_input or {a.name for a in node.attribute} - {*schema.attributes}:
+                return False
+        return True
 
     def with_axes(self, op, x, axes, since, **attributes):
         """An op whose axes moved from an attribute to an input in opset `since`."""
@@ -48,25 +73,35 @@ class Writer:
             return operand
         if not isinstance(operand, np.ndarray):
             operand = np.array(operand, np.int64 if isinstance(operand, list) else np.float32)
+        if self.constant_nodes:
+            return self("Constant", value=numpy_helper.from_array(operand))
         self.constants.append(numpy_helper.from_array(operand, f"constant_{len(self.constants)}"))
         return self.constants[-1].name
+
+
+def _attribute(name, operand):
+    if name == "k":
+        return operand[0]
+    return np.asarray(operand, np.int64 if isinstance(operand, list) else np.float32).tolist()
 
 
 class Module(torch.nn.Module):
     def __init__(self, steps):
         super().__init__()
         self.wiring = [(step.torch, step.inputs) for step in steps]
-        self.weights = torch.nn.ModuleList(
-            torch.nn.ParameterList(torch.nn.Parameter(torch.tensor(w), False) for w in step.weights)
-            for step in steps
-        )
+        self.layers = torch.nn.ModuleList(s.torch for s in steps if isinstance(s.torch, torch.nn.Module))
+        self.names = [[f"weight_{i}_{j}" for j in range(len(step.weights))] for i, step in enumerate(steps)]
+        for names, step in zip(self.names, steps, strict=True):
+            for name, weight in zip(names, step.weights, strict=True):
+                self.register_parameter(name, torch.nn.Parameter(torch.tensor(weight), False))
 
     def forward(self, x):
         return self.values(x)[-1]
 
     def values(self, x):
         values = [x]
-        for (function, inputs), weights in zip(self.wiring, self.weights, strict=True):
+        for (function, inputs), names in zip(self.wiring, self.names, strict=True):
+            weights = (getattr(self, name) for name in names)
             values.append(function(*(values[source] for source in inputs), *weights))
         return values
 
@@ -83,6 +118,9 @@ class Spec:
     logits: int | None = None
     # An input at which a narrow spike changes the class, and the spike's width.
     planted: tuple[np.ndarray, float] | None = None
+    constant_nodes: bool = False
+    # The front ends' `mean` and `std`. With either, step 0 is that normalisation, which the models lack.
+    statistics: dict = field(default_factory=dict)
     _known: dict = field(default_factory=dict)
 
     def __str__(self):
@@ -93,6 +131,13 @@ class Spec:
     def module(self):
         return Module(self.steps).eval()
 
+    @property
+    def bare_module(self):
+        """What the torch front end gets."""
+        if not self.statistics:
+            return self.module
+        return Module([replace(self.steps[0], torch=lambda x: x), *self.steps[1:]]).eval()
+
     @cached_property
     def _double(self):
         return copy.deepcopy(self.module).double()
@@ -102,8 +147,8 @@ class Spec:
         return self._double.values(points.reshape(-1, *self.shape))[value].reshape(len(points), -1)
 
     @cached_property
-    def onnx(self):
-        writer, names = Writer(self.opset), ["x"]
+    def onnx_file(self):
+        writer, names = Writer(self.opset, self.constant_nodes), ["x"]
         for step in self.steps:
             names.append(step.onnx(writer, *(names[source] for source in step.inputs), *step.weights))
         source = helper.make_tensor_value_info("x", TensorProto.FLOAT, [self.batch, *self.shape])
@@ -117,12 +162,13 @@ class Spec:
         """With onnxruntime's fusions switched on, as a model is deployed."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
-        return onnxruntime.InferenceSession(self.onnx, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(self.onnx_file, options, providers=["CPUExecutionProvider"])
 
     def in_float32(self, runtime, points):
         x = points.float().reshape(-1, *self.shape)
         if runtime == "torch":
             return self.module(x).reshape(len(x), -1)
+        x = self.steps[0].torch(x) if self.statistics else x
         batches = x.split(1 if self.batch == 1 else len(x))
         results = [self._session.run(None, {"x": batch.numpy()})[0] for batch in batches]
         return torch.tensor(np.concatenate(results)).reshape(len(x), -1)

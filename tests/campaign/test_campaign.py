@@ -1,6 +1,9 @@
 """A short run of the campaign, and proof that its oracles notice a claim that is slightly false."""
 
 import math
+import re
+import time
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +11,7 @@ import pytest
 import torch
 
 from tests.campaign import radii, slopes
-from tests.campaign.__main__ import main
+from tests.campaign.__main__ import campaign, main
 from tests.campaign.case import Case, Tally
 from tests.campaign.draft import Draft
 from tests.campaign.layers import pointwise, tensors
@@ -17,15 +20,41 @@ from tests.campaign.trial import run
 
 
 def test_a_short_run_finds_nothing(capsys):
-    status = main(["--graphs", "60", "--seed", "0"])
-    assert status == 0, capsys.readouterr().out
+    status = main(["--graphs", "32", "--seed", "0"])
+    output = capsys.readouterr().out
+    assert status == 0, output
+    assert re.search(r" 32  import for onnxruntime\n +32  import for torch\n", output)
 
 
-def test_every_part_finds_nothing(tmp_path):
-    tally = Tally()
-    run(3, tally, tmp_path, everything=True)
+def test_every_part_finds_nothing():
+    tally, _ = run(65, everything=True)
     assert tally.findings == []
-    assert all(tally.counts["part", part] for part in ("torch", "gsvd", "witness", "balanced radius"))
+    assert all(tally.counts["kind", kind] for kind in ("GSVD", "witness", "positive radius"))
+    assert all(tally.counts["part", part] for part in ("lipschitz()", "gsvd()", "radius()"))
+
+
+def test_a_seed_depends_on_nothing_before_it():
+    def checks(global_seed):
+        torch.manual_seed(global_seed)
+        return {key: count for key, count in run(2)[0].counts.items() if key[0] != "seconds"}
+
+    assert checks(0) == checks(1)
+
+
+def slow_at_first(seed):
+    time.sleep(0.2 * (seed == 0))
+    found = [f"seed {seed}: planted"] if seed % 7 == 0 else []
+    return Tally(Counter({("family", str(seed % 3)): 1}), found), list(found), 1.0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_output_does_not_depend_on_the_jobs(capsys):
+    outputs = []
+    for jobs in (1, 3):
+        assert not campaign(range(60), jobs, slow_at_first)
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
+    assert "seed 49: planted\nthrough seed 49: 8 findings, 50 s\nseed 56: planted\n60 graphs" in outputs[1]
 
 
 def hinge(offset=0.0):
@@ -56,7 +85,7 @@ def test_a_bound_one_ulp_too_small_is_noticed(limit, expected):
 @pytest.mark.parametrize(("norm", "distance"), [(2, 9 / 5), (math.inf, 9 / 7)])
 def test_a_radius_slightly_too_large_is_noticed(norm, distance):
     case = hinge()
-    claim = radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, distance * (1 - 1e-12), norm, None)
+    claim = radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, distance * (1 - 1e-12), norm)
     radii.hold(case, claim)
     assert objectors(case) == set()
     radii.hold(case, replace(claim, radius=distance * (1 + 1e-12)))
@@ -66,5 +95,5 @@ def test_a_radius_slightly_too_large_is_noticed(norm, distance):
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
 def test_a_radius_that_ignores_float32_is_noticed(runtime):
     case = hinge(offset=2.0**22)
-    radii.hold(case, radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, 1.79, 2, runtime))
+    radii.hold(case, radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, 1.79, 2, (runtime,)))
     assert objectors(case) == {f"float32 in {runtime}"}

@@ -16,10 +16,11 @@ JOINS = {
     "Sum": (operator.add, operator.add),
     "Sub": (operator.sub, operator.sub),
     "Mean": (lambda a, b: (a + b) / 2, lambda a, b: (a + b) * Fraction(1, 2)),
-    "Max": (torch.maximum, np.maximum),
-    "Min": (torch.minimum, np.minimum),
+    "Max": ({"maximum": torch.maximum, "max": torch.max}, np.maximum),
+    "Min": ({"minimum": torch.minimum, "min": torch.min}, np.minimum),
     "Mul": (operator.mul, operator.mul),
 }
+CONCATS = (torch.cat, torch.concat, torch.concatenate)
 
 
 def join(d, first, second, op):
@@ -31,7 +32,7 @@ def concat(d, first, second):
     axis = d.between(1, len(d.shape(first)))
     return d.add(
         f"Concat({axis})", [first, second],
-        torch=lambda *pair: torch.cat(pair, axis),
+        torch={cat.__name__: lambda *pair, cat=cat: cat(pair, axis) for cat in CONCATS},
         onnx=lambda g, *pair: g("Concat", *pair, axis=axis),
         exact=lambda *pair: np.concatenate(pair, axis),
     )  # fmt: skip
@@ -42,11 +43,36 @@ def product(d, x):
         return join(d, x, d.pick(x, tensors.dense(d, x, d.pick(1, d.shape(x)[-1]))), "Mul")
     rank = len(d.shape(x))
     order = [*range(rank - 1), rank, rank - 1]
+    in_torch = {"matmul": lambda a, b: a @ b.mT}
+    if rank == 2:
+        in_torch["bmm"] = lambda a, b: a.bmm(b.transpose(1, 2))
+        in_torch["baddbmm"] = lambda a, b: torch.baddbmm(a.new_zeros(()), a, b.transpose(1, 2))
     return d.add(
         "MatMul", [x, tensors.dense(d, x, d.shape(x)[-1])],
-        torch=lambda a, b: a @ b.mT,
+        torch=in_torch,
         onnx=lambda g, a, b: g("MatMul", a, g("Transpose", b, perm=order)),
         exact=lambda a, b: exact.matmul(a, b.transpose(order)),
+    )  # fmt: skip
+
+
+def power(d, x):
+    exponent = d.pick(1, 2, 3, 4, 8)
+    return d.add(
+        f"Pow({exponent})", [x],
+        torch=lambda x: x**exponent, onnx=lambda g, x: g("Pow", x, exponent), exact=lambda x: x**exponent,
+    )  # fmt: skip
+
+
+def glu(d, x):
+    width = d.between(1, 2)
+
+    def write(g, x):
+        value, gate = (g("Slice", x, [start], [start + width], [-1]) for start in (0, width))
+        return g("Mul", value, g("Sigmoid", gate))
+
+    return d.add(
+        "GLU", [tensors.dense(d, x, 2 * width)],
+        torch=F.glu, onnx=write, exact=lambda x: x[..., :width] * exact.sigmoid(x[..., width:]),
     )  # fmt: skip
 
 
@@ -55,6 +81,7 @@ def attention(d, x):
         return None
     tokens, width, causal = d.shape(x)[0], d.between(1, 3), d.chance(0.4)
     scale, fused = single(d.pick(1, 0.25, width**-0.5)), d.opset >= 23
+    guarded = d.chance(0.3)
     keep = np.tri(tokens, dtype=int) if causal else np.ones((tokens, tokens), int)
 
     def write(g, query, key, value):
@@ -63,7 +90,8 @@ def attention(d, x):
             return g("Attention", query, key, value, scale=scale, is_causal=int(causal), **heads)
         scores = g("Mul", g("MatMul", query, g("Transpose", key, perm=[0, 2, 1])), scale)
         scores = g("Add", scores, np.where(keep, 0, -np.inf).astype(np.float32)) if causal else scores
-        return g("MatMul", g("Softmax", scores, axis=-1), value)
+        shares = g("Softmax", scores, axis=-1)
+        return g("MatMul", g("Where", g("IsNaN", shares), 0, shares) if guarded else shares, value)
 
     def exactly(query, key, value):
         scores = exact.matmul(query, key.transpose(0, 2, 1)) * Fraction(scale)
@@ -80,6 +108,10 @@ def _rnn(fed, kept, hidden, cell):
     return exact.tanh(fed[0] + kept[0]), cell
 
 
+def _relu_rnn(fed, kept, hidden, cell):
+    return exact.relu(fed[0] + kept[0]), cell
+
+
 def _gru(fed, kept, hidden, cell):
     reset, update = exact.sigmoid(fed[:2] + kept[:2])
     return (1 - update) * exact.tanh(fed[2] + reset * kept[2]) + update * hidden, cell
@@ -92,20 +124,29 @@ def _lstm(fed, kept, hidden, cell):
     return emit * exact.tanh(cell), cell
 
 
-# torch's function, where ONNX's gates stand among torch's, and one exact step.
+# ONNX's op and attributes, torch's layer and cell, where ONNX's gates stand among torch's, and an exact step.
 CELLS = {
-    "RNN": (torch.rnn_tanh, [0], _rnn),
-    "GRU": (torch.gru, [1, 0, 2], _gru),
-    "LSTM": (torch.lstm, [0, 3, 1, 2], _lstm),
+    "RNN": ("RNN", {}, torch.rnn_tanh, torch.rnn_tanh_cell, [0], _rnn),
+    "ReluRNN": ("RNN", {"activations": ["Relu"]}, torch.rnn_relu, torch.rnn_relu_cell, [0], _relu_rnn),
+    "GRU": ("GRU", {"linear_before_reset": 1}, torch.gru, torch.gru_cell, [1, 0, 2], _gru),
+    "LSTM": ("LSTM", {}, torch.lstm, torch.lstm_cell, [0, 3, 1, 2], _lstm),
 }
 
 
 def recurrent(d, x):
     if len(d.shape(x)) != 2 or d.shape(x)[0] > 3:
         return None
-    op, width = d.pick(*CELLS), d.between(1, 2)
-    function, order, advance = CELLS[op]
-    rows, attributes = len(order) * width, {"linear_before_reset": 1} if op == "GRU" else {}
+    name, width = d.pick(*CELLS), d.between(1, 2)
+    op, attributes, function, torch_cell, order, advance = CELLS[name]
+    rows = len(order) * width
+
+    def by_cells(x, *weights):
+        start, outputs = x.new_zeros(len(x), width), []
+        state = (start, start) if op == "LSTM" else start
+        for token in range(x.shape[1]):
+            state = torch_cell(x.select(1, token), state, *weights)
+            outputs.append(state[0] if op == "LSTM" else state)
+        return torch.stack(outputs, 1)
 
     def in_torch(x, *weights):
         start = x.new_zeros(1, len(x), width)
@@ -129,10 +170,10 @@ def recurrent(d, x):
         return np.stack(outputs)[None]
 
     return d.add(
-        op, [x], d.weight((rows, d.shape(x)[1]), d.gain(x)), d.weight((rows, width)),
+        name, [x], d.weight((rows, d.shape(x)[1]), d.gain(x)), d.weight((rows, width)),
         d.offset((rows,), 1), d.offset((rows,), 1),
-        torch=in_torch, onnx=write, exact=exactly,
+        torch={"layer": in_torch, "cell": by_cells}, onnx=write, exact=exactly,
     )  # fmt: skip
 
 
-PRODUCTS = (product, product, attention, attention, recurrent)
+PRODUCTS = (*[product, attention, recurrent] * 3, power, glu)

@@ -1,15 +1,18 @@
-"""Convolutions, pools, padding and resizing, along one to three axes."""
+"""Convolutions, pools and padding, along one to three axes."""
 
 import itertools
 import math
+import warnings
 from fractions import Fraction
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 
 from tests.campaign import exact
 
 PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+CORE_PADS = {"reflect": "reflection_pad", "edge": "replication_pad"}
 
 
 def _windows(space, result, kernel, stride, dilation, before):
@@ -69,10 +72,25 @@ def conv(d, x, same=False):
     padding = {"pads": [*before.tolist(), *after.tolist()]} if mode == "NOTSET" else {"auto_pad": mode}
     stride, dilation = stride.tolist(), dilation.tolist()
 
-    def in_torch(x, weight, bias=None):
+    function, zeros = (F.conv1d, F.conv2d, F.conv3d)[rank - 1], [0] * rank
+
+    def public(x, weight, bias=None):
         even = (before == after).all()
         x, margin = (x, before.tolist()) if even else (F.pad(x, _torch_pads(before, after)), 0)
-        return (F.conv1d, F.conv2d, F.conv3d)[rank - 1](x, weight, bias, stride, margin, dilation, groups)
+        return function(x, weight, bias, stride, margin, dilation, groups)
+
+    def core(x, weight, bias=None):
+        x = torch.constant_pad_nd(x, _torch_pads(before, after))
+        return torch.convolution(x, weight, bias, stride, zeros, dilation, False, zeros, groups)
+
+    def by_name(x, weight, bias=None):
+        # torch warns that uneven margins cost a copy.
+        with warnings.catch_warnings(action="ignore"):
+            return function(x, weight, bias, 1, "same", dilation, groups)
+
+    in_torch = {"public": public, "core": core}
+    if max(stride) == 1 and (before == reach // 2).all() and (before + after == reach).all():
+        in_torch["same"] = by_name
 
     def exactly(x, weight, bias=None):
         columns = _read(x, table).transpose(0, 2, 1).reshape(groups, -1, len(table))
@@ -93,9 +111,9 @@ def conv(d, x, same=False):
 
 def conv_transpose(d, x):
     (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
-    if not 1 <= rank <= 2:
+    if not 1 <= rank <= 3:
         return None
-    kernel, stride, dilation = _geometry(d, rank)
+    kernel, stride, dilation = _geometry(d, rank, 3 if rank < 3 else 2)
     groups, margin, extra = d.pick(1, channels), d.rng.integers(0, 2, rank), d.rng.integers(0, stride)
     result = (np.array(space) - 1) * stride + (kernel - 1) * dilation + 1 - 2 * margin + extra
     if result.min() < 1:
@@ -103,7 +121,7 @@ def conv_transpose(d, x):
     width, gain = groups * d.between(1, 2 if groups == 1 else 1), d.gain(x)
     table = _windows(result, space, kernel, stride, dilation, margin)
     stride, dilation, margin, extra = (part.tolist() for part in (stride, dilation, margin, extra))
-    function = (F.conv_transpose1d, F.conv_transpose2d)[rank - 1]
+    function = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
 
     def exactly(x, weight, bias):
         taps = weight.reshape(groups, channels // groups, -1).transpose(0, 2, 1)
@@ -144,15 +162,28 @@ def pool(d, x):
         return None  # runtimes disagree on these
     counts = exact.fractions(((padded if count_pads else table) >= 0).sum(1))
     kernel, stride, dilation, margin = (part.tolist() for part in (kernel, stride, dilation, margin))
+    rounding, spelled = {"ceil_mode": 1} if ceil else {}, op == "LpPool" and d.chance(0.5)
+
+    def max_pool(x, **options):
+        return getattr(F, f"max_pool{rank}d")(x, kernel, stride, margin, dilation, ceil, **options)
+
+    def write(g, x):
+        windows = {"kernel_shape": kernel, "strides": stride, "pads": margin * 2}
+        if not spelled:
+            return g(op, x, **windows, **attributes)
+        mean = g("AveragePool", g("Pow", x, 2), **windows)
+        signed = g("Mul", g("Sign", mean), g("Relu", g("Abs", mean)))
+        return g("Pow", g("Mul", signed, math.prod(kernel)), 0.5)
+
     in_torch, attributes, exactly = {
         "MaxPool": (
-            lambda x: getattr(F, f"max_pool{rank}d")(x, kernel, stride, margin, dilation, ceil),
-            {"dilations": dilation, "ceil_mode": int(ceil)},
+            {"values": max_pool, "with_indices": lambda x: max_pool(x, return_indices=True)[0]},
+            rounding | ({"dilations": dilation} if max(dilation) > 1 else {}),
             lambda x: _read(x, table, x.min()).max(2),
         ),
         "AveragePool": (
             lambda x: getattr(F, f"avg_pool{rank}d")(x, kernel, stride, margin, ceil, count_pads),
-            {"count_include_pad": int(count_pads), "ceil_mode": int(ceil)},
+            {"count_include_pad": int(count_pads), **rounding},
             lambda x: _read(x, table).sum(2) / counts,
         ),
         "LpPool": (
@@ -164,22 +195,33 @@ def pool(d, x):
     return d.add(
         f"{op}({kernel}, {stride}, {margin}, {attributes})", [x],
         torch=in_torch,
-        onnx=lambda g, x: g(op, x, kernel_shape=kernel, strides=stride, pads=margin * 2, **attributes),
+        onnx=write,
         exact=lambda x: exactly(x).reshape(1, channels, *result),
     )  # fmt: skip
 
 
 def global_pool(d, x):
-    rank, largest = len(d.shape(x)) - 1, d.chance(0.5)
+    rank = len(d.shape(x)) - 1
     if not 1 <= rank <= 3:
         return None
-    op, axes = "GlobalMaxPool" if largest else "GlobalAveragePool", tuple(range(2, rank + 2))
-    return d.add(
-        op, [x],
-        torch=lambda x: getattr(F, f"adaptive_{'max' if largest else 'avg'}_pool{rank}d")(x, 1),
-        onnx=lambda g, x: g(op, x),
-        exact=lambda x: x.max(axes, keepdims=True) if largest else exact.mean(x, axes),
-    )  # fmt: skip
+    op, axes = d.pick("GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"), tuple(range(2, rank + 2))
+    if op == "GlobalLpPool" and d.opset >= 22:
+        return None  # onnxruntime has no kernel for it
+    in_torch, exactly = {
+        "GlobalMaxPool": (
+            lambda x: getattr(F, f"adaptive_max_pool{rank}d")(x, 1),
+            lambda x: x.max(axes, keepdims=True),
+        ),
+        "GlobalAveragePool": (
+            lambda x: getattr(F, f"adaptive_avg_pool{rank}d")(x, 1),
+            lambda x: exact.mean(x, axes),
+        ),
+        "GlobalLpPool": (
+            lambda x: torch.linalg.vector_norm(x, dim=axes, keepdim=True),
+            lambda x: exact.sqrt((x * x).sum(axes, keepdims=True)),
+        ),
+    }[op]
+    return d.add(op, [x], torch=in_torch, onnx=lambda g, x: g(op, x), exact=exactly)
 
 
 def pad(d, x):
@@ -190,61 +232,18 @@ def pad(d, x):
     fill = [float(d.offset((), d.size(x)))][: mode == "constant"]
     widths = [(0, 0), (0, 0), *zip(before, after, strict=True)]
     filling = {"constant_values": Fraction(*fill)} if fill else {}
+    pads = _torch_pads(before, after)
+    in_torch = {"pad": lambda x: F.pad(x, pads, PAD_MODES[mode], *fill)}
+    if mode in CORE_PADS:
+        in_torch[CORE_PADS[mode]] = lambda x: getattr(torch.ops.aten, f"{CORE_PADS[mode]}{len(space)}d")(
+            x, pads
+        )
     return d.add(
         f"Pad({mode}, {before}, {after})", [x],
-        torch=lambda x: F.pad(x, _torch_pads(before, after), PAD_MODES[mode], *fill),
+        torch=in_torch,
         onnx=lambda g, x: g("Pad", x, [0, 0, *before, 0, 0, *after], *fill, mode=mode),
         exact=lambda x: np.pad(x, widths, mode, **filling),
     )  # fmt: skip
 
 
-def _interpolation(old, new, transform):
-    matrix = exact.fractions(np.zeros((old, new)))
-    for output in range(new):
-        place = {
-            "asymmetric": output * old // new,
-            "half_pixel": Fraction((2 * output + 1) * old - new, 2 * new),
-            "align_corners": Fraction(output * (old - 1), max(new - 1, 1)),
-        }[transform]
-        left, share = divmod(min(max(place, 0), old - 1), 1)
-        matrix[left, output] += 1 - share
-        matrix[min(left + 1, old - 1), output] += share
-    return matrix
-
-
-def resize(d, x):
-    (channels, *space), transform = d.shape(x), d.pick("asymmetric", "half_pixel", "align_corners")
-    if len(space) != 2 or d.opset < 13:
-        return None
-    nearest = transform == "asymmetric"
-    result = [length * d.between(1, 2) if nearest else d.between(2, 6) for length in space]
-    rows, columns = (_interpolation(old, new, transform) for old, new in zip(space, result, strict=True))
-    options = {} if nearest else {"mode": "bilinear", "align_corners": transform == "align_corners"}
-
-    def write(g, x):
-        sizes = g("Concat", g("Slice", g("Shape", x), [0], [1]), [channels, *result], axis=0)
-        mode = {"nearest_mode": "floor"} if nearest else {"mode": "linear"}
-        return g("Resize", x, "", "", sizes, coordinate_transformation_mode=transform, **mode)
-
-    return d.add(
-        f"Resize({result}, {transform})", [x],
-        torch=lambda x: F.interpolate(x, result, **options),
-        onnx=write,
-        exact=lambda x: exact.matmul(rows.T, exact.matmul(x, columns)),
-    )  # fmt: skip
-
-
-def shuffle(d, x):
-    if len(d.shape(x)) != 3 or d.shape(x)[0] % 4:
-        return None
-    channels, height, width = d.shape(x)
-    result = 1, channels // 4, 2 * height, 2 * width
-    return d.add(
-        "DepthToSpace", [x],
-        torch=lambda x: F.pixel_shuffle(x, 2),
-        onnx=lambda g, x: g("DepthToSpace", x, blocksize=2, mode="CRD"),
-        exact=lambda x: x.reshape(-1, 2, 2, height, width).transpose(0, 3, 1, 4, 2).reshape(result),
-    )  # fmt: skip
-
-
-LAYERS = (conv, conv, conv, conv_transpose, pool, pool, pool, global_pool, pad, resize, shuffle)
+LAYERS = (conv, conv, conv, conv, conv_transpose, pool, pool, pool, pool, global_pool, pad, pad)

@@ -12,6 +12,8 @@ from tests.campaign import exact
 from tests.campaign.draft import single
 
 SIXTH = single(1 / 6)
+# torch's SELU has these in float64.
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _erf = exact.curve(mpmath.erf, 45)
 
 # Each gate in torch, in ONNX and exactly.
@@ -57,6 +59,34 @@ def sharp_softplus(d, x):
     )  # fmt: skip
 
 
+def _times(g, x, number):
+    """x times a float64, as the sum of its products with three float32s."""
+    parts = []
+    for _ in range(3):
+        parts.append(single(number - sum(parts)))
+    return g("Sum", *(g("Mul", x, part) for part in parts))
+
+
+def selu(d, x):
+    def write(g, x):
+        below = g("Elu", g("Neg", g("Relu", g("Neg", x))))
+        return _times(g, g("Add", g("Relu", x), _times(g, below, SELU_ALPHA)), SELU_SCALE)
+
+    return d.add(
+        "SpelledSelu", [x],
+        torch=F.selu, onnx=write, exact=lambda x: exact.elu(x, Fraction(SELU_ALPHA)) * Fraction(SELU_SCALE),
+    )  # fmt: skip
+
+
+def hard_sigmoid(d, x):
+    return d.add(
+        "SpelledHardsigmoid", [x],
+        torch=F.hardsigmoid,
+        onnx=lambda g, x: g("Div", g("Clip", g("Add", x, 3), 0, 6), 6),
+        exact=lambda x: exact.clamp(x + 3, 0, 6) * Fraction(1, 6),
+    )  # fmt: skip
+
+
 def _mean_square(g, x, axis, by_power):
     return g.with_axes("ReduceMean", g("Pow", x, 2) if by_power else g("Mul", x, x), [axis], 18)
 
@@ -92,9 +122,14 @@ def length(d, x):
 
 def masked(d, x):
     keep = d.rng.random(d.shape(x)[-1:]) < 0.7
+    # With nothing kept the model would be a constant, which torch works out and rounds.
+    keep[d.rng.integers(len(keep))] = True
     return d.add(
         f"Where({keep})", [x], d.offset((), d.size(x)),
-        torch=lambda x, fill: torch.where(torch.tensor(keep.tolist()), x, fill),
+        torch={
+            "where": lambda x, fill: torch.where(torch.tensor(keep.tolist()), x, fill),
+            "masked_fill": lambda x, fill: x.masked_fill(torch.tensor((~keep).tolist()), fill),
+        },
         onnx=lambda g, x, fill: g("Where", keep, x, fill),
         exact=lambda x, fill: np.where(keep, x, fill),
     )  # fmt: skip
@@ -114,5 +149,5 @@ def expanded(d, x):
     )  # fmt: skip
 
 
-ACTIVATIONS = (gated, gated, gated, sharp_softplus)
+ACTIVATIONS = (gated, gated, gated, sharp_softplus, selu, hard_sigmoid)
 LAYERS = (norm, norm, length, masked, expanded)

@@ -9,6 +9,13 @@ import torch.nn.functional as F
 
 from tests.campaign import exact
 
+LINEARS = {
+    "linear": F.linear,
+    "matmul": lambda x, weight, bias: x @ weight.t() + bias,
+    "einsum": lambda x, weight, bias: torch.einsum("...i,oi->...o", x, weight) + bias,
+    "mm": lambda x, weight, bias: (weight.mm(x.flatten(0, -2).t()).t() + bias).unflatten(0, x.shape[:-1]),
+}
+
 
 def linear(d, x, weight, bias):
     """weight·x + bias along the last axis, in one of the ways that exporters write it."""
@@ -25,7 +32,8 @@ def linear(d, x, weight, bias):
 
     return d.add(
         f"{form}({len(weight)})", [x], *(np.array(part, np.float32) for part in (weight, bias)),
-        torch=F.linear, onnx=write, exact=lambda x, weight, bias: exact.matmul(x, weight.T) + bias,
+        torch=d.pick(F.linear, F.linear, F.linear, LINEARS), onnx=write,
+        exact=lambda x, weight, bias: exact.matmul(x, weight.T) + bias,
     )  # fmt: skip
 
 
@@ -65,14 +73,24 @@ def reshape(d, x, shape=None):
     size = math.prod(d.shape(x))
     first = d.pick(*(n for n in range(1, size + 1) if size % n == 0))
     shape, batch = shape or d.pick((first, size // first), (1, first, size // first), (size,)), d.pick(0, -1)
+    by_size = d.chance(0.1)
 
     def apply(x):
         return x.reshape(-1, *shape)
 
     def write(g, x):
+        if by_size:
+            return g("Reshape", g("Reshape", x, g("Reshape", g("Size", x), [1])), [-1, *shape])
         return g("Flatten", x) if len(shape) == 1 and batch else g("Reshape", x, [batch, *shape])
 
-    return d.add(f"Reshape{shape}", [x], torch=apply, onnx=write, exact=apply)
+    in_torch = {
+        "reshape": apply,
+        "view": lambda x: x.contiguous().view(-1, *shape),
+        "unflatten": lambda x: x.flatten(1).unflatten(1, shape),
+        "_unsafe_view": lambda x: torch.ops.aten._unsafe_view(x.contiguous(), (len(x), *shape)),
+        "squeeze": lambda x: x.reshape(-1, 1, *shape).squeeze(1),
+    }
+    return d.add(f"Reshape{shape}", [x], torch=in_torch, onnx=write, exact=apply)
 
 
 def flatten(d, x):
@@ -103,7 +121,21 @@ def select(d, x):
 
     def in_torch(x):
         key = slice(start, None, step) if op == "Slice" and step > 0 else chosen
-        return x.repeat(repeats) if op == "Tile" else x[(*[slice(None)] * axis, key)]
+        return x[(*[slice(None)] * axis, key)]
+
+    def gathered(x):
+        index = (torch.tensor(chosen) % length).view(-1, *[1] * (x.ndim - axis - 1))
+        return x.gather(axis, index.expand(*x.shape[:axis], -1, *x.shape[axis + 1 :]))
+
+    spellings = {
+        "Slice": {"index": in_torch},
+        "Gather": {
+            "index": in_torch,
+            "index_select": lambda x: x.index_select(axis, torch.tensor(chosen) % length),
+            "gather": gathered,
+        },
+        "Tile": {"repeat": lambda x: x.repeat(repeats), "tile": lambda x: x.tile(repeats)},
+    }[op]
 
     def write(g, x):
         if op == "Slice":
@@ -111,7 +143,7 @@ def select(d, x):
         return g(op, x, chosen, axis=axis) if op == "Gather" else g(op, x, repeats)
 
     return d.add(
-        f"{op}({axis}, {chosen})", [x], torch=in_torch, onnx=write, exact=lambda x: x.take(chosen, axis)
+        f"{op}({axis}, {chosen})", [x], torch=spellings, onnx=write, exact=lambda x: x.take(chosen, axis)
     )
 
 
@@ -129,9 +161,14 @@ def reduce(d, x):
     rank, op = len(d.shape(x)), d.pick(*REDUCTIONS)
     axes = tuple(sorted((d.rng.permutation(rank)[: d.between(1, min(rank, 2))] + 1).tolist()))
     keep, (since, in_torch, exactly) = len(axes) == rank or d.chance(0.5), REDUCTIONS[op]
+    spellings = {"axes": lambda x: in_torch(x, dim=axes, keepdim=keep)}
+    if op in ("ReduceMax", "ReduceMin") and len(axes) == 1:
+        largest = op == "ReduceMax"
+        spellings["axis"] = lambda x: (torch.max if largest else torch.min)(x, *axes, keep).values
+        spellings["aminmax"] = lambda x: x.aminmax(dim=axes[0], keepdim=keep)[largest]
     return d.add(
         f"{op}({axes}, {keep})", [x],
-        torch=lambda x: in_torch(x, dim=axes, keepdim=keep),
+        torch=spellings,
         onnx=lambda g, x: g.with_axes(op, x, axes, since, keepdims=int(keep)),
         exact=lambda x: exactly(x, axes) if keep else exactly(x, axes).squeeze(axes),
     )  # fmt: skip
@@ -142,9 +179,18 @@ def max_min(d, x):
     if d.shape(x)[axis - 1] % 2:
         return None
 
-    def in_torch(x):
-        halves = x.chunk(2, axis)
+    half = d.shape(x)[axis - 1] // 2
+
+    def joined(halves):
         return torch.cat([torch.maximum(*halves), torch.minimum(*halves)], axis)
+
+    in_torch = {
+        "chunk": lambda x: joined(x.chunk(2, axis)),
+        "split": lambda x: joined(x.split(half, axis)),
+        "split_with_sizes": lambda x: joined(x.split([half, half], axis)),
+        "narrow": lambda x: joined([x.narrow(axis, start, half) for start in (0, half)]),
+        "unbind": lambda x: joined(x.unflatten(axis, (2, half)).unbind(axis)),
+    }
 
     def write(g, x):
         halves = g("Split", x, outputs=2, axis=axis, **({"num_outputs": 2} if g.opset >= 18 else {}))
@@ -161,7 +207,7 @@ def top(d, x):
     length, largest = d.shape(x)[-1], d.chance(0.5)
     if length > 5:
         return None
-    count = d.between(1, length)
+    count, sign = d.between(1, length), -1 if largest else 1
 
     def write(g, x):
         ordered, _ = g("TopK", x, [length], outputs=2, largest=int(largest))
@@ -169,7 +215,11 @@ def top(d, x):
 
     return d.add(
         f"TopK({count}, {largest})", [x],
-        torch=lambda x: x.topk(count, largest=largest).values,
+        torch={
+            "topk": lambda x: x.topk(count, largest=largest).values,
+            "sort": lambda x: x.sort(descending=largest).values[..., :count],
+            "msort": lambda x: (x.transpose(0, -1) * sign).msort().transpose(0, -1)[..., :count] * sign,
+        },
         onnx=write,
         exact=lambda x: np.sort(x)[..., :: -1 if largest else 1][..., :count],
     )  # fmt: skip

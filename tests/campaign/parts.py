@@ -1,0 +1,316 @@
+"""The claims that certgsvd is asked for, and how often.
+
+The searches behind the public functions cost far more than the proofs that they end in. So every graph gets
+each kind of claim from the proving code and a short search, and a share of the graphs gets it in full.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+
+import torch
+
+import certgsvd
+from certgsvd.bounds.analysis import upper_bound
+from certgsvd.bounds.blocks import bound_units, compose
+from certgsvd.bounds.ellipsoids.check import Evidence, conclude
+from certgsvd.bounds.ellipsoids.costs import check_cost
+from certgsvd.bounds.ellipsoids.planner import BUDGETS, plan
+from certgsvd.bounds.ellipsoids.prover import checked
+from certgsvd.bounds.ellipsoids.relaxation import Section, relax
+from certgsvd.bounds.ellipsoids.search import Ascent
+from certgsvd.bounds.magnitudes import ranges_on
+from certgsvd.bounds.output import coordinate_gains
+from certgsvd.bounds.rules import feeds_max_pool
+from certgsvd.bounds.witness import Witness, enclosed_rise, proved_slope, slopes_down
+from certgsvd.decomposition.certified import GSVD
+from certgsvd.decomposition.factors import from_ellipsoid, from_gains
+from certgsvd.errors import ProofFailure
+from certgsvd.graph.enclose import enclose
+from certgsvd.lirpa.propagation import margin_bounds
+from certgsvd.lirpa.region import Region
+from certgsvd.options import Effort, Method, silent
+from certgsvd.rigor.ball import Ball
+from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
+from certgsvd.robustness.setting import Setting
+from tests.campaign import exact, radii, slopes
+from tests.robustness.single_routes import best_radii, proved_at, setting_of
+
+MOST_GSVD_OUTPUTS = 16
+SHORT_SEARCH = 4
+EFFORTS = (*["fast"] * 7, "balanced", "balanced", "thorough")
+# Shares of 1.25 times the distance to a linear model's boundary: closest together around that distance.
+RUNGS = torch.tensor([1, 0.85, 0.801, 0.7999, 0.79, 0.75, 0.65, 0.5, 0.3, 0.1, 0.01], dtype=torch.float64)
+
+
+class Subject:
+    """One imported graph of a case. `claims` about slopes are collected, to share their secants."""
+
+    def __init__(self, case, network, folder):
+        self.case, self.network, self.graph, self.folder = case, network, network.graph, folder
+        self.runtimes, self.claims, self.kinds = (), [], set()
+        self.ranges = self.units = self.proof = None
+
+    def effort(self, function):
+        effort = self.case.pick(*EFFORTS)
+        self.case.tally.counts["effort", f"{function}, {effort}"] += 1
+        return effort
+
+    def verify(self, result):
+        """An honest certificate must be accepted: a rejection is reported as a crash."""
+        result.save(self.folder / "model.cert")
+        certgsvd.verify(self.folder / "model.cert", self.network)
+
+
+def _values(s):
+    """The imported graph's enclosure holds the model's value, so the two agree to float64's last digits."""
+    point = s.case.points(3)[-1]
+    ball = enclose(s.graph, Ball.exact(point.view(1, *s.case.spec.shape)))
+    if ball.is_finite():
+        middle, reach = exact.fractions(ball.mid.flatten()), exact.fractions(ball.rad.flatten())
+        s.case.expect(
+            f"import for {' and '.join(s.runtimes)}",
+            "exact value",
+            lambda: all(abs(s.case.spec.exactly(exact.fractions(point)) - middle) <= reach),
+        )
+    return []
+
+
+def _local(s, name):
+    return f"local {name}" if s.case.domain.is_bounded else name
+
+
+def _of_proof(name, proof):
+    return slopes.bounded(name, proof.upper.value) + slopes.constants(proof.ellipsoid)
+
+
+def _blocks(s):
+    s.ranges = ranges_on(s.graph, s.case.domain.fitted(s.case.spec.shape))
+    s.units = bound_units(s.graph, s.ranges)
+    s.kinds.add(_local(s, "bound"))
+    return slopes.bounded(_local(s, "block bound"), compose(s.units)[s.graph.output.index].value)
+
+
+def _by_method(s, method, name):
+    s.proof, _ = upper_bound(s.graph, s.units, s.ranges, method, Effort.FAST, s.case.seed, silent)
+    return _of_proof(_local(s, name if s.proof.evidence.sections else "block bound"), s.proof)
+
+
+def _roughly_searched(relaxation):
+    ascent = Ascent(relaxation.graph, 6, torch.float64, 0)
+    for _ in range(SHORT_SEARCH):
+        ascent.step()
+    found = ascent.multipliers()
+    return checked(relaxation, found, ascent.excess(found, 12, 1e-2), ascent.gain, silent).ellipsoid
+
+
+def _after_short_search(s, sections):
+    ellipsoids = {}
+    for section in sections:
+        with contextlib.suppress(ProofFailure):
+            ellipsoids[section] = _roughly_searched(relax(s.graph, section, s.ranges))
+    return conclude(s.graph, s.units, ellipsoids, Evidence())
+
+
+def _short_ellipsoid(s):
+    sections = plan(s.graph, s.units, BUDGETS[Effort.FAST])
+    s.proof = _after_short_search(s, sections)
+    return _of_proof(_local(s, "dense ellipsoid" if sections else "block bound"), s.proof)
+
+
+def _frequency(s):
+    """The planner keeps this form for large models, so the longest stretch that allows it is forced."""
+    graph = s.graph
+    cuts = [u.output for u in s.units if u.output in graph.cuts and not feeds_max_pool(graph, u.nodes[-1])]
+    for handover in reversed(cuts):
+        section = Section(0, handover, graph.output.index)
+        with contextlib.suppress(ProofFailure):
+            relaxation = relax(graph, section, s.ranges)
+            check_cost(relaxation)
+            proof = conclude(graph, s.units, {section: _roughly_searched(relaxation)}, Evidence())
+            return _of_proof("frequency ellipsoid", proof)
+    return []
+
+
+def _hold_witness(s, witness):
+    s.kinds.add("witness")
+    slopes.hold_witness(s.case, witness)
+
+
+def _witness(s):
+    pair = slopes.rising_pair(s.case, least_rise=s.case.pick(1e-12, 1e-6, 1e-3)) or s.case.points(2)
+    batch = torch.stack(tuple(pair)).view(2, *s.case.spec.shape)
+    _hold_witness(s, Witness(*batch, float(slopes_down(enclosed_rise(s.graph, batch), batch))))
+    return []
+
+
+def _wide_witness(s):
+    """A rise that float64 cannot tell is proved with more digits, which costs far more."""
+    if pair := slopes.rising_pair(s.case, least_rise=1e-12):
+        _hold_witness(s, Witness(*pair, proved_slope(s.graph, s.case.domain, *pair)))
+    return []
+
+
+def _public_bracket(s):
+    method, effort = s.case.pick(*["ellipsoid"] * 4, "blocks"), s.effort("lipschitz()")
+    bound = certgsvd.lipschitz(s.network, domain=s.case.domain, effort=effort, method=method)
+    _hold_witness(s, bound.witness)
+    s.verify(bound)
+    return slopes.bounded("lipschitz()", bound.upper) + slopes.constants(bound.proof.ellipsoid)
+
+
+def _gsvd_options(case):
+    return case.pick(0.1, 1e-12, 0.999), case.pick("ellipsoid", "ellipsoid", "gains")
+
+
+def _of_gsvd(s, svd):
+    case, U = s.case, exact.fractions(svd.U)
+    s.kinds.add("GSVD")
+    skew = exact.matmul(U.T, U) - exact.fractions(torch.eye(len(U)))
+    case.expect(
+        "GSVD's U", "exact value", lambda: exact.squared(skew) <= Fraction(svd.orthogonality_error) ** 2
+    )
+    points = case.points(4)
+    lengths, wanted = svd.lift(points).norm(dim=1), (points - svd.anchor.flatten()).norm(dim=1)
+    # The lift is computed in plain float64, so its length is right only to that rounding.
+    case.expect("GSVD's lift", "float64", lambda: torch.allclose(lengths, wanted, rtol=1e-12, atol=0))
+    return slopes.decomposition(f"GSVD by {svd.construction}", svd)
+
+
+def _gsvd(s):
+    (slack, construction), domain = _gsvd_options(s.case), s.case.domain.fitted(s.case.spec.shape)
+    if construction == "gains":
+        factors = from_gains(coordinate_gains(s.graph, s.units, s.ranges), slack)
+    else:
+        factors = from_ellipsoid(s.proof.ellipsoid, slack, linear=all(n.is_linear for n in s.graph.nodes[1:]))
+    anchor = domain.middle(s.case.spec.shape)
+    return _of_gsvd(s, GSVD(s.network, domain, anchor, factors, construction, Evidence()))
+
+
+def _public_gsvd(s):
+    (slack, construction), effort = _gsvd_options(s.case), s.effort("gsvd()")
+    svd = certgsvd.gsvd(
+        s.network, domain=s.case.domain, slack=slack, construction=construction, effort=effort
+    )
+    s.verify(svd)
+    return _of_gsvd(s, svd)
+
+
+def _hold_radii(s, names, x, labels, found, norm, float32):
+    s.kinds.add("positive radius" if found.any() else "radii of 0")
+    for name, sample, label, radius in zip(names, x, labels.tolist(), found.tolist(), strict=True):
+        claim = radii.Claim(f"radius by {name}", sample, label, radius, norm, s.runtimes if float32 else ())
+        radii.hold(s.case, claim)
+        s.case.tally.counts["radius", f"L{norm} {'float32' if float32 else 'real'}"] += radius > 0
+
+
+def _public_radius(s):
+    case = s.case
+    x, norm, arithmetic = radii.samples(case), case.pick(2, math.inf), case.pick("float32", "float32", "real")
+    if len(x):
+        options = {"norm": norm, "arithmetic": arithmetic, "effort": s.effort("radius()")}
+        result = certgsvd.radius(s.network, x, domain=case.domain, **options)
+        _hold_radii(s, result.method, x, result.label, result.radius, norm, arithmetic == "float32")
+        s.verify(result)
+    return []
+
+
+def _one_route(s, routes):
+    """With no attack to cap the radius, and no better route to hide this one."""
+    case, route = s.case, s.case.pick(*routes)
+    norm, float32 = 2 if route == ANCHORED else case.pick(2, math.inf), case.pick(True, True, False)
+    x, domain = radii.samples(case), case.domain.fitted(case.spec.shape)
+    if route == CROWN:
+        setting = Setting(Classifier.of(s.graph), norm, domain, float32, None)
+    else:
+        setting = setting_of(s.network, norm, float32, domain)
+    if setting.constants is None and route in (CONSTANTS, ANCHORED):
+        route = CROWN
+    x = x[-2:-1] if route == ANCHORED else x
+    if len(x):
+        batch = x.view(-1, *case.spec.shape)
+        labels, ceilings = setting.classifier.predict(batch), 1.25 * radii.linear_distances(case, x, norm)
+        with contextlib.suppress(ProofFailure):
+            if route == CROWN:
+                found = _on_a_ladder(setting, batch, labels, ceilings)
+            else:
+                found = best_radii(setting, route, batch, labels, ceilings, 2 if route == ANCHORED else 5)
+            _hold_radii(s, [route] * len(x), x, labels, found, norm, float32)
+    return []
+
+
+def _on_a_ladder(setting, x, labels, ceilings):
+    """CROWN's best of several radii. One batch costs far less than a bisection's passes."""
+    tried = (RUNGS[:, None] * ceilings).flatten()
+    found = proved_at(setting, CROWN, torch.cat([x] * len(RUNGS)), labels.repeat(len(RUNGS)), tried)
+    return found.view(len(RUNGS), -1).amax(0)
+
+
+def _output_ranges(s):
+    """The bounds behind CROWN's radii, which a change of class tests only beside a boundary."""
+    case, float32, norm = s.case, s.case.pick(True, True, True, False), s.case.pick(2, math.inf)
+    x, reach = case.points(4).float().double(), torch.tensor([0, 0, 1e-4, 0.3], dtype=torch.float64)
+    rows = torch.eye(s.network.output_size, dtype=torch.float64)[: slopes.MOST_OUTPUTS]
+    region = Region(x.view(-1, *case.spec.shape), reach, norm)
+    specs = torch.cat([rows, -rows]).expand(len(x), -1, -1)
+    low, negated_high = margin_bounds(s.graph, region, specs, float32=float32).chunk(2, 1)
+    radii.hold_ranges(case, x, reach, norm, (low, -negated_high), s.runtimes if float32 else ())
+    s.kinds.add("output range")
+    return []
+
+
+def _always(s):
+    return True
+
+
+def _is_bounded(s):
+    return s.units is not None
+
+
+def _among(*families):
+    return lambda s: _is_bounded(s) and s.case.spec.family in families
+
+
+def _lacks_proof(s):
+    return _is_bounded(s) and s.proof is None
+
+
+def _decomposes(s):
+    return s.proof is not None and s.network.output_size <= MOST_GSVD_OUTPUTS
+
+
+def _classifies(s):
+    return s.case.spec.logits is not None
+
+
+@dataclass(frozen=True)
+class Part:
+    """It runs on that share of the models that it fits, and returns its claims about slopes."""
+
+    share: float
+    fits: Callable
+    claims: Callable
+
+
+# For each front end's graph.
+EVERY_GRAPH = {"values": Part(1, _always, _values), "blocks": Part(1, _always, _blocks)}
+# For one of the two.
+PARTS = {
+    "sdp": Part(0.02, _among("planar", "vector"), partial(_by_method, method=Method.SDP, name="SDP")),
+    "ellipsoid": Part(0.1, _is_bounded, partial(_by_method, method=Method.ELLIPSOID, name="dense ellipsoid")),
+    "ellipsoid, short search": Part(1, _lacks_proof, _short_ellipsoid),
+    "frequency": Part(0.6, _among("image"), _frequency),
+    "output ranges": Part(0.6, _always, _output_ranges),
+    "witness in float64": Part(1, _always, _witness),
+    "witness in more digits": Part(0.03, _always, _wide_witness),
+    "GSVD of that proof": Part(1, _decomposes, _gsvd),
+    "radius by a cheap route": Part(1, _classifies, partial(_one_route, routes=(CONSTANTS, CROWN, CROWN))),
+    "radius by a costly route": Part(0.04, _classifies, partial(_one_route, routes=(OPTIMISED, ANCHORED))),
+    "lipschitz()": Part(0.01, _is_bounded, _public_bracket),
+    "gsvd()": Part(0.025, _decomposes, _public_gsvd),
+    "radius()": Part(0.015, _classifies, _public_radius),
+}
