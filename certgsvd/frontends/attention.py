@@ -44,8 +44,9 @@ def softmax(builder: Builder, x: Scores, axis: int, log: bool = False) -> Value:
     return builder.softmax(x, axis, log)
 
 
-def causal_mask(queries: int, keys: int) -> Tensor:
+def causal_mask(builder: Builder, queries: int, keys: int) -> Tensor:
     """Query i keeps the keys up to i."""
+    builder.check_size((queries, keys))
     return torch.ones(queries, keys, dtype=torch.bool).tril()
 
 

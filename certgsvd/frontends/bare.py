@@ -11,9 +11,9 @@ from certgsvd.errors import InputError
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.load import NO_WEIGHTS, built_module, fixed_value, is_published, require_whole_model
+from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.archive import open_archive
-from certgsvd.frontends.pytorch.modules import one_to_one, widen
-from certgsvd.frontends.pytorch.ports import Ports
+from certgsvd.frontends.pytorch.modules import input_precision, one_to_one
 from certgsvd.frontends.pytorch.program import Source
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.ops import Shape
@@ -91,7 +91,7 @@ OPENERS = {".onnx": _open_onnx, ".pt2": _open_archive}
 
 
 def _module_runner(model: nn.Module, name: str, shape: Shape, ports: Ports) -> Run:
-    dtype = widen(model, *model.parameters(), *model.buffers())
+    dtype = input_precision(model, ports, shape)
     pair = torch.rand(2, *shape, dtype=dtype)
     module = one_to_one(model, ports, pair[:1])
 

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from certgsvd.errors import UnsupportedModel
+from certgsvd.frontends import limits
 from certgsvd.graph import linear, ops
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.graph.ops import Shape
 
 Value = Node[Any]
 Constant = Tensor | float
-
-MAX_TENSOR_SIZE = 2**28
 
 
 class Builder:
@@ -30,10 +29,14 @@ class Builder:
         self.paddings: dict[int, tuple[Value, Sequence[tuple[int, int]], str]] = {}
         # The minimum and the maximum of each two tensors compared so far, so that MaxMin stays one block.
         self.comparisons: dict[object, tuple[Value, Value]] = {}
+        # What `spelled_norms` has noted about each tensor.
+        self.facts: dict[Value, Any] = {}
+        self.budget = limits.Budget()
         self.input = self._emit(ops.Input(), (), input_shape)
 
     def finish(self, output: Value) -> Graph:
-        return Graph(tuple(self._nodes), tuple(self._assumptions)).up_to(output.index)
+        graph = Graph(tuple(self._nodes), tuple(self._assumptions))
+        return graph.up_to(output.index).with_affordable_lookback()
 
     def refuse(self, problem: str) -> NoReturn:
         raise UnsupportedModel(self.layer, problem)
@@ -47,16 +50,20 @@ class Builder:
         return self._nodes[x.inputs[which]]
 
     def check_size(self, shape: Sequence[int]) -> None:
-        if min(shape, default=1) < 1 or math.prod(shape) > MAX_TENSOR_SIZE:
-            self.refuse(
-                f"a tensor of shape {tuple(shape)} is empty or past the limit of {MAX_TENSOR_SIZE:,} "
-                "entries; check --input-shape"
-            )
+        """Call this before allocating for a result of that shape."""
+        limits.check_size(self.layer, shape)
+
+    def check_table(self, shape: Sequence[int]) -> None:
+        """Likewise for windows, weights and other tables."""
+        limits.check_size(self.layer, shape, limits.MAX_TABLE_SIZE)
 
     def axis(self, x: Value, axis: int) -> int:
         if not -len(x.shape) <= axis < len(x.shape):
             self.refuse(f"a tensor of shape {x.shape} has no axis {axis}; check --input-shape")
         return axis % len(x.shape)
+
+    def axes(self, x: Value, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sorted({self.axis(x, axis) for axis in axes}))
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         if math.prod(shape) != x.size:
@@ -85,7 +92,8 @@ class Builder:
         try:
             shape = tuple(torch.broadcast_shapes(x.shape, *map(tuple, shapes)))
         except RuntimeError:
-            self.refuse(f"shapes {x.shape} and {tuple(shapes[0])} do not broadcast; check --input-shape")
+            other = tuple(max(shapes, key=math.prod))
+            self.refuse(f"shapes {x.shape} and {other} do not broadcast; check --input-shape")
         if math.prod(shape) == x.size:
             return self.reshape(x, shape)
         return self.rearrange(x, lambda positions: positions.expand(shape))
@@ -166,6 +174,7 @@ class Builder:
         return self._emit(ops.Activation(kind, tuple(_of_rank(t, x) for t in tensors)), (x,), x.shape)
 
     def max_over(self, x: Value, windows: Tensor, space: Sequence[int]) -> Value:
+        self.budget.weigh(self.layer, windows.numel())
         return self._emit(ops.MaxPool(windows), (x,), (*x.shape[:2], *space))
 
     def normalize(self, x: Value, eps: float, centered: bool) -> Value:
@@ -210,6 +219,7 @@ class Builder:
     def _weights(self, constant: Constant, allow_infinite: bool = False) -> Tensor:
         if isinstance(constant, Tensor) and constant.is_complex():
             self.refuse("it has complex weights; write it with real ones")
+        self.budget.weigh(self.layer, constant.numel() if isinstance(constant, Tensor) else 1)
         # A copy, so that training the caller's module on does not change the graph.
         weights = torch.as_tensor(constant, dtype=torch.float64, device="cpu").detach()
         if weights.isnan().any() or (not allow_infinite and weights.isinf().any()):
@@ -223,6 +233,10 @@ class Builder:
 
     def _emit(self, op: ops.Op, inputs: Sequence[Value], shape: Sequence[int]) -> Value:
         self.check_size(shape)
+        if not isinstance(op, ops.Reshape):
+            self.budget.compute(self.layer, shape)
+        if len(self._nodes) == limits.MAX_NODES:
+            self.refuse(f"up to here the model is past the limit of {limits.MAX_NODES:,} ops; end it earlier")
         sources, shapes = tuple(x.index for x in inputs), tuple(x.shape for x in inputs)
         self._nodes.append(Node(len(self._nodes), self.layer, op, sources, shapes, tuple(map(int, shape))))
         return self._nodes[-1]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from certgsvd.errors import InputError
 from certgsvd.files import reading
+from certgsvd.frontends.ports import listed
 from certgsvd.frontends.pytorch.isolation import silence
 from certgsvd.frontends.pytorch.modules import widen
-from certgsvd.frontends.pytorch.ports import listed
 from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, load_tensors, parsing
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")

@@ -32,6 +32,9 @@ def einsum(builder: Builder, equation: str, operands: Sequence[Value | Tensor]) 
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in letters if c.isalpha() and letters.count(c) == 1))
     wanted = wanted.replace("...", "".join(c for c in ELLIPSIS_LETTERS if c in letters))
+    if len(terms) > 2:
+        # Another order rounds other sums, which the float32 errors of these nodes need not cover.
+        builder.assume(f"{builder.layer}: float32 execution is taken to multiply its operands from the left.")
     result = terms[0]
     for position, term in enumerate(terms[1:], 2):
         result = _product(

@@ -114,8 +114,9 @@ def _gelu_tanh(builder: Builder, gate: Value) -> Match | None:
         if not u.inputs:
             break
         u = builder.source(u)
-        found = _polynomial(builder, cubic, u, CUBIC_DEPTH)
-        if found and len(found) == 4 and np.allclose(found.coef, TANH_CUBIC, CUBIC_TOLERANCE, 0):
+        # With the signs dropped too: terms that cancel would leave their rounding errors behind.
+        readings = [_polynomial(builder, cubic, u, CUBIC_DEPTH, read) for read in (float, abs)]
+        if all(p and len(p) == 4 and np.allclose(p.coef, TANH_CUBIC, CUBIC_TOLERANCE, 0) for p in readings):
             return u, partial(_twice_gelu_tanh, builder, u)
     return None
 
@@ -125,21 +126,25 @@ def _twice_gelu_tanh(builder: Builder, u: Value) -> Value:
     return builder.affine(builder.activation(u, "gelu_tanh"), scale=2.0)
 
 
-def _polynomial(builder: Builder, y: Value, u: Value, depth: int) -> Polynomial | None:
-    """y as a polynomial in u, entry by entry, if so few nodes make it one."""
+def _polynomial(
+    builder: Builder, y: Value, u: Value, depth: int, read: Callable[[float], float]
+) -> Polynomial | None:
+    """y as a polynomial in u, entry by entry, if so few nodes make it one. Constants go through `read`."""
     if y is u:
         return Polynomial([0, 1])
     op = y.op
     if not depth or not isinstance(op, ops.Add | ops.Multiply | ops.Affine):
         return None
-    parts = [_polynomial(builder, builder.source(y, which), u, depth - 1) for which in range(len(y.inputs))]
+    parts = [
+        _polynomial(builder, builder.source(y, which), u, depth - 1, read) for which in range(len(y.inputs))
+    ]
     if parts[0] is None or parts[-1] is None:
         return None
     if not isinstance(op, ops.Affine):
         return parts[0] + parts[-1] if isinstance(op, ops.Add) else parts[0] * parts[-1]
     if op.shift.numel() > 1 or not _is_line(y, shift=float(op.shift)):
         return None
-    return parts[0] * float(op.scale / op.divisor) + float(op.shift)
+    return parts[0] * read(float(op.scale / op.divisor)) + read(float(op.shift))
 
 
 def _is(x: Value, kind: str, *parameters: float) -> bool:

@@ -10,6 +10,16 @@ from certgsvd.frontends.builder import Builder, Value
 
 # A float32 runtime's error in the place of an output, and so in a weight, as a share of the input's length.
 PLACE_ERROR = 16 * 2.0**-24
+# Each output's place is worked out in exact fractions, which is slow.
+MAX_RESIZED_LENGTH = 2**18
+
+
+def check_length(builder: Builder, length: int) -> None:
+    if length > MAX_RESIZED_LENGTH:
+        builder.refuse(
+            f"it resizes an axis to {length:,} entries, past the limit of {MAX_RESIZED_LENGTH:,}; "
+            "check --input-shape"
+        )
 
 
 def interpolate(builder: Builder, x: Value, axis: int, places: Sequence[Fraction], terms: int) -> Value:
@@ -18,7 +28,7 @@ def interpolate(builder: Builder, x: Value, axis: int, places: Sequence[Fraction
     `terms` is how many entries the source model adds up for one output, over all the axes that it resizes.
     """
     old, denominator = x.shape[axis], math.lcm(*(place.denominator for place in places))
-    builder.check_size((len(places), old))
+    builder.check_table((len(places), old))
     if denominator > 2**53 // old:
         denominator = 2**53 // old
         builder.assume(

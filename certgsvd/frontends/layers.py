@@ -20,6 +20,8 @@ def pad(builder: Builder, x: Value, margins: Margins, mode: str = "constant", fi
     """Pad every axis, in one of NUMPY_PAD_MODES. A negative margin crops first."""
     sizes = [size + sum(margin) for size, margin in zip(x.shape, margins, strict=True)]
     builder.check_size(sizes)
+    if any(max(-a, 0) + max(-b, 0) > size for size, (a, b) in zip(x.shape, margins, strict=True)):
+        builder.refuse(f"it crops more than there is of {x.shape}; check --input-shape")
     kept = tuple(slice(max(-a, 0), size - max(-b, 0)) for size, (a, b) in zip(x.shape, margins, strict=True))
     added = [(max(before, 0), max(after, 0)) for before, after in margins]
 
@@ -54,7 +56,7 @@ def conv(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
-    builder.check_size([*x.shape[:2], *(n + sum(m) for n, m in zip(x.shape[2:], margins, strict=True))])
+    builder.check_table([*x.shape[:2], *(n + sum(m) for n, m in zip(x.shape[2:], margins, strict=True))])
     before, circular = [margin[0] for margin in margins], False
     if x.index in builder.paddings:
         source, added, mode = builder.paddings[x.index]
@@ -85,7 +87,9 @@ def conv_transpose(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
-    builder.check_size([weight.shape[1] * groups, *(n + sum(m) for n, m in zip(space, margins, strict=True))])
+    builder.check_table(
+        [weight.shape[1] * groups, *(n + sum(m) for n, m in zip(space, margins, strict=True))]
+    )
     before = tuple(margin[0] for margin in margins)
     return builder.convolution(
         x, ops.ConvTranspose(weight, bias, tuple(stride), tuple(dilation), before, groups), space
@@ -93,14 +97,21 @@ def conv_transpose(
 
 
 def sliding_windows(
-    size: int, taps: int, stride: int, dilation: int, margin: tuple[int, int], ceil_mode: bool
+    builder: Builder,
+    size: int,
+    taps: int,
+    stride: int,
+    dilation: int,
+    margin: tuple[int, int],
+    ceil_mode: bool,
 ) -> Tensor:
     """The positions that each window covers along one axis, some of them outside [0, size)."""
     room = size + sum(margin) - (taps - 1) * dilation - 1
     count = (-(-room // stride) if ceil_mode else room // stride) + 1
     if ceil_mode and (count - 1) * stride >= size + margin[0]:
         count -= 1
-    return torch.arange(max(count, 0))[:, None] * stride + torch.arange(taps) * dilation - margin[0]
+    builder.check_table((count, taps))
+    return torch.arange(count)[:, None] * stride + torch.arange(taps) * dilation - margin[0]
 
 
 def adaptive_windows(size: int, count: int) -> Tensor:
@@ -114,7 +125,7 @@ def adaptive_windows(size: int, count: int) -> Tensor:
 def max_pool(builder: Builder, x: Value, windows: Sequence[Tensor]) -> Value:
     """The maximum of (N, C, *space) over the product of each spatial axis's windows."""
     _require_spatial(builder, x, len(windows))
-    builder.check_size([*x.shape[:2], *(length for window in windows for length in window.shape)])
+    builder.check_table([*x.shape[:2], *(length for window in windows for length in window.shape)])
     flat = torch.zeros(1, 1, dtype=torch.int64)
     for size, window in zip(x.shape[2:], windows, strict=True):
         inside = (window >= 0) & (window < size)
@@ -139,7 +150,7 @@ def average_pool(
     counts = torch.ones((), dtype=torch.float64)
     for axis, window in enumerate(windows, 2):
         size, (before, after) = x.shape[axis], counted_margins[axis - 2] if counted_margins else (0, 0)
-        builder.check_size((len(window), size))
+        builder.check_table((len(window), size))
         inside = ((window >= 0) & (window < size)).double()
         sums = inside.new_zeros(len(window), size).scatter_add(1, window.clamp(0, size - 1), inside)
         x = builder.dense(x, sums, axis=axis, executed_terms=terms)
@@ -149,7 +160,7 @@ def average_pool(
 
 
 def reduce_sum(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool, mean: bool = False) -> Value:
-    reduced = sorted({builder.axis(x, axis) for axis in axes})
+    reduced = builder.axes(x, axes)
     terms = math.prod(x.shape[axis] for axis in reduced)
     for axis in reduced:
         x = builder.dense(x, torch.ones(1, x.shape[axis]), axis=axis, executed_terms=terms)
@@ -212,6 +223,12 @@ def group_norm(
     return builder.affine(
         x, scale=per_channel(builder, x, weight, 1.0), shift=per_channel(builder, x, bias, 0.0)
     )
+
+
+def celu(builder: Builder, x: Value, alpha: float) -> Value:
+    if not alpha > 0:
+        builder.refuse(f"with alpha = {alpha} its slope has no bound; give it a positive alpha")
+    return builder.affine(builder.activation(builder.affine(x, divisor=alpha), "elu", 1.0), scale=alpha)
 
 
 def as_floats(values: Sequence[float] | None) -> tuple[float, ...] | None:

@@ -20,10 +20,10 @@ from certgsvd.frontends.arrays import READERS, read_arrays
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES, load_weights
 from certgsvd.frontends.hub import HUBS
+from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch import load_archive, trace
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 from certgsvd.frontends.pytorch.modules import unwrapped
-from certgsvd.frontends.pytorch.ports import Ports
 from certgsvd.graph.network import Network
 
 FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"

@@ -73,7 +73,7 @@ def select(builder: Builder, x: Value, axis: int, index: int) -> Value:
 
 def reduced_rows(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> tuple[Tensor, list[int]]:
     """For a reduction over these axes: a row of positions for each result, and the results' shape."""
-    reduced = sorted({builder.axis(x, axis) for axis in axes})
+    reduced = builder.axes(x, axes)
     kept = [axis for axis in range(len(x.shape)) if axis not in reduced]
     shape = [n if axis in kept else 1 for axis, n in enumerate(x.shape) if keepdim or axis in kept]
     return positions_of(x).permute([*kept, *reduced]).reshape(math.prod(shape), -1), shape
@@ -83,6 +83,7 @@ def as_value(builder: Builder, x: Value | Tensor) -> Value:
     """A constant as a node, for an op whose operands must all be computed."""
     if not isinstance(x, Tensor):
         return x
+    builder.check_size(x.shape)
     zeros = builder.rearrange(builder.input, lambda _: torch.zeros(x.shape, dtype=torch.int64))
     return builder.affine(zeros, shift=x) if x.any() else zeros
 

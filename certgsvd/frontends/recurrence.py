@@ -6,8 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
+from certgsvd.errors import UnsupportedModel
 from certgsvd.frontends import moves
-from certgsvd.frontends.builder import MAX_TENSOR_SIZE, Builder, Value
+from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.limits import MAX_TABLE_SIZE
 
 # (h,), or (h, c) for an LSTM; each is (batch, width).
 State = tuple[Value, ...]
@@ -87,13 +89,18 @@ CELLS: dict[str, Callable[[Builder, Weights, Value, State], State]] = {
 }
 
 
+def check_steps(layer: str, steps: int) -> None:
+    if steps > MAX_STEPS:
+        raise UnsupportedModel(
+            layer,
+            f"its sequence of {steps:,} steps is past the limit of {MAX_STEPS:,}; "
+            "give a shorter one with --input-shape",
+        )
+
+
 def steps_of(builder: Builder, x: Value, axis: int) -> list[Value]:
     """The sequence, whose time runs along the axis, as one tensor for each step."""
-    if x.shape[axis] > MAX_STEPS:
-        builder.refuse(
-            f"its sequence of {x.shape[axis]:,} steps is past the limit of {MAX_STEPS:,}; "
-            "give a shorter one with --input-shape"
-        )
+    check_steps(builder.layer, x.shape[axis])
     return [moves.take(builder, x, positions) for positions in moves.positions_of(x).unbind(axis)]
 
 
@@ -106,9 +113,9 @@ def unroll(
     reverse: bool = False,
 ) -> tuple[list[Value], State]:
     """The h of each step, in the order of `steps`, and the last state. `cell` is a key of CELLS."""
-    if len(steps) * (weights.input.numel() + weights.hidden.numel()) > MAX_TENSOR_SIZE:
+    if len(steps) * (weights.input.numel() + weights.hidden.numel()) > MAX_TABLE_SIZE:
         builder.refuse(
-            f"unrolled over {len(steps):,} steps it has more than {MAX_TENSOR_SIZE:,} weights; "
+            f"unrolled over {len(steps):,} steps it has more than {MAX_TABLE_SIZE:,} weights; "
             "give a shorter sequence with --input-shape"
         )
     state, outputs = tuple(moves.as_value(builder, part) for part in initial), []

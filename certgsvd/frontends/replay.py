@@ -8,14 +8,19 @@ from torch import Tensor
 from certgsvd.errors import InputError
 from certgsvd.graph import custom, linear
 from certgsvd.graph.evaluate import VALUE_RULES
-from certgsvd.graph.graph import Graph, Node, rule_for, walk_to_output
+from certgsvd.graph.execution import LIMIT
+from certgsvd.graph.graph import Graph, Node, rule_for, walk, walk_to_output
 from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Custom
+from certgsvd.graph.ops import Activation, Custom, Shape
 
 INPUT_SCALES = (1.0, 0.1, 8.0)
+# These show what begins only far from the origin, such as a clamp that the export lost.
+FAR_SCALES = (1e3, 1e6)
 NOISE_MULTIPLE = 64
-# A saturated curve hides weak noise and passes strong noise of one sign only.
-NOISE_STRENGTHS = (1, NOISE_MULTIPLE, -NOISE_MULTIPLE)
+# Strengths and seeds. A saturated curve hides weak noise and passes strong noise of one sign only, and one
+# draw may all but cancel.
+NOISES = ((1, 1), (NOISE_MULTIPLE, 1), (-NOISE_MULTIPLE, 1), (1, 2), (1, 3))
+EXACT_CURVES, BOUNDED_CURVES = ("relu", "leaky_relu", "clamp"), ("tanh", "sigmoid")
 
 
 def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
@@ -23,10 +28,7 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
 
     The inputs go to the original as one batch, which exposes a model that mixes its samples.
     """
-    generator = torch.Generator().manual_seed(0)
-    shape = network.input_shape
-    inputs = [scale * torch.randn(shape, generator=generator) for scale in INPUT_SCALES]
-    x = torch.stack([*inputs, torch.rand(shape, generator=generator)]).to(precision).double()
+    x, far = _inputs(network.input_shape, precision)
     with torch.no_grad():
         expected = network.original(x).double()
         actual = network(x)
@@ -38,33 +40,57 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
         )
     # A sample on which the original overflows says nothing about the import.
     usable = expected.isfinite().all(1)
-    if not usable.any():
+    if not usable[~far].any():
         raise InputError(
             f"{network.name}: the model returns NaN or infinity on ordinary inputs; check its weights"
         )
-    limits = torch.finfo(precision)
-    x, expected, actual = x[usable], expected[usable], actual[usable]
-    allowed = NOISE_MULTIPLE * (limits.eps * actual.abs().amax(1) + limits.tiny)
-    difference = (expected - actual).abs().amax(1)
-    rounding = allowed
-    for strength in NOISE_STRENGTHS:
-        # Estimating how the layers amplify rounding costs more passes, and most models need none of them.
-        if (difference <= allowed).all():
-            break
-        with torch.no_grad():
-            noise = _with_rounding_noise(network.graph, x, precision, strength) - actual
-        allowed = allowed.maximum(rounding + NOISE_MULTIPLE / abs(strength) * noise.abs().amax(1))
-    if not ((difference <= allowed) & allowed.isfinite()).all():
+    x, far, actual, difference = (t[usable] for t in (x, far, actual, (expected - actual).abs().amax(1)))
+    wrong = ~_rounding_explains(network.graph, x, actual, difference, precision)
+    if (wrong & far).any():
+        wrong &= ~(far & _may_overflow(network.graph, x))
+    if wrong.any():
         raise InputError(
             f"{network.name}: the imported graph differs from the original model by "
-            f"{float(difference.max()):.3g}, more than rounding explains. A model that is random, "
-            "keeps state or mixes the samples of a batch cannot be certified; otherwise please report this"
+            f"{float(difference[wrong].max()):.3g}{' on large inputs' * bool(far[wrong].all())}, more than "
+            "rounding explains. A model that is random, keeps state, mixes the samples of a batch or acts "
+            "otherwise while it is exported cannot be certified; otherwise please report this"
         )
 
 
-def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, strength: int) -> Tensor:
+def _inputs(shape: Shape, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A batch, and which of its samples are far. A 16-bit runtime would overflow on those."""
+    generator = torch.Generator().manual_seed(0)
+    near = [scale * torch.randn(shape, generator=generator) for scale in INPUT_SCALES]
+    near.append(torch.rand(shape, generator=generator))
+    far = [scale * torch.randn(shape, generator=generator) for scale in FAR_SCALES if precision.itemsize > 2]
+    return torch.stack(near + far).to(precision).double(), torch.arange(len(near + far)) >= len(near)
+
+
+@torch.no_grad()
+def _rounding_explains(
+    graph: Graph, x: Tensor, y: Tensor, difference: Tensor, precision: torch.dtype
+) -> Tensor:
+    limits = torch.finfo(precision)
+    allowed = rounding = NOISE_MULTIPLE * (limits.eps * y.abs().amax(1) + limits.tiny)
+    for strength, seed in NOISES:
+        # Estimating how the layers amplify rounding costs more passes, and most models need none of them.
+        if (difference <= allowed).all():
+            break
+        noise = _with_rounding_noise(graph, x, precision, strength, seed) - y
+        allowed = allowed.maximum(rounding + NOISE_MULTIPLE / abs(strength) * noise.abs().amax(1))
+    return (difference <= allowed) & allowed.isfinite()
+
+
+@torch.no_grad()
+def _may_overflow(graph: Graph, x: Tensor) -> Tensor:
+    """For each sample, whether some value is so large that a runtime's square of it need not be finite."""
+    within = [(y.reshape(len(x), -1).abs() <= LIMIT).all(1) for _, y in walk(graph, VALUE_RULES, x)]
+    return ~torch.stack(within).all(0)
+
+
+def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, strength: int, seed: int) -> Tensor:
     """The outputs when every node errs about `strength` times as much as a runtime of that precision."""
-    limits, generator = torch.finfo(precision), torch.Generator().manual_seed(1)
+    limits, generator = torch.finfo(precision), torch.Generator().manual_seed(seed)
 
     def noisy(node: Node[Any], *inputs: Tensor) -> Tensor:
         value = rule_for(node, VALUE_RULES)(node, *inputs)
@@ -73,9 +99,11 @@ def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, streng
         elif isinstance(node.op, Custom):
             stated = node.op.float32_error * custom.error_scale(node, inputs[0], value) / NOISE_MULTIPLE
             size = stated.view(-1, *[1] * len(node.shape)) / torch.finfo(torch.float32).eps
+        elif isinstance(node.op, Activation) and node.op.kind not in EXACT_CURVES:
+            # Runtimes approximate curves to an absolute error, which a gate multiplies by its input.
+            size = value.abs() + 1 + inputs[0].abs() * (node.op.kind not in BOUNDED_CURVES)
         else:
-            # Runtimes approximate curves to an absolute error, not a relative one.
-            size = value.abs() + (getattr(node.op, "kind", "") not in ("relu", "leaky_relu", "clamp"))
+            size = value.abs() + (not isinstance(node.op, Activation))
         jitter = torch.randn(value.shape, generator=generator, dtype=torch.float32)
         return value + strength * jitter * (limits.eps * size + limits.tiny)
 

@@ -147,6 +147,13 @@ SPELLINGS = {
     SQUARES + ROOT + "i = Reciprocal(q) y = Mul(i, x)": ["Normalize"],
     SQUARES + "e = Add(eps, v) i = Pow(e, root) y = Mul(x, i)": ["Normalize"],
     "s = Mul(x, x) v = ReduceSum<axes=[2]>(s) " + ROOT + "y = Div(x, q)": ["Normalize"],
+    DEVIATION.format(2, 2) + ROOT + "g = Mul(row, d) y = Div(g, q)": ["Normalize"],
+    "z = Pow(x, three) n = Mul(c, z) o = Add(n, root) e = Add(o, half) p = Add(x, e) " + TANH: [
+        "Multiply",
+        "Multiply",
+        "tanh",
+        "Multiply",
+    ],
     SQUARES + ROOT + "y = Identity(q)": ["Length"],
     "y = ReduceL2<axes=[1], keepdims=0>(x)": ["Length"],
     "y = LpPool<kernel_shape=[3], strides=[2], pads=[1, 1]>(x)": ["Length"],
@@ -189,7 +196,7 @@ def test_a_gru_in_both_directions_from_a_given_state(reset, tmp_path):
 def test_a_root_of_another_tensor_is_not_taken_for_a_norm(tmp_path):
     for body in (
         DEVIATION.format(2, 2) + ROOT + "y = Div(x, q)",
-        SQUARES + ROOT + "n = Neg(x) y = Div(n, q)",
+        SQUARES + ROOT + "n = Add(x, eps) y = Div(n, q)",
     ):
         with pytest.raises(UnsupportedModel, match="divides by a computed"):
             load(make_model(body, SEQUENCE, 12, **CONSTANTS), tmp_path)

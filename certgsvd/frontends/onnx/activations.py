@@ -2,6 +2,7 @@
 
 import math
 
+from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.gates import stretched
 from certgsvd.frontends.onnx.call import Call
@@ -30,10 +31,7 @@ def selu(call: Call) -> Value:
 
 
 def celu(call: Call) -> Value:
-    builder, alpha = call.builder, call.attribute("alpha")
-    if not alpha > 0:
-        call.refuse(f"alpha = {alpha} is not supported; use a positive one")
-    return builder.affine(builder.activation(builder.affine(call.x, divisor=alpha), "elu", 1.0), scale=alpha)
+    return layers.celu(call.builder, call.x, call.attribute("alpha"))
 
 
 def gelu(call: Call) -> Value:

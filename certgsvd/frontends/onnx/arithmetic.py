@@ -1,4 +1,4 @@
-"""Lowerings of matrix products, sums, products and quotients."""
+"""Lowerings of matrix products, sums, products, quotients and powers."""
 
 import math
 from functools import reduce as fold_left
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import einsum, gates, layers
+from certgsvd.frontends import einsum, entrywise, layers, spelled_norms
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.onnx import masks, roots
+from certgsvd.frontends.onnx import masks
 from certgsvd.frontends.onnx.call import Call, Operand, exact
 from certgsvd.graph import ops
 
@@ -56,7 +56,7 @@ def total(call: Call) -> Value:
     y = fold_left(call.builder.add, computed)
     for constant in constants:
         x, y = y, masks.shifted(call.builder, y, constant)
-        roots.note_shift(call, y, x, constant)
+        spelled_norms.note_shift(call.builder, y, x, constant)
     return y
 
 
@@ -70,15 +70,13 @@ def subtract(call: Call) -> Value:
         return call.builder.affine(call.x, center=exact(b))
     if isinstance(a, np.ndarray):
         return call.builder.affine(b, scale=-1.0, shift=exact(a))
-    y = call.builder.add(a, call.builder.affine(b, scale=-1.0))
-    roots.note_difference(call, y, a, b)
-    return y
+    return spelled_norms.difference(call.builder, a, b)
 
 
 def multiply(call: Call) -> Value:
     computed, constants = call.computed_and_constants()
     if not constants:
-        return _entrywise(call, *computed)
+        return entrywise.multiply(call.builder, *computed)
     (x,), (factor,) = computed, constants
     return call.builder.affine(x, scale=factor)
 
@@ -87,26 +85,23 @@ def divide(call: Call) -> Value:
     a, b = call.all_operands()
     if isinstance(b, np.ndarray):
         return call.builder.affine(call.x, divisor=exact(b))
-    inverse = roots.inverse(call.builder, b)
-    if not isinstance(a, np.ndarray):
-        return _entrywise(call, a, inverse)
-    return (
-        call.builder.broadcast(inverse, a.shape)
-        if (a == 1).all()
-        else call.builder.affine(inverse, scale=exact(a))
-    )
+    return entrywise.divide(call.builder, exact(a) if isinstance(a, np.ndarray) else a, b)
+
+
+def power(call: Call) -> Value:
+    exponents = call.weight(1)
+    exponent = float(exponents.flatten()[0])
+    if (exponents != exponent).any():
+        call.refuse("its exponents differ; use one for all entries")
+    return call.builder.broadcast(fixed_power(call, exponent), exponents.shape)
+
+
+def fixed_power(call: Call, exponent: float) -> Value:
+    return entrywise.power(call.builder, call.x, exponent)
 
 
 def negate(call: Call) -> Value:
     return call.builder.affine(call.x, scale=-1.0)
-
-
-def _entrywise(call: Call, a: Value, b: Value) -> Value:
-    """A product that is one known curve, or a normalization, has a bound on all inputs."""
-    known = (
-        roots.normalized(call, a, b) or roots.normalized(call, b, a) or gates.self_gated(call.builder, a, b)
-    )
-    return known or call.builder.multiply(a, b)
 
 
 def _matrix(call: Call, position: int, transposed: str) -> Operand:
@@ -144,7 +139,7 @@ def _with_stack(builder: Builder, x: Value, weights: Tensor, axis: int) -> Value
         x, axis = builder.reshape(x, (x.size, 1)), -2
     leading, (outputs, inputs) = torch.broadcast_shapes(x.shape[:-2], weights.shape[:-2]), weights.shape[-2:]
     groups, x = math.prod(leading), builder.broadcast(x, (*leading, 1, 1))
-    builder.check_size((groups, outputs, inputs))
+    builder.check_table((groups, outputs, inputs))
     columns = builder.rearrange(x, lambda t: t.movedim(axis, -2).reshape(1, groups * x.shape[axis], -1))
     kernel = weights.expand(*leading, outputs, inputs).reshape(groups * outputs, inputs, 1)
     y = layers.conv(builder, columns, kernel, None, stride=[1], dilation=[1], margins=[(0, 0)], groups=groups)

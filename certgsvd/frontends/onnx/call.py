@@ -19,13 +19,17 @@ from certgsvd.frontends.onnx.signature import Signature
 Operand = np.ndarray | Value
 Lowering = Callable[["Call"], Operand | Sequence[Operand]]
 
+# Attributes that are 0 or 1. Runtimes differ on what any other number means.
+FLAGS = frozenset({
+    "allowzero", "antialias", "ceil_mode", "count_include_pad", "exclude_outside", "fmod", "input_forget",
+    "is_causal", "keepdims", "largest", "layout", "linear_before_reset", "noop_with_empty_axes", "saturate",
+    "sorted", "spatial", "storage_order", "training_mode", "transA", "transB", "upper",
+})  # fmt: skip
+
 
 @dataclass
 class Call:
-    """`operands` has None for an input that is left out. `producers` are the calls that computed them.
-
-    `facts` is what earlier lowerings noted about their results, for later ones that recognise a pattern.
-    """
+    """`operands` has None for an input that is left out. `producers` are the calls that computed them."""
 
     node: onnx.NodeProto
     schema: onnx.defs.OpSchema
@@ -34,7 +38,6 @@ class Call:
     signature: Signature
     operands: list[Operand | None]
     producers: list[Call | None]
-    facts: dict[Value, Any]
     _read: set[str | int] = field(default_factory=set)
 
     @property
@@ -105,6 +108,8 @@ class Call:
         value = onnx.helper.get_attribute_value(
             given[0] if given else self.schema.attributes[name].default_value
         )
+        if name in FLAGS and value not in (0, 1):
+            self.refuse(f"runtimes disagree on what {name} = {value} means; use 0 or 1")
         return value.decode() if isinstance(value, bytes) else value
 
     def setting(self, name: str, position: int, default: Any = None) -> Any:

@@ -6,14 +6,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.independence import require_independent_samples
 from certgsvd.frontends.onnx.lowering import lower
 from certgsvd.frontends.onnx.model_file import read_model
-from certgsvd.frontends.onnx.runtime import Runtime, refuse_mixed_samples
+from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer
 from certgsvd.frontends.onnx.signature import signature_of
-from certgsvd.frontends.pytorch.ports import Ports
+from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.network import Network
@@ -54,8 +55,15 @@ def load_onnx(
 
     network = Network(graph, original, path.name, *map(layers.as_floats, (mean, std)))
     try:
+        if runtime.batch != 1:
+            require_independent_samples(path.name, runtime, runtime.batch_shape, torch.float32)
         replay(network, runtime.precision)
-    except InputError:
-        refuse_mixed_samples(runtime, layer_names)
-        raise
+    except InputError as error:
+        if runtime.batch == 1 or (layer := mixing_layer(runtime, layer_names)) is None:
+            raise
+        raise UnsupportedModel(
+            layer,
+            "it mixes the samples of a batch; export the model for one sample or, if the first axis "
+            "is not a batch, fix its size and give the whole shape as --input-shape",
+        ) from error
     return network

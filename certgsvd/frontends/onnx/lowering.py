@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,20 +13,20 @@ from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.onnx import (
     activations,
     arithmetic,
-    extremes,
     folding,
     masks,
     movement,
     norms,
     recurrent,
+    reductions,
     resize,
-    roots,
     windows,
 )
 from certgsvd.frontends.onnx.call import Call, Lowering, Operand
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, opset_of
 from certgsvd.frontends.onnx.names import LayerNames
 from certgsvd.frontends.onnx.signature import Signature
+from certgsvd.frontends.onnx.sizes import SHAPE_READERS, check_sizes
 from certgsvd.graph.graph import Graph
 
 LOWERINGS: dict[str, Lowering] = {
@@ -44,14 +43,14 @@ LOWERINGS: dict[str, Lowering] = {
     "Mul": arithmetic.multiply,
     "Div": arithmetic.divide,
     "Neg": arithmetic.negate,
-    "ReduceSum": partial(roots.reduce, mean=False),
-    "ReduceMean": partial(roots.reduce, mean=True),
-    "ReduceL2": roots.reduce_l2,
-    "ReduceMax": partial(extremes.reduce_extreme, largest=True),
-    "ReduceMin": partial(extremes.reduce_extreme, largest=False),
-    "Pow": roots.power,
-    "Sqrt": roots.square_root,
-    "Reciprocal": roots.reciprocal,
+    "ReduceSum": partial(reductions.reduce_sum, mean=False),
+    "ReduceMean": partial(reductions.reduce_sum, mean=True),
+    "ReduceL2": reductions.reduce_l2,
+    "ReduceMax": partial(reductions.reduce_extreme, largest=True),
+    "ReduceMin": partial(reductions.reduce_extreme, largest=False),
+    "Pow": arithmetic.power,
+    "Sqrt": partial(arithmetic.fixed_power, exponent=0.5),
+    "Reciprocal": partial(arithmetic.fixed_power, exponent=-1),
     "Attention": masks.attend,
     "Where": masks.where,
     "IsNaN": masks.is_nan,
@@ -91,9 +90,9 @@ LOWERINGS: dict[str, Lowering] = {
     "Swish": activations.swish,
     "HardSigmoid": activations.hard_sigmoid,
     "Clip": activations.clip,
-    "Min": partial(extremes.extreme, largest=False),
-    "Max": partial(extremes.extreme, largest=True),
-    "TopK": extremes.sort,
+    "Min": partial(reductions.extreme, largest=False),
+    "Max": partial(reductions.extreme, largest=True),
+    "TopK": reductions.sort,
     "Identity": movement.identity,
     "Dropout": movement.dropout,
     "Cast": movement.cast,
@@ -133,19 +132,19 @@ def lower(
     model: onnx.ModelProto, signature: Signature, builder: Builder, x: Value
 ) -> tuple[Graph, dict[str, str]]:
     """The graph of the model applied to `x`, and the layer behind each tensor that depends on `x`."""
+    check_sizes(model, signature)
     tensors: dict[str, Operand] = {signature.name: x, **{t.name: _stored(t) for t in model.graph.initializer}}
     producers: dict[str, Call] = {}
-    facts: dict[Value, Any] = {}
     names, opset = LayerNames(model.graph.node), opset_of(model)
     for node in model.graph.node:
         builder.layer = names.suggest(node)
         operands = [_operand(name, tensors, builder) if name else None for name in node.input]
         computed = any(operand is not None and not isinstance(operand, np.ndarray) for operand in operands)
-        if computed and node.op_type not in ("Shape", "Size"):
+        if computed and node.op_type not in SHAPE_READERS:
             builder.layer = names.take(node)
         lowering, schema = _look_up(node, opset, computed, builder)
         sources = [producers.get(name) for name in node.input]
-        call = Call(node, schema, builder.layer, builder, signature, operands, sources, facts)
+        call = Call(node, schema, builder.layer, builder, signature, operands, sources)
         for name, result in zip(node.output, _apply(lowering, call), strict=False):
             tensors[name] = result
             if name and not isinstance(result, np.ndarray):

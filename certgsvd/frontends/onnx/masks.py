@@ -80,7 +80,7 @@ def _by_heads(builder: Builder, x: Value, heads: int) -> Value:
 
 
 def _masks(call: Call, queries: int, keys: int) -> tuple[Tensor, ...]:
-    causal = (attention.causal_mask(queries, keys),) if call.attribute("is_causal") else ()
+    causal = (attention.causal_mask(call.builder, queries, keys),) if call.attribute("is_causal") else ()
     if (given := call.constant(3)) is None:
         return causal
     if given.shape[-1:] != (keys,):

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError, Message
 from onnx.checker import ValidationError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
 from certgsvd.errors import InputError
 from certgsvd.files import Limit, reading, require_file
+from certgsvd.frontends.onnx.ambiguities import unambiguous
 from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs
-from certgsvd.frontends.pytorch.ports import Ports
+from certgsvd.frontends.ports import Ports
 
 OLDEST_OPSET = 8
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -87,9 +87,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     damaged = InputError("it is truncated, damaged or not an ONNX model; download or export it again")
     with reading(path, LIMIT):
         try:
-            model = onnx.load_model_from_string(path.read_bytes())
-            if model.functions:
-                model = onnx.inliner.inline_local_functions(model)
+            model = unambiguous(onnx.load_model_from_string(path.read_bytes()))
         except (DecodeError, ValidationError, RuntimeError, ValueError) as error:
             raise damaged from error
         # protobuf hands over as bytes a name that is not UTF-8.

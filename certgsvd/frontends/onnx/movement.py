@@ -100,7 +100,7 @@ def concat(call: Call) -> Value:
 
 
 def split(call: Call) -> list[Value]:
-    x, count = call.x, call.attribute("num_outputs", len(call.node.output))
+    x, count = call.x, call.choice("num_outputs", [len(call.node.output)], default=len(call.node.output))
     axis = call.builder.axis(x, call.attribute("axis"))
     share = -(-x.shape[axis] // count)
     lengths = call.setting("split", 1) or [*[share] * (count - 1), x.shape[axis] - share * (count - 1)]

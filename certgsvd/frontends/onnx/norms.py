@@ -11,8 +11,8 @@ from certgsvd.frontends.onnx.call import Call
 
 
 def batch_norm(call: Call) -> Value:
-    # Before opset 14, asking for the statistics as outputs is what selects training mode.
-    if call.attribute("training_mode") or any(call.node.output[1:]):
+    # Before opset 14, outputs for the statistics, even unnamed ones, are what selects training mode.
+    if call.attribute("training_mode") or len(call.node.output) > 1:
         call.refuse("it normalizes with the statistics of the batch; export the model in eval mode")
     call.choice("spatial", [1], default=1)
     call.without_effect("momentum")
@@ -28,8 +28,6 @@ def layer_norm(call: Call, centered: bool) -> Value:
 def group_norm(call: Call) -> Value:
     groups = call.attribute("num_groups")
     weight, bias = call.weight(1), call.weight(2)
-    if call.version < 21:  # Until then, they hold one value for each group.
-        weight, bias = (values.repeat_interleave(call.x.shape[1] // groups) for values in (weight, bias))
     return layers.group_norm(call.builder, call.x, groups, weight, bias, _eps(call))
 
 

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from certgsvd.errors import InputError
-from certgsvd.frontends.pytorch.ports import Ports, assign, listed
+from certgsvd.frontends.ports import Ports, assign, listed
 
 
 def choose_output(graph: onnx.GraphProto, name: str | None, file: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.interpolation import interpolate
+from certgsvd.frontends.interpolation import PLACE_ERROR, check_length, interpolate
 from certgsvd.frontends.onnx.call import Call
 
 # Where output i lies in the input, given the scale and the two lengths, all of one number type.
@@ -44,6 +44,7 @@ def resize(call: Call) -> Value:
     for axis, (scale, new) in targets.items():
         old = x.shape[axis]
         call.builder.check_size((*x.shape[:axis], new, *x.shape[axis + 1 :]))
+        check_length(call.builder, new)
         if scale * old != new and (transform == "align_corners" or new == old):
             call.refuse("runtimes disagree on the result at this scale; give the output's sizes instead")
         places = _places(transform, Fraction, scale, old, new)
@@ -52,7 +53,8 @@ def resize(call: Call) -> Value:
             continue
         picks = [ROUNDINGS[rounding](place) for place in places]
         in_float32 = [ROUNDINGS[rounding](place) for place in _places(transform, np.float32, scale, old, new)]
-        if picks != in_float32 or (call.version < 11 and scale < 1):
+        on_edge = transform == "half_pixel_symmetric" and _on_an_edge(places, rounding, scale, old)
+        if picks != in_float32 or on_edge or (call.version < 11 and scale < 1):
             call.refuse("runtimes disagree on the nearest entry at this scale; enlarge by a whole factor")
         x = _pick(call, x, axis, picks)
     return x
@@ -84,6 +86,17 @@ def _places(
 ) -> list[Fraction]:
     places = (COORDINATES[transform](*map(number, (i, scale, old, new))) for i in range(new))
     return [min(max(Fraction(*place.as_integer_ratio()), Fraction(0)), Fraction(old - 1)) for place in places]
+
+
+def _on_an_edge(places: list[Fraction], rounding: str, scale: Fraction, old: int) -> bool:
+    """Whether a rounding error could change a pick. Runtimes each have their own formula for these places."""
+    if (scale.numerator * scale.denominator).bit_count() == 1 and (scale * old).denominator == 1:
+        return False  # Nothing is rounded.
+    error, pick = Fraction(PLACE_ERROR * old), ROUNDINGS[rounding]
+    return any(
+        pick(max(place - error, Fraction(0))) != pick(min(place + error, Fraction(old - 1)))
+        for place in places
+    )
 
 
 def _pick(call: Call, x: Value, axis: int, picks: list[int]) -> Value:

@@ -9,7 +9,8 @@ import torch
 from onnx import TensorProto, numpy_helper
 from torch import Tensor
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.errors import InputError
+from certgsvd.frontends.independence import first_mixing, probes
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, nodes_within, opset_of, tensors_of
 from certgsvd.frontends.onnx.signature import Signature
 
@@ -37,6 +38,11 @@ class Runtime:
         self.precision = torch.float32 if narrowed and self.dtype == torch.float64 else self.dtype
         self.batch = signature.batch or (None if self._takes_two_samples() else 1)
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """Of the smallest batch with several samples, where the model takes one."""
+        return self.signature.shape(self.batch or 2)
+
     def __call__(self, x: Tensor) -> Tensor:
         size = self.batch or len(x)
         filled = torch.cat([x, x[:1].expand(-len(x) % size, *x.shape[1:])])
@@ -63,26 +69,15 @@ class Runtime:
         return True
 
 
-def refuse_mixed_samples(runtime: Runtime, layer_names: Mapping[str, str]) -> None:
-    """Name the first layer, if any, with an entry that depends on two samples of a batch."""
-    if runtime.batch == 1:
-        return
+def mixing_layer(runtime: Runtime, layer_names: Mapping[str, str]) -> str | None:
+    """The first layer, if any, with an entry that depends on two samples of a batch."""
     exposed = onnx.ModelProto()
     exposed.CopyFrom(runtime.model)
     exposed.graph.ClearField("output")
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in layer_names)
     session = _session(exposed, runtime.file)
-    shape, generator = runtime.signature.shape(runtime.batch or 2), torch.Generator().manual_seed(0)
-    x, other = torch.randn(2, *shape, generator=generator)
-    batches = x, torch.cat([other[:1], x[1:]]), torch.cat([x[:1], other[1:]])
-    results = (runtime.run(session, batch) for batch in batches)
-    for layer, base, first_changed, rest_changed in zip(layer_names.values(), *results, strict=True):
-        if ((base != first_changed) & (base != rest_changed) & np.isfinite(base)).any():
-            raise UnsupportedModel(
-                layer,
-                "it mixes the samples of a batch; export the model for one sample or, if the first axis "
-                "is not a batch, fix its size and give the whole shape as --input-shape",
-            )
+    results = (runtime.run(session, batch) for batch in probes(runtime.batch_shape, torch.float32))
+    return first_mixing(zip(layer_names.values(), *results, strict=True))
 
 
 def _session(model: onnx.ModelProto, file: str) -> onnxruntime.InferenceSession:

@@ -11,6 +11,7 @@ from certgsvd.frontends.builder import Value
 from certgsvd.frontends.onnx.call import Call
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+STRIDE_PAST_KERNEL = "runtimes disagree on auto_pad where the stride exceeds the kernel; write its pads out"
 
 
 def conv(call: Call) -> Value:
@@ -37,9 +38,7 @@ def conv_transpose(call: Call) -> Value:
             (n - 1) * step + (taps - 1) * gap + 1 + more - out for n, step, taps, gap, more, out in axes
         ]
         if min(totals) < 0 and call.attribute("output_shape") is None:
-            call.refuse(
-                "runtimes disagree on auto_pad where the stride exceeds the kernel; write its pads out"
-            )
+            call.refuse(STRIDE_PAST_KERNEL)
         # Runtimes add the missing outputs at the end.
         margins = [_halves(total, auto_pad) if total >= 0 else (0, total) for total in totals]
     margins = [(before, after - more) for (before, after), more in zip(margins, extra, strict=True)]
@@ -133,10 +132,14 @@ def _margins(call: Call, kernel: Sequence[int], stride: list[int], dilation: lis
     auto_pad, written = call.choice("auto_pad", AUTO_PADS), _written_margins(call)
     if not auto_pad.startswith("SAME"):
         return written
-    return [
-        _halves(max((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0), auto_pad)
+    totals = [
+        (size - 1) // step * step + (taps - 1) * gap + 1 - size
         for size, taps, step, gap in zip(call.x.shape[2:], kernel, stride, dilation, strict=True)
     ]
+    # Where the windows leave that many entries over, onnxruntime starts inside the input, and others do not.
+    if min(totals) < (-1 if auto_pad == "SAME_UPPER" else -2):
+        call.refuse(STRIDE_PAST_KERNEL)
+    return [_halves(max(total, 0), auto_pad) for total in totals]
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -150,10 +153,5 @@ def _pool_windows(call: Call) -> tuple[list[Tensor], layers.Margins]:
     margins, ceil_mode = _margins(call, kernel, stride, dilation), bool(call.attribute("ceil_mode"))
     if call.attribute("auto_pad").startswith("SAME") and _is_dilated(call):
         call.refuse("runtimes disagree on auto_pad in a dilated pool; write its pads out")
-    windows = []
-    for size, taps, step, gap, margin in zip(
-        call.x.shape[2:], kernel, stride, dilation, margins, strict=True
-    ):
-        call.builder.check_size(((size + sum(margin)) // step + 1, taps))
-        windows.append(layers.sliding_windows(size, taps, step, gap, margin, ceil_mode))
-    return windows, margins
+    axes = zip(call.x.shape[2:], kernel, stride, dilation, margins, strict=True)
+    return [layers.sliding_windows(call.builder, *axis, ceil_mode) for axis in axes], margins

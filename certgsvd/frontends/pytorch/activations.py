@@ -14,7 +14,8 @@ from certgsvd.frontends.pytorch.rule import Call, Rule, aten, refusal
 
 SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
-LEAST_SOFTPLUS_THRESHOLD = 20
+# Below the first, the jump at the threshold is large. Past the second, exp overflows in float32 before it.
+LEAST_SOFTPLUS_THRESHOLD, MOST_SOFTPLUS_THRESHOLD = 20, 88
 
 
 def _plain(kind: str, *parameters: float) -> Rule:
@@ -50,13 +51,6 @@ def _elu(call: Call, input: Value, alpha: float, scale: float, input_scale: floa
     return x if scale == 1 else call.builder.affine(x, scale=scale)
 
 
-def _celu(call: Call, input: Value, alpha: float) -> Value:
-    if not alpha > 0:
-        call.builder.refuse(f"with alpha = {alpha} its slope has no bound; give it a positive alpha")
-    x = call.builder.activation(call.builder.affine(input, divisor=alpha), "elu", 1.0)
-    return call.builder.affine(x, scale=alpha)
-
-
 def _gelu(call: Call, input: Value, approximate: str) -> Value:
     return call.builder.activation(input, {"none": "gelu", "tanh": "gelu_tanh"}[approximate])
 
@@ -78,6 +72,11 @@ def _softplus(call: Call, input: Value, beta: float, threshold: float) -> Value:
         call.builder.refuse(
             f"torch's softplus jumps at its threshold of {threshold}, so it has no Lipschitz bound; "
             f"use a threshold of {LEAST_SOFTPLUS_THRESHOLD} or more"
+        )
+    if threshold > MOST_SOFTPLUS_THRESHOLD:
+        call.builder.refuse(
+            f"with a threshold of {threshold}, torch's softplus overflows in float32; "
+            f"use a threshold from {LEAST_SOFTPLUS_THRESHOLD} to {MOST_SOFTPLUS_THRESHOLD}"
         )
     call.builder.assume(
         "Softplus is taken as the smooth function log(1 + exp(βx))/β. Past its threshold torch returns x, "
@@ -130,7 +129,7 @@ RULES: dict[Any, Rule] = {
     ),
     aten.elu.default: Rule(_elu),
     aten.selu.default: Rule(partial(_elu, alpha=SELU_ALPHA, scale=SELU_SCALE, input_scale=1)),
-    aten.celu.default: Rule(_celu),
+    aten.celu.default: Rule(lambda call, input, alpha: layers.celu(call.builder, input, alpha)),
     aten.gelu.default: Rule(_gelu),
     aten.hardsigmoid.default: Rule(_hardsigmoid),
     aten.softplus.default: Rule(_softplus),

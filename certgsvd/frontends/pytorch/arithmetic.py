@@ -7,15 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import einsum, gates, layers
+from certgsvd.frontends import einsum, entrywise, pending, spelled_norms
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten
+from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten, refusal
 from certgsvd.graph.graph import Node
-
-QUOTIENT = (
-    "it divides by a tensor that depends on the input, which has no Lipschitz bound near 0; "
-    "use nn.LayerNorm or nn.RMSNorm to normalise, or end the model before it"
-)
 
 
 def _scaled(builder: Builder, x: Value, factor: float) -> Value:
@@ -25,11 +20,17 @@ def _scaled(builder: Builder, x: Value, factor: float) -> Value:
 def _weighted_sum(builder: Builder, a: Operand, a_weight: float, b: Operand, b_weight: float) -> Value:
     if not isinstance(a, Node):
         return _weighted_sum(builder, b, b_weight, a, a_weight)
+    if isinstance(b, Node) and (a_weight, b_weight) == (1, -1):
+        return spelled_norms.difference(builder, a, b)
     if isinstance(b, Node):
         return builder.add(_scaled(builder, a, a_weight), _scaled(builder, b, b_weight))
     if abs(b_weight) != 1:
         builder.assume(f"{builder.layer}: a constant times alpha or beta is taken as rounded to float64.")
-    return builder.affine(a, scale=a_weight, shift=torch.as_tensor(b, dtype=torch.float64) * b_weight)
+    shift = torch.as_tensor(b, dtype=torch.float64) * b_weight
+    y = builder.affine(a, scale=a_weight, shift=shift)
+    if a_weight == 1:
+        spelled_norms.note_shift(builder, y, a, shift)
+    return y
 
 
 def _add(call: Call, input: Operand, other: Operand, alpha: float) -> Value:
@@ -48,16 +49,20 @@ def _mul(call: Call, input: Operand, other: Operand) -> Value:
     builder = call.builder
     if not isinstance(input, Node):
         return _mul(call, other, input)
-    if not isinstance(other, Node):
-        return builder.affine(input, scale=other)
-    return gates.self_gated(builder, input, other) or builder.multiply(input, other)
+    if isinstance(other, Node):
+        return entrywise.multiply(builder, input, other)
+    if pending.is_activation(input, pending.RECIPROCAL) and not isinstance(other, Tensor) and other == 1:
+        return input  # torch writes 1/x so.
+    return builder.affine(input, scale=other)
 
 
 def _div(call: Call, input: Operand, other: Operand, rounding_mode: str | None = None) -> Value:
-    if isinstance(other, Node) or not isinstance(input, Node):
-        call.builder.refuse(QUOTIENT)
     if rounding_mode is not None:
         call.builder.refuse("a rounded quotient jumps, so it has no Lipschitz bound; drop rounding_mode")
+    if isinstance(other, Node):
+        numerator = input if isinstance(input, Node) else torch.as_tensor(input, dtype=torch.float64)
+        return entrywise.divide(call.builder, numerator, other)
+    assert isinstance(input, Node)
     return call.builder.affine(input, divisor=other)
 
 
@@ -95,7 +100,33 @@ def _reduce(
     *,
     mean: bool,
 ) -> Value:
-    return layers.reduce_sum(call.builder, input, dim or range(len(input.shape)), keepdim, mean)
+    return spelled_norms.reduce(call.builder, input, dim or range(len(input.shape)), keepdim, mean)
+
+
+def _variance(
+    call: Call,
+    input: Value,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    unbiased: bool = True,
+    correction: float | None = None,
+) -> Value:
+    lost = int(unbiased) if correction is None else correction
+    if lost not in (0, 1):
+        call.builder.refuse(f"a correction of {correction} is not supported; use 0 or 1")
+    return spelled_norms.variance(call.builder, input, dim or range(len(input.shape)), keepdim, int(lost))
+
+
+def _variance_and_mean(
+    call: Call,
+    input: Value,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    unbiased: bool = True,
+    correction: float | None = None,
+) -> list[Value]:
+    mean = _reduce(call, input, None, dim, keepdim, mean=True)
+    return [_variance(call, input, dim, keepdim, unbiased, correction), mean]
 
 
 BOTH = ("input", "other")
@@ -121,4 +152,12 @@ RULES: dict[Any, Rule] = {
     aten.baddbmm.default: Rule(_baddbmm, ("input", "batch1", "batch2")),
     **dict.fromkeys((aten.sum.default, aten.sum.dim_IntList), Rule(partial(_reduce, mean=False))),
     **dict.fromkeys((aten.mean.default, aten.mean.dim), Rule(partial(_reduce, mean=True))),
+    **dict.fromkeys((aten.var.default, aten.var.dim, aten.var.correction), Rule(_variance)),
+    **dict.fromkeys(
+        (aten.var_mean.default, aten.var_mean.dim, aten.var_mean.correction), Rule(_variance_and_mean)
+    ),
+    **dict.fromkeys(
+        (aten.std.default, aten.std.dim, aten.std.correction),
+        refusal("a standard deviation is not supported; write a LayerNorm as (x − mean)/√(var + eps)"),
+    ),
 }

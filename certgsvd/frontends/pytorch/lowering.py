@@ -29,8 +29,10 @@ from certgsvd.frontends.pytorch import (
     upsampling,
 )
 from certgsvd.frontends.pytorch.isolation import summary
+from certgsvd.frontends.pytorch.names import layer_name
 from certgsvd.frontends.pytorch.ports import chosen_output, inner_path
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
+from certgsvd.frontends.pytorch.sizes import check_sizes
 from certgsvd.graph.graph import Node
 
 RULES: dict[Any, Rule] = {
@@ -64,6 +66,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     for node in program.graph.nodes:
         if node.target in CONTROL_FLOW_OPS:
             raise UnsupportedModel(layer_name(node), CONTROL_FLOW)
+    check_sizes(program, input_nodes(program))
     return program.run_decompositions({})
 
 
@@ -92,18 +95,6 @@ def lower(
     if not isinstance(values[output], Node):
         raise UnsupportedModel("output", "it does not depend on the input; check the model's forward method")
     return values[output]
-
-
-def layer_name(node: fx.Node) -> str:
-    """The module's path, followed by the op unless the module is one of torch's own layers."""
-    if node.target is operator.getitem:
-        return layer_name(node.all_input_nodes[0])
-    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-    path = inner_path(path)
-    if path and kind.startswith("torch.nn.") and not kind.startswith("torch.nn.modules.container"):
-        return path
-    op = getattr(node.target, "__name__", node.name).partition(".")[0].lstrip("_")
-    return f"{path}.{op}" if path else op
 
 
 def input_nodes(program: ExportedProgram) -> dict[str, fx.Node]:

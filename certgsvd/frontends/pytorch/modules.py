@@ -5,6 +5,7 @@ import copy
 import inspect
 import traceback
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,17 +15,21 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
 from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, from_embeddings, functional
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
-from certgsvd.frontends.pytorch.ports import OneToOne, Ports
+from certgsvd.frontends.pytorch.ports import OneToOne
 from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
 from certgsvd.frontends.pytorch.stand_in import standing_in
+from certgsvd.frontends.recurrence import check_steps
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
+from certgsvd.graph.ops import Shape
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+LARGEST_TRIAL = 2**20
 CAUSAL_HINTS = {nn.TransformerEncoder: "is_causal", nn.TransformerDecoder: "tgt_is_causal"}
 
 
@@ -65,8 +70,9 @@ def trace(
     with private_randomness(), silence(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         model = _private_copy(unwrapped(module))
         _require_fixed_function(model)
-        dtype = widen(model, *model.parameters(), *model.buffers())
+        dtype = input_precision(model, ports, shape)
         _drop_causal_hints(model)
+        _limit_sequences(model)
         module = one_to_one(model, ports, torch.zeros(1, *shape, dtype=dtype))
 
         def exported(batch: int) -> ExportedProgram:
@@ -87,6 +93,19 @@ def unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     return unwrapped(children["_orig_mod"]) if list(children) == ["_orig_mod"] else module
+
+
+def input_precision(model: nn.Module, ports: Ports, shape: Shape) -> torch.dtype:
+    """The type to run the model on, after widening it where needed.
+
+    A float32 model with some float64 weights stays as it is: a default eps goes by the input's type.
+    """
+    weights = [*model.parameters(), *model.buffers()]
+    if {weight.dtype for weight in weights if weight.is_floating_point()} == {torch.float32, torch.float64}:
+        x = torch.zeros(1, *shape, dtype=torch.float32)
+        if _failure(one_to_one(model, ports, x), x) is None:
+            return torch.float32
+    return widen(model, *weights)
 
 
 def widen(module: nn.Module, *weights: Tensor) -> torch.dtype:
@@ -138,6 +157,18 @@ def _drop_causal_hints(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) in CAUSAL_HINTS:
             layer.register_forward_pre_hook(hinted, with_kwargs=True)
+
+
+def _limit_sequences(model: nn.Module) -> None:
+    """The export goes through a recurrent layer step by step, so the lowering's refusal would come late."""
+
+    def check(path: str, layer: nn.RNNBase, args: tuple[Any, ...]) -> None:
+        if args and isinstance(x := args[0], Tensor):
+            check_steps(path or type(layer).__name__, x.shape[int(layer.batch_first and x.ndim == 3)])
+
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.register_forward_pre_hook(partial(check, path))
 
 
 def _require_fixed_function(module: nn.Module) -> None:
@@ -197,7 +228,8 @@ def _failure(module: nn.Module, x: Tensor) -> Exception | None:
 
 
 def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
-    if (failure := _failure(module, x)) is not None:
+    # The export allocates nothing, but a run on a mistyped shape could.
+    if (failure := _failure(module, x) if x.numel() <= LARGEST_TRIAL else None) is not None:
         error = failure
         problem = (
             f"it fails on a batch of shape {tuple(x.shape)} ({summary(error)}); check the input shape, "
@@ -208,7 +240,7 @@ def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
     else:
         problem = (
             f"torch.export cannot trace it ({summary(error)}); "
-            "write it with plain torch ops, without .data or NumPy"
+            "check the input shape, and write it with plain torch ops, without .data or NumPy"
         )
     paths = {id(layer): path for path, layer in module.model.named_modules()}
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]

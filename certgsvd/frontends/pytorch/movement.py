@@ -99,6 +99,9 @@ def _stack(call: Call, tensors: Sequence[Part], dim: int) -> Part:
 def _pad(call: Call, input: Value, pad: Sequence[int], mode: str, value: float | None = None) -> Value:
     margins = [(0, 0)] * (len(input.shape) - len(pad) // 2)
     margins += reversed(list(zip(pad[::2], pad[1::2], strict=True)))
+    sizes = zip(input.shape, margins, strict=True)
+    if mode == "circular" and any(max(margin) > size + min(*margin, 0) for size, margin in sizes):
+        call.builder.refuse("it wraps more entries around than it keeps, which torch leaves unset; pad less")
     if mode != "constant" and min(pad) < 0:
         # Here torch reads entries that it also crops, unlike `layers.pad`.
         return _rearrange_floats(call, input)

@@ -1,19 +1,18 @@
 """Lowerings of attention, gates, powers, lengths and Einstein sums."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.frontends import attention, einsum, lengths, moves
+from certgsvd.frontends import attention, einsum, entrywise, moves, spelled_norms
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 
 Part = Value | Tensor
-
-MAX_POWER = 16
 
 
 def _attention(
@@ -31,7 +30,7 @@ def _attention(
         call.builder.refuse(RANDOM)
     masks: tuple[Tensor, ...] = () if attn_mask is None else (attn_mask,)
     if is_causal:
-        masks += (attention.causal_mask(query.shape[-2], key.shape[-2]),)
+        masks += (attention.causal_mask(call.builder, query.shape[-2], key.shape[-2]),)
     queries, keys, values = (moves.as_value(call.builder, part) for part in (query, key, value))
     return attention.attend(call.builder, queries, keys, values, scale=scale, masks=masks)
 
@@ -47,14 +46,7 @@ def _glu(call: Call, input: Value, dim: int) -> Value:
 
 
 def _power(call: Call, input: Value, exponent: float) -> Value:
-    if exponent == 0.5:
-        return lengths.root(call.builder, input)
-    if exponent not in range(1, MAX_POWER + 1):
-        call.builder.refuse(f"a power of {exponent} is not supported; use a whole one from 1 to {MAX_POWER}")
-    result = input
-    for _ in range(int(exponent) - 1):
-        result = call.builder.multiply(result, input)
-    return result
+    return entrywise.power(call.builder, input, exponent)
 
 
 def _vector_norm(
@@ -62,7 +54,7 @@ def _vector_norm(
 ) -> Value:
     if ord != 2:
         call.builder.refuse(f"a norm of order {ord} is not supported; write it with abs, and sum or amax")
-    return lengths.length(call.builder, input, dim or range(len(input.shape)), keepdim)
+    return spelled_norms.length(call.builder, input, dim or range(len(input.shape)), keepdim)
 
 
 RULES: dict[Any, Rule] = {
@@ -70,7 +62,9 @@ RULES: dict[Any, Rule] = {
     aten.einsum.default: Rule(_einsum, ("tensors",)),
     aten.glu.default: Rule(_glu),
     aten.pow.Tensor_Scalar: Rule(_power),
-    aten.square.default: Rule(lambda call, input: _power(call, input, 2)),
-    aten.sqrt.default: Rule(lambda call, input: _power(call, input, 0.5)),
+    aten.square.default: Rule(partial(_power, exponent=2)),
+    aten.sqrt.default: Rule(partial(_power, exponent=0.5)),
+    aten.rsqrt.default: Rule(partial(_power, exponent=-0.5)),
+    aten.reciprocal.default: Rule(partial(_power, exponent=-1)),
     aten.linalg_vector_norm.default: Rule(_vector_norm),
 }

@@ -11,13 +11,15 @@ from torch.export import ExportedProgram
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.independence import first_mixing, probes, require_independent_samples
+from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
-from certgsvd.frontends.pytorch.lowering import input_nodes, layer_name, lower
-from certgsvd.frontends.pytorch.ports import Ports
+from certgsvd.frontends.pytorch.lowering import input_nodes, lower
+from certgsvd.frontends.pytorch.names import layer_name
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Shape
+from certgsvd.graph.ops import Custom, Shape
 
 Statistics = Sequence[float] | None
 
@@ -38,6 +40,11 @@ class Source:
     graph_for: Callable[[int], fx.GraphModule]
     others: Mapping[str, Any] = field(default_factory=dict)
     output: str | None = None
+
+    @property
+    def batch_shape(self) -> Shape:
+        """Of the fewest samples, two or more, that fill its batches."""
+        return (max(self.batch or 2, 2), *self.input_shape)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The outputs, as (len(x), p), for any number of samples."""
@@ -87,7 +94,9 @@ def to_network(
     _require_initialised(program, source)
     network = Network(graph, original, source.name, *map(layers.as_floats, (mean, std)))
     try:
-        _require_independent_samples(source)
+        # A user's own layer may fail on a NaN.
+        takes_nan = not any(isinstance(node.op, Custom) for node in graph.nodes)
+        require_independent_samples(source.name, source, source.batch_shape, source.dtype, takes_nan)
         replay(network, precision_of(program))
     except InputError as error:
         if (layer := _mixing_layer(source)) is None:
@@ -105,14 +114,6 @@ def precision_of(program: ExportedProgram) -> torch.dtype:
     return torch.float64 if dtypes == {torch.float64} else torch.float32
 
 
-def _probes(source: Source) -> tuple[Tensor, Tensor, Tensor]:
-    """A batch, the batch with another first sample, and the batch with only its first sample kept."""
-    generator = torch.Generator().manual_seed(0)
-    base, other = torch.randn(2, source.batch or 2, *source.input_shape, generator=generator).to(source.dtype)
-    other = 100 * other
-    return base, torch.cat([other[:1], base[1:]]), torch.cat([base[:1], other[1:]])
-
-
 def _require_initialised(program: ExportedProgram, source: Source) -> None:
     allocations = [node for node in program.graph.nodes if node.target in UNINITIALISED]
     if not allocations:
@@ -121,7 +122,7 @@ def _require_initialised(program: ExportedProgram, source: Source) -> None:
     # In this mode torch fills new memory with NaN.
     torch.set_deterministic_debug_mode("warn")
     try:
-        outputs = source(_probes(source)[0])
+        outputs = source(probes(source.batch_shape, source.dtype)[0])
     finally:
         torch.set_deterministic_debug_mode(previous)
     if outputs.isnan().any():
@@ -130,37 +131,21 @@ def _require_initialised(program: ExportedProgram, source: Source) -> None:
         )
 
 
-def _require_independent_samples(source: Source) -> None:
-    """Sharper than the replay: changing the other samples must not change one bit of a sample's output."""
-    if source.batch == 1:
-        return
-    base, new_first, new_rest = map(source, _probes(source))
-    if _differs(base[0], new_rest[0]).any() or _differs(base[1:], new_first[1:]).any():
-        raise InputError(
-            f"{source.name}: a sample's output depends on the rest of its batch, on chance or on earlier "
-            "runs; remove what reorders or indexes axis 0, and any randomness or state"
-        )
-
-
-def _differs(a: Tensor, b: Tensor) -> Tensor:
-    return (a != b) & ~(a.isnan() & b.isnan())
-
-
 def _mixing_layer(source: Source) -> str | None:
     """The first layer with an entry that depends on more than one sample."""
     if source.batch == 1:
         return None
-    probes = _probes(source)
     try:
-        module = source.graph_for(len(probes[0]))
-        runs = [_Recorder(module).record(probe) for probe in probes]
+        module = source.graph_for(source.batch_shape[0])
+        runs = [_Recorder(module).record(probe) for probe in probes(source.batch_shape, source.dtype)]
     except Exception:  # noqa: BLE001 - the model is refused either way, only without a layer's name
         return None
-    for node in runs[0]:
-        tensors = zip(*(run[node] for run in runs), strict=True)
-        if any((_differs(base, first) & _differs(base, rest)).any() for base, first, rest in tensors):
-            return layer_name(node)
-    return None
+    node = first_mixing(
+        (node, base, new_first, new_rest)
+        for node in runs[0]
+        for base, new_first, new_rest in zip(*(run[node] for run in runs), strict=True)
+    )
+    return None if node is None else layer_name(node)
 
 
 class _Recorder(fx.Interpreter):

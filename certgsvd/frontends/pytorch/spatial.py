@@ -60,11 +60,18 @@ def _convolution(
 
 
 def _windows(
-    x: Value, rank: int, kernel_size: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+    call: Call,
+    x: Value,
+    rank: int,
+    kernel_size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> list[Tensor]:
     settings = (_per_axis(sizes, rank) for sizes in (kernel_size, stride or kernel_size, dilation, padding))
     return [
-        layers.sliding_windows(size, taps, step, gap, (margin, margin), ceil_mode)
+        layers.sliding_windows(call.builder, size, taps, step, gap, (margin, margin), ceil_mode)
         for size, taps, step, gap, margin in zip(x.shape[-rank:], *settings, strict=True)
     ]
 
@@ -84,7 +91,7 @@ def _max_pool(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Value:
-    windows = _windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    windows = _windows(call, input, rank, kernel_size, stride, padding, dilation, ceil_mode)
     return _batched(call, input, rank, lambda x: layers.max_pool(call.builder, x, windows))
 
 
@@ -108,7 +115,7 @@ def _average_pool(
     count_include_pad: bool,
     divisor_override: int | None = None,
 ) -> Value:
-    windows = _windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _windows(call, input, rank, kernel_size, stride, padding, 1, ceil_mode)
     counted = [(margin, margin) for margin in _per_axis(padding, rank)] if count_include_pad else None
     return _batched(
         call, input, rank, lambda x: layers.average_pool(call.builder, x, windows, counted, divisor_override)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.interpolation import interpolate
+from certgsvd.frontends.interpolation import check_length, interpolate
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 
 # float32 holds every whole number up to here.
@@ -31,7 +31,14 @@ def _nearest(
             f"it has more than {MAX_NEAREST_POSITIONS:,} entries a channel; check --input-shape"
         )
     positions = torch.arange(count, dtype=torch.promote_types(call.dtype, torch.float32))
-    picks = call.rerun(positions.reshape(1, 1, *input.shape[2:]))[0, 0].long()
+    channels = positions.reshape(*input.shape[2:], 1).expand(*input.shape[2:], min(input.shape[1], 4))
+    # Four channels or more, stored last, get another kernel.
+    layouts = channels.movedim(-1, 0).contiguous(), channels.contiguous().movedim(-1, 0)
+    picks, others = (call.rerun(layout[None])[0, 0].long() for layout in layouts)
+    if not torch.equal(picks, others):
+        call.builder.refuse(
+            "at this scale, torch's choice of entry depends on the memory layout; give the output's size"
+        )
     return call.builder.rearrange(input, lambda entries: entries.flatten(2)[..., picks])
 
 
@@ -47,6 +54,7 @@ def _linear(
         old = x.shape[axis]
         # torch copies an axis whose length stays, whatever the factor.
         if new != old:
+            check_length(call.builder, new)
             factor = Fraction(scale_factors[axis - 2]) if scale_factors else Fraction(new, old)
             places = _places(old, new, factor, align_corners)
             x = interpolate(call.builder, x, axis, places, terms=2 ** len(space))

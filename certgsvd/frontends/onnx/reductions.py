@@ -1,14 +1,22 @@
-"""Lowerings of maxima, minima and sorting."""
+"""Lowerings of sums and lengths over axes, and of maxima, minima and sorting."""
 
 import math
 from functools import reduce
 
 import torch
 
-from certgsvd.frontends import moves, sorting
+from certgsvd.frontends import moves, sorting, spelled_norms
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.onnx import roots
 from certgsvd.frontends.onnx.call import Call
+
+
+def reduce_sum(call: Call, mean: bool) -> Value:
+    keepdim = bool(call.attribute("keepdims"))
+    return spelled_norms.reduce(call.builder, call.x, _reduced_axes(call), keepdim, mean)
+
+
+def reduce_l2(call: Call) -> Value:
+    return spelled_norms.length(call.builder, call.x, _reduced_axes(call), bool(call.attribute("keepdims")))
 
 
 def extreme(call: Call, largest: bool) -> Value:
@@ -22,7 +30,7 @@ def extreme(call: Call, largest: bool) -> Value:
 
 
 def reduce_extreme(call: Call, largest: bool) -> Value:
-    builder, axes = call.builder, roots.reduced_axes(call)
+    builder, axes = call.builder, _reduced_axes(call)
     x = call.x if largest else builder.affine(call.x, scale=-1.0)
     rows, shape = moves.reduced_rows(builder, x, axes, bool(call.attribute("keepdims")))
     y = builder.max_over(builder.reshape(x, (1, 1, x.size)), rows - 1, [len(rows)])
@@ -36,3 +44,10 @@ def sort(call: Call) -> list[Value]:
         call.refuse("TopK is supported only as a sort of all entries; export the model up to its scores")
     call.choice("sorted", [1], default=1)
     return [sorting.sort(call.builder, x, axis, descending=bool(call.attribute("largest", 1)))]
+
+
+def _reduced_axes(call: Call) -> tuple[int, ...]:
+    axes = call.setting("axes", 1, [])
+    if not call.attribute("noop_with_empty_axes") and not axes:
+        axes = range(len(call.x.shape))
+    return call.builder.axes(call.x, axes)
