@@ -53,14 +53,16 @@ def _linear(node: Node[Any], *inputs: Dual) -> Dual:
 
 def _activation(blur: float, node: Node[Activation], dual: Dual) -> Dual:
     x, tangent = dual
+    at, width = x.detach(), per_sample(_width(blur, x), x)
+    left, slope, right = _slopes_at(node.op, torch.stack([at - width, at, at + width]))
+    return activate(node.op, x), tangent * slope.addcmul((right - left) / (2 * width), x - at)
 
-    def slope(at: Tensor) -> Tensor:
-        at = at.detach().requires_grad_()
-        return torch.autograd.grad(activate(node.op, at).sum(), at)[0]
 
-    width = per_sample(_width(blur, x), x)
-    bend = (slope(x + width) - slope(x - width)) / (2 * width)
-    return activate(node.op, x), tangent * (slope(x) + bend * (x - x.detach()))
+def _slopes_at(op: Activation, points: Tensor) -> Tensor:
+    if op.kind == "relu":
+        # A call of autograd costs more than a narrow layer does.
+        return (points > 0).to(points.dtype)
+    return torch.autograd.grad(activate(op, points.requires_grad_()).sum(), points)[0]
 
 
 def _max_pool(blur: float, node: Node[MaxPool], dual: Dual) -> Dual:

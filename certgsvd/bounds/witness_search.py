@@ -39,8 +39,7 @@ ROUNDS = (Round(8e9, 5, 40, 256), Round(4e10, 20, 120, 512), Round(3e11, 100, 40
 # A higher effort repeats the rounds of a lower one, so it never finds less.
 ROUND_COUNTS = {Effort.FAST: 1, Effort.BALANCED: 2, Effort.THOROUGH: 3}
 
-# What handling one entry of one node costs, and what visiting a node does, in multiply-adds.
-ENTRY_COST = 30
+# What visiting a node costs, in multiply-adds.
 NODE_COST = 1e6
 
 MOST_ALIGNING_STEPS = 100
@@ -95,11 +94,11 @@ def _climb(
 ) -> Probes:
     """One round's ascent. Work that a small model leaves over goes to restarts near the steepest probes."""
     # A step carries a value and a tangent, forward and back.
-    step_cost = 4 * pass_cost(graph)
+    step_cost, visits = 4 * pass_cost(graph), NODE_COST * len(graph.nodes)
     affordable = int(plan.work / step_cost)
-    steps = min(max(affordable // 4, plan.least_steps), plan.most_steps)
+    steps = min(max(min(affordable // 4, int(plan.work / visits)), plan.least_steps), plan.most_steps)
     count = min(max(affordable // steps, 1), plan.most_starts)
-    spent = steps * (count * step_cost + NODE_COST * len(graph.nodes))
+    spent = steps * (count * step_cost + visits)
     generations = min(max(int(plan.work / spent), 1), MOST_GENERATIONS)
     probes, scales = _starts(graph, domain, count, generator)
     for generation in range(generations):

@@ -1,5 +1,6 @@
 """The command line: thin commands over the Python API, which each imports only when it runs."""
 
+import gc
 import sys
 
 import typer
@@ -33,6 +34,8 @@ for run in (
 
 
 def main() -> None:
+    # Importing torch makes a million lasting objects, which the default threshold has scanned over and over.
+    gc.set_threshold(100_000)
     try:
         app(prog_name="certgsvd")
     except OSError as error:

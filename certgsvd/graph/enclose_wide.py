@@ -35,6 +35,8 @@ from certgsvd.graph.ops import (
 from certgsvd.rigor.wide import MOST_TERMS, Wide, joined, product
 from certgsvd.rigor.wide_functions import clamp, exp, inverse_root, normal_cdf, reciprocal, tabulated
 
+WEIGHTS_AT_ONCE = 2**22
+
 
 def _in_float64(node: Node[Any], *inputs: Wide) -> Wide:
     return Wide.of(rule_for(node, ENCLOSURE_RULES)(node, *(x.ball() for x in inputs)), inputs[0].precision)
@@ -51,6 +53,17 @@ def _weighted(node: Node[Dense | Conv | ConvTranspose], x: Wide) -> Wide:
         return _in_float64(node, x)
     value, bias = product(multiply, x, x.constant(weight), terms), linear.offset(node)
     return value if bias is None else value + x.constant(bias)
+
+
+def _dense(node: Node[Dense], x: Wide) -> Wide:
+    """A few outputs at a time, since the digits of a weight take ten times its memory."""
+    op, parts = node.op, []
+    step = max(WEIGHTS_AT_ONCE // op.weight.shape[1], 1)
+    for first in range(0, len(op.weight), step):
+        rows = slice(first, first + step)
+        part = Dense(op.weight[rows], None if op.bias is None else op.bias[rows], op.axis)
+        parts.append(_weighted(dataclasses.replace(node, op=part), x))
+    return parts[0] if len(parts) == 1 else joined(lambda *digits: torch.cat(digits, op.axis + 1), parts)
 
 
 def _affine(node: Node[Affine], x: Wide) -> Wide:
@@ -148,9 +161,10 @@ def _activation(node: Node[Activation], x: Wide) -> Wide:
 
 WIDE_RULES: dict[type, Callable[..., Wide]] = {
     **dict.fromkeys(ENCLOSURE_RULES, _in_float64),
-    **dict.fromkeys((Dense, Conv, ConvTranspose), _weighted),
+    **dict.fromkeys((Conv, ConvTranspose), _weighted),
     **dict.fromkeys((Gather, Reshape), _moved),
     **dict.fromkeys((Add, Concat), _joined),
+    Dense: _dense,
     Affine: _affine,
     Activation: _activation,
     MaxPool: _max_pool,

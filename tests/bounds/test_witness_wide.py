@@ -96,7 +96,9 @@ def test_an_activation_without_a_wide_rule_is_still_enclosed():
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
-def test_dense_with_weights_of_many_sizes(scale):
+@pytest.mark.parametrize("at_once", [100, 14])
+def test_dense_with_weights_of_many_sizes(scale, at_once, monkeypatch):
+    monkeypatch.setattr("certgsvd.graph.enclose_wide.WEIGHTS_AT_ONCE", at_once)
     weight, bias, x = scale * randn(5, 7) * 10 ** (5 * randn(5, 7)), scale * randn(5), randn(7)
     builder = Builder((7,))
     check(builder, builder.dense(builder.input, weight, bias), x, exact(weight) @ exact(x) + exact(bias))
@@ -130,7 +132,7 @@ def test_batch_norm_with_a_tiny_variance_and_a_negative_divisor():
 def test_max_pool_tells_apart_entries_that_float64_cannot():
     builder, x = Builder((1, 1, 12)), randn(1, 1, 12) * 1e-25
     shifted = builder.affine(builder.input, shift=1.0)
-    output = layers.max_pool(builder, shifted, [layers.sliding_windows(12, 3, 3, 1, (0, 0), False)])
+    output = layers.max_pool(builder, shifted, [layers.sliding_windows(builder, 12, 3, 3, 1, (0, 0), False)])
     check(builder, output, x, exact(x).reshape(4, 3).max(1) + 1)
 
 
