@@ -19,11 +19,12 @@ from certgsvd.bounds.output import coordinate_gains
 from certgsvd.bounds.witness import proved_slope
 from certgsvd.certificate.digest import graph_digest
 from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, Subject
+from certgsvd.certificate.schema import Document, GSVDClaim, LipschitzClaim, RadiusClaim
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.factors import check_ellipsoid, check_gains
 from certgsvd.errors import InputError, InvalidCertificate, ProofFailure
 from certgsvd.graph.evaluate import evaluate
+from certgsvd.graph.execution import FROM_THE_LEFT
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
 from certgsvd.options import Progress, resolve_device, silent
@@ -60,7 +61,7 @@ def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress
 ) -> tuple[Certificate, Any]:
     certificate = source if isinstance(source, Certificate) else Certificate.read(source)
-    _check_subject(certificate.document.model, network)
+    _check_subject(certificate.document, network)
     network = replace(network, graph=replace(network.graph, lookback=certificate.lookback))
     claim, graph = certificate.document.claim, network.graph.to(resolve_device(device))
     try:
@@ -76,7 +77,8 @@ def _require(holds: Any, reason: str) -> None:
         raise InvalidCertificate(reason)
 
 
-def _check_subject(subject: Subject, network: Network) -> None:
+def _check_subject(document: Document, network: Network) -> None:
+    subject, claim = document.model, document.claim
     stated = [values and tuple(values) for values in (subject.mean, subject.std)]
     _require(
         stated == [network.mean, network.std],
@@ -87,8 +89,10 @@ def _check_subject(subject: Subject, network: Network) -> None:
         == (graph_digest(network.graph), network.input_shape, network.output_size),
         "it is about another model: the weights or the graph differ",
     )
+    float32 = isinstance(claim, RadiusClaim) and claim.arithmetic == "float32"
     for sentence in network.graph.assumptions:
-        _require(sentence in subject.assumptions, f"it leaves out an assumption: {sentence}")
+        if float32 or not sentence.endswith(FROM_THE_LEFT):
+            _require(sentence in subject.assumptions, f"it leaves out an assumption: {sentence}")
 
 
 def _evidence(certificate: Certificate) -> Evidence:

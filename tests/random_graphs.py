@@ -62,18 +62,18 @@ def _conv_transpose(builder, x, choose):
     )
 
 
-def _windows(x, choose):
+def _windows(builder, x, choose):
     taps, stride, margin = choose.choice([(2, 2, (0, 1)), (3, 2, (1, 1)), (2, 1, (1, 0))])
-    return [layers.sliding_windows(size, taps, stride, 1, margin, False) for size in x.shape[2:]]
+    return [layers.sliding_windows(builder, size, taps, stride, 1, margin, False) for size in x.shape[2:]]
 
 
 def _max_pool(builder, x, choose):
     x = _activation(builder, x, choose) if choose.random() < 0.5 else x
-    return layers.max_pool(builder, x, _windows(x, choose))
+    return layers.max_pool(builder, x, _windows(builder, x, choose))
 
 
 def _average_pool(builder, x, choose):
-    return layers.average_pool(builder, x, _windows(x, choose))
+    return layers.average_pool(builder, x, _windows(builder, x, choose))
 
 
 def _replicate(builder, x, choose):

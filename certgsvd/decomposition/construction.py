@@ -12,7 +12,7 @@ from certgsvd.bounds.output import coordinate_gains
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.factors import check_slack, from_ellipsoid, from_gains
 from certgsvd.errors import InputError
-from certgsvd.graph.domain import EVERYWHERE, Domain, as_sample
+from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.network import Network
 from certgsvd.options import (
     DEFAULT_SLACK,
@@ -48,9 +48,7 @@ def gsvd(
         )
     construction, effort = choose(Construction, construction), choose(Effort, effort)
     slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
-    anchor = domain.middle(shape) if anchor is None else as_sample(anchor, shape, "the anchor")
-    if not domain.contains(anchor[None]):
-        raise InputError("the anchor lies outside the domain; move it, or widen the domain")
+    anchor = domain.anchor(anchor, shape)
     graph = network.graph.to(resolve_device(device))
     with torch.no_grad():
         ranges = ranges_on(graph, domain)

@@ -13,7 +13,7 @@ from certgsvd.decomposition.factors import check_slack, from_gains
 from certgsvd.decomposition.gain_ascent import GainAscent
 from certgsvd.decomposition.lift import Decomposition
 from certgsvd.errors import InputError
-from certgsvd.graph.domain import EVERYWHERE, Domain, as_batch, as_sample
+from certgsvd.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK, Progress, silent
 
 # The anchor is evaluated once for the gains, and once for the lift.
@@ -86,10 +86,8 @@ def estimate(
     """
     model, slack = BlackBox(function, x), check_slack(slack)
     x, domain = model.samples(x), domain.fitted(model.shape)
-    anchor = domain.middle(model.shape) if anchor is None else as_sample(anchor, model.shape, "the anchor")
+    anchor = domain.anchor(anchor, model.shape)
     require_inside(domain, x)
-    if not domain.contains(anchor[None]):
-        raise InputError("the anchor lies outside the domain; move it, or widen the domain")
     least = len(x) + ANCHOR_QUERIES
     budget = least + ASCENT_QUERIES if queries is None else queries
     if budget < least:

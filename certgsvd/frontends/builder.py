@@ -50,12 +50,8 @@ class Builder:
         return self._nodes[x.inputs[which]]
 
     def check_size(self, shape: Sequence[int]) -> None:
-        """Call this before allocating for a result of that shape."""
+        """Call this before allocating for a result or a table of that shape."""
         limits.check_size(self.layer, shape)
-
-    def check_table(self, shape: Sequence[int]) -> None:
-        """Likewise for windows, weights and other tables."""
-        limits.check_size(self.layer, shape, limits.MAX_TABLE_SIZE)
 
     def axis(self, x: Value, axis: int) -> int:
         if not -len(x.shape) <= axis < len(x.shape):

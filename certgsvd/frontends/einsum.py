@@ -9,6 +9,7 @@ from torch import Tensor
 
 from certgsvd.frontends import layers, moves
 from certgsvd.frontends.builder import Builder, Value
+from certgsvd.graph.execution import FROM_THE_LEFT
 
 # Names for the axes that "..." stands for, from the right. No equation uses digits.
 ELLIPSIS_LETTERS = "9876543210"
@@ -33,8 +34,7 @@ def einsum(builder: Builder, equation: str, operands: Sequence[Value | Tensor]) 
         wanted = "..." + "".join(sorted(c for c in letters if c.isalpha() and letters.count(c) == 1))
     wanted = wanted.replace("...", "".join(c for c in ELLIPSIS_LETTERS if c in letters))
     if len(terms) > 2:
-        # Another order rounds other sums, which the float32 errors of these nodes need not cover.
-        builder.assume(f"{builder.layer}: float32 execution is taken to multiply its operands from the left.")
+        builder.assume(f"{builder.layer}: {FROM_THE_LEFT}")
     result = terms[0]
     for position, term in enumerate(terms[1:], 2):
         result = _product(

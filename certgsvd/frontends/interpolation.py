@@ -28,7 +28,7 @@ def interpolate(builder: Builder, x: Value, axis: int, places: Sequence[Fraction
     `terms` is how many entries the source model adds up for one output, over all the axes that it resizes.
     """
     old, denominator = x.shape[axis], math.lcm(*(place.denominator for place in places))
-    builder.check_table((len(places), old))
+    builder.check_size((len(places), old))
     if denominator > 2**53 // old:
         denominator = 2**53 // old
         builder.assume(

@@ -56,7 +56,7 @@ def conv(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
-    builder.check_table([*x.shape[:2], *(n + sum(m) for n, m in zip(x.shape[2:], margins, strict=True))])
+    builder.check_size([*x.shape[:2], *(n + sum(m) for n, m in zip(x.shape[2:], margins, strict=True))])
     before, circular = [margin[0] for margin in margins], False
     if x.index in builder.paddings:
         source, added, mode = builder.paddings[x.index]
@@ -87,9 +87,7 @@ def conv_transpose(
             x.shape[2:], margins, weight.shape[2:], dilation, stride, strict=True
         )
     ]
-    builder.check_table(
-        [weight.shape[1] * groups, *(n + sum(m) for n, m in zip(space, margins, strict=True))]
-    )
+    builder.check_size([weight.shape[1] * groups, *(n + sum(m) for n, m in zip(space, margins, strict=True))])
     before = tuple(margin[0] for margin in margins)
     return builder.convolution(
         x, ops.ConvTranspose(weight, bias, tuple(stride), tuple(dilation), before, groups), space
@@ -110,7 +108,7 @@ def sliding_windows(
     count = (-(-room // stride) if ceil_mode else room // stride) + 1
     if ceil_mode and (count - 1) * stride >= size + margin[0]:
         count -= 1
-    builder.check_table((count, taps))
+    builder.check_size((count, taps))
     return torch.arange(count)[:, None] * stride + torch.arange(taps) * dilation - margin[0]
 
 
@@ -125,7 +123,7 @@ def adaptive_windows(size: int, count: int) -> Tensor:
 def max_pool(builder: Builder, x: Value, windows: Sequence[Tensor]) -> Value:
     """The maximum of (N, C, *space) over the product of each spatial axis's windows."""
     _require_spatial(builder, x, len(windows))
-    builder.check_table([*x.shape[:2], *(length for window in windows for length in window.shape)])
+    builder.check_size([*x.shape[:2], *(length for window in windows for length in window.shape)])
     flat = torch.zeros(1, 1, dtype=torch.int64)
     for size, window in zip(x.shape[2:], windows, strict=True):
         inside = (window >= 0) & (window < size)
@@ -150,7 +148,7 @@ def average_pool(
     counts = torch.ones((), dtype=torch.float64)
     for axis, window in enumerate(windows, 2):
         size, (before, after) = x.shape[axis], counted_margins[axis - 2] if counted_margins else (0, 0)
-        builder.check_table((len(window), size))
+        builder.check_size((len(window), size))
         inside = ((window >= 0) & (window < size)).double()
         sums = inside.new_zeros(len(window), size).scatter_add(1, window.clamp(0, size - 1), inside)
         x = builder.dense(x, sums, axis=axis, executed_terms=terms)

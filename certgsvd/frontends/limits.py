@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 from certgsvd.errors import UnsupportedModel
 
-# Entries of one tensor for one sample. The replay holds several such tensors for each of its samples.
-MAX_TENSOR_SIZE = 2**26
-# Entries of one table that a lowering makes, such as a pool's windows, and of a tensor for a fixed batch.
-MAX_TABLE_SIZE = 2**28
+# Entries of one tensor, or of one table that a lowering makes, such as a pool's windows.
+MAX_TENSOR_SIZE = 2**28
 # Entries of all tensors together, and of all weights, each counted as often as it is used.
-MAX_TOTAL_SIZE = 2**30
+MAX_TOTAL_SIZE = 2**32
 MAX_NODES = 2**19
 
 
@@ -38,7 +36,7 @@ class Budget:
 
     def compute(self, layer: str, shape: Sequence[int]) -> None:
         """A tensor that depends on the input."""
-        self._charge(layer, shape, min(MAX_TENSOR_SIZE * self.samples, MAX_TABLE_SIZE), self.samples)
+        self._charge(layer, shape, MAX_TENSOR_SIZE * self.samples, self.samples)
 
     def fold(self, layer: str, shape: Sequence[int], operand_entries: int) -> None:
         """A constant that is worked out from others. It may be as large as they are."""

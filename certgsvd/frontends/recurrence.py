@@ -9,7 +9,7 @@ from torch import Tensor
 from certgsvd.errors import UnsupportedModel
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.limits import MAX_TABLE_SIZE
+from certgsvd.frontends.limits import MAX_TENSOR_SIZE
 
 # (h,), or (h, c) for an LSTM; each is (batch, width).
 State = tuple[Value, ...]
@@ -113,9 +113,9 @@ def unroll(
     reverse: bool = False,
 ) -> tuple[list[Value], State]:
     """The h of each step, in the order of `steps`, and the last state. `cell` is a key of CELLS."""
-    if len(steps) * (weights.input.numel() + weights.hidden.numel()) > MAX_TABLE_SIZE:
+    if len(steps) * (weights.input.numel() + weights.hidden.numel()) > MAX_TENSOR_SIZE:
         builder.refuse(
-            f"unrolled over {len(steps):,} steps it has more than {MAX_TABLE_SIZE:,} weights; "
+            f"unrolled over {len(steps):,} steps it has more than {MAX_TENSOR_SIZE:,} weights; "
             "give a shorter sequence with --input-shape"
         )
     state, outputs = tuple(moves.as_value(builder, part) for part in initial), []

@@ -89,6 +89,13 @@ class Domain:
             return (self.low / 2 + self.high / 2).clamp(self.low, self.high)
         return torch.zeros(shape, dtype=torch.float64)
 
+    def anchor(self, given: Any, shape: Shape) -> Tensor:
+        """A decomposition's x₀ in a fitted domain: the given sample, or else the middle."""
+        anchor = self.middle(shape) if given is None else as_sample(given, shape, "the anchor")
+        if not self.contains(anchor[None]):
+            raise InputError("the anchor lies outside the domain; move it, or widen the domain")
+        return anchor
+
     def hull(self) -> tuple[Tensor, Tensor]:
         """The ends of a box that holds a bounded domain."""
         if self.center is None:

@@ -32,6 +32,9 @@ FLOOR = 2.0**-60
 # What a runtime's exp, tanh, sigmoid and erf may be off by: 256 units, where they reach about 4.
 CURVE_ERROR = 2.0**-16
 
+# Another order of a long product rounds other sums, which the errors of its nodes need not cover.
+FROM_THE_LEFT = "float32 execution is taken to multiply its operands from the left."
+
 BURIED_DEPTH = 64.0
 WEIGHTED = (ops.Dense, ops.Conv, ops.ConvTranspose)
 

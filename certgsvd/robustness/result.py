@@ -1,13 +1,11 @@
 """What `certgsvd.radius` returns."""
 
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from certgsvd.bounds.ellipsoids.check import Evidence
 from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
 from certgsvd.errors import InputError
-from certgsvd.files import write_whole
+from certgsvd.files import write_arrays
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 from certgsvd.options import Arithmetic, Engine, Verdict
@@ -113,9 +111,8 @@ class Radii(Findings):
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
         found = (self.attack_radius.isfinite() & (self.label == self.predicted)).nonzero()[:, 0]
-        points, buffer = _narrowest(self.counterexamples[found]), io.BytesIO()
-        np.savez(buffer, x=points, y=self.label[found], index=found, distance=self.attack_radius[found])
-        write_whole(path, buffer.getvalue())
+        points = _narrowest(self.counterexamples[found])
+        write_arrays(path, x=points, y=self.label[found], index=found, distance=self.attack_radius[found])
 
     def certificate(self) -> Certificate:
         if not self.certified:

@@ -30,7 +30,7 @@ ONES = torch.ones(1, 1, 2)
 
 
 def pooled(builder, x):
-    return layers.max_pool(builder, x, [layers.sliding_windows(3, 2, 1, 1, (0, 0), False)])
+    return layers.max_pool(builder, x, [layers.sliding_windows(builder, 3, 2, 1, 1, (0, 0), False)])
 
 
 def attend(builder, x, axis=-1, keep=None):

@@ -113,7 +113,7 @@ def minus_input(kind, *parameters):
 
 
 def pooled(builder, x):
-    return layers.max_pool(builder, x, [layers.sliding_windows(4, 3, 2, 1, (1, 1), False)])
+    return layers.max_pool(builder, x, [layers.sliding_windows(builder, 4, 3, 2, 1, (1, 1), False)])
 
 
 # A network on four inputs, and its constant, which the relaxation loses nothing of.

@@ -131,7 +131,7 @@ def test_the_handover_stays_positive_where_long_sums_cancel():
 
 
 def pooled(builder, x):
-    return layers.max_pool(builder, x, [layers.sliding_windows(2, 2, 1, 1, (0, 0), False)])
+    return layers.max_pool(builder, x, [layers.sliding_windows(builder, 2, 2, 1, 1, (0, 0), False)])
 
 
 def test_an_activation_stays_a_sector_if_more_than_a_pool_reads_it():

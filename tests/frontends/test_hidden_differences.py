@@ -1,5 +1,7 @@
 """Models that would be read as another function, in a way that ordinary inputs do not show."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx.parser
 import pytest
@@ -143,4 +145,13 @@ def test_a_float64_buffer_does_not_change_a_default_eps():
 
 def test_the_order_of_a_longer_einsum_is_an_assumption(tmp_path):
     model = make_model('y = Einsum<equation="bi,ij,jk->bk">(x, w, w)', ("N", 3), w=(3, 3))
-    assert "from the left" in load(model, tmp_path).graph.assumptions[0]
+    network = load(model, tmp_path)
+    assert "from the left" in network.graph.assumptions[0]
+    unstated = replace(network, graph=replace(network.graph, assumptions=()))
+    real, float32 = (
+        certgsvd.radius(unstated, torch.ones(1, 3), arithmetic=arithmetic, effort="fast").certificate()
+        for arithmetic in ("real", "float32")
+    )
+    certgsvd.verify(real, network)
+    with pytest.raises(certgsvd.InvalidCertificate, match="leaves out an assumption"):
+        certgsvd.verify(float32, network)

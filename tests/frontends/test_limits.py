@@ -13,7 +13,7 @@ from tests.frontends.onnx_models import load, make_model
 from tests.frontends.test_pytorch_modern import Using
 from tests.frontends.test_pytorch_trace import Apply
 
-HUGE, JUST_UNDER = 2**27, 2**24 - 1
+HUGE, JUST_UNDER = 2**29, 2**26 - 1
 
 
 @pytest.fixture
@@ -37,14 +37,14 @@ TOO_LARGE = {
     "Tile": ("y = Tile(x, s)", {"s": [1, HUGE]}),
     "Pad": ("y = Pad(x, s)", {"s": [0, 0, 0, HUGE]}),
     "Range": ("c = Range(a, b, a) y = Add(x, c)", {"a": 1.0, "b": 1e9}),
-    "broadcast": ("c = Add(a, b) y = Add(x, c)", {"a": (10**4, 1), "b": (1, 10**4)}),
+    "broadcast": ("c = Add(a, b) y = Add(x, c)", {"a": (2**15, 1), "b": (1, 2**15)}),
     "many tensors": ("h0 = Expand(x, s) " + chain("Transpose({})", 20), {"s": [JUST_UNDER, 4]}),
     "many constants": (
         " ".join(f"{name} = ConstantOfShape(s)" for name in MANY) + f" y = Sum(x, {', '.join(MANY)})",
         {"s": [JUST_UNDER, 4]},
     ),
     "one weight many times": (
-        "h0 = MatMul(x, v) " + chain("MatMul({}, w)", 1025),
+        "h0 = MatMul(x, v) " + chain("MatMul({}, w)", 4097),
         {"v": (4, 1024), "w": (1024, 1024)},
     ),
 }
@@ -76,8 +76,8 @@ def test_what_shape_inference_misses_is_refused_too(body, cause, tmp_path):
     [
         (Apply(lambda x: x.repeat(1, HUGE)), (4,)),
         (Apply(lambda x: x + torch.ones(HUGE, 4).sum(0)), (4,)),
-        (nn.Sequential(nn.Conv1d(1, 4000, 1), *[nn.ReLU()] * 20), (1, 2**14)),
-        (nn.Conv2d(1, 256, 1), (1, 1024, 1024)),
+        (nn.Sequential(nn.Conv1d(1, 4000, 1), *[nn.ReLU()] * 20), (1, 2**16)),
+        (nn.Conv2d(1, 512, 1), (1, 1024, 1024)),
         (Using(nn.LSTM(1, 1, batch_first=True), lambda layer, x: layer(x)[0]), (10**5, 1)),
     ],
 )

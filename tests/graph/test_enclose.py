@@ -92,7 +92,7 @@ def network():
     b = Builder((1, 2, 5, 5))
     h = layers.conv(b, b.input, kernel, None, stride=(1, 1), dilation=(1, 1), margins=[(1, 1)] * 2, groups=1)
     h = b.add(b.input, b.activation(layers.batch_norm(b, h, mean, var, None, None, 1e-5), "gelu"))
-    windows = [layers.sliding_windows(5, 3, 2, 1, (1, 1), False)] * 2
+    windows = [layers.sliding_windows(b, 5, 3, 2, 1, (1, 1), False)] * 2
     h = b.concat([layers.max_pool(b, h, windows), b.rearrange(h, lambda t: t[..., ::2, ::2])], 1)
     h = b.dense(b.normalize(b.reshape(h, (1, 36)), 1e-5, True), weight)
 
@@ -137,7 +137,7 @@ def test_a_nan_reaches_the_output(network):
 
 
 def test_max_pool_reaches_both_ends():
-    windows = [layers.sliding_windows(6, 3, 2, 1, (1, 1), False)]
+    windows = [layers.sliding_windows(Builder((1, 2, 6)), 6, 3, 2, 1, (1, 1), False)]
     graph = graph_of((1, 2, 6), lambda b, x: layers.max_pool(b, x, windows))
     low = torch.randn(1, 2, 6, dtype=torch.float64)
     high = low + torch.rand_like(low)

@@ -47,7 +47,7 @@ def relu(b, x):
 
 
 def max_pool(b, x, taps=2, stride=2):
-    windows = [layers.sliding_windows(size, taps, stride, 1, (0, 0), False) for size in x.shape[2:]]
+    windows = [layers.sliding_windows(b, size, taps, stride, 1, (0, 0), False) for size in x.shape[2:]]
     return layers.max_pool(b, x, windows)
 
 

@@ -60,8 +60,8 @@ def odd_convolutions(b, x):
 
 def pooled(b, x):
     x = relu(b, conv(b, relu(b, conv(b, x, 2)), 2))
-    x = layers.max_pool(b, x, [layers.sliding_windows(6, 3, 2, 1, (1, 1), False)] * 2)
-    x = layers.max_pool(b, conv(b, x, 2), [layers.sliding_windows(3, 2, 1, 1, (0, 0), False)] * 2)
+    x = layers.max_pool(b, x, [layers.sliding_windows(b, 6, 3, 2, 1, (1, 1), False)] * 2)
+    x = layers.max_pool(b, conv(b, x, 2), [layers.sliding_windows(b, 3, 2, 1, 1, (0, 0), False)] * 2)
     return dense(b, layers.average_pool(b, x, [layers.adaptive_windows(2, 1)] * 2), 3)
 
 

@@ -139,7 +139,7 @@ def _with_stack(builder: Builder, x: Value, weights: Tensor, axis: int) -> Value
         x, axis = builder.reshape(x, (x.size, 1)), -2
     leading, (outputs, inputs) = torch.broadcast_shapes(x.shape[:-2], weights.shape[:-2]), weights.shape[-2:]
     groups, x = math.prod(leading), builder.broadcast(x, (*leading, 1, 1))
-    builder.check_table((groups, outputs, inputs))
+    builder.check_size((groups, outputs, inputs))
     columns = builder.rearrange(x, lambda t: t.movedim(axis, -2).reshape(1, groups * x.shape[axis], -1))
     kernel = weights.expand(*leading, outputs, inputs).reshape(groups * outputs, inputs, 1)
     y = layers.conv(builder, columns, kernel, None, stride=[1], dilation=[1], margins=[(0, 0)], groups=groups)
