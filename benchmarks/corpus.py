@@ -1,14 +1,23 @@
-"""Bounds and radii on the reference corpus, as Markdown tables, with the CPU time to find and verify them.
+"""Results on the reference corpus, as Markdown tables, with the wall time to find and verify them.
 
 python benchmarks/corpus.py lipschitz --efforts fast,balanced [--models NAME,...] [--corpus FOLDER]
+python benchmarks/corpus.py gsvd --efforts thorough
 python benchmarks/corpus.py radius --norm inf --efforts fast --samples 20
+
+With --elsewhere, each certificate must also verify in a new process with another thread count.
 """
 
 import argparse
 import json
+import os
 import resource
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
+
+import torch
 
 import certgsvd
 from certgsvd.frontends.data import read_data
@@ -16,14 +25,19 @@ from certgsvd.rigor.scalar import text_down, text_up
 
 
 def timed(run, *arguments, **options):
-    started = time.process_time()
-    return run(*arguments, **options), time.process_time() - started
+    started = time.perf_counter()
+    return run(*arguments, **options), time.perf_counter() - started
 
 
 def lipschitz(network, reference, effort, options):
     bound, seconds = timed(certgsvd.lipschitz, network, effort=effort)
     cells = {"block rules": text_up(bound.block_bound.value, 4), "upper": bound.exact_upper}
     return bound, seconds, cells | {"lower": text_down(bound.lower, 4)}
+
+
+def gsvd(network, reference, effort, options):
+    svd, seconds = timed(certgsvd.gsvd, network, effort=effort)
+    return svd, seconds, {"σ₁": text_up(float(svd.sigma[0]), 4)}
 
 
 def radius(network, reference, effort, options):
@@ -40,8 +54,16 @@ def radius(network, reference, effort, options):
     return radii, seconds, cells
 
 
+def verify_elsewhere(result, model):
+    threads = {"OMP_NUM_THREADS": "1" if torch.get_num_threads() > 1 else "2"}
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(path := Path(folder) / "model.cert")
+        command = [sys.executable, "-m", "certgsvd", "verify", path, model]
+        subprocess.run(command, env=os.environ | threads, stdout=subprocess.DEVNULL, check=True)
+
+
 def main():
-    measures = {"lipschitz": lipschitz, "radius": radius}
+    measures = {"lipschitz": lipschitz, "gsvd": gsvd, "radius": radius}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("--corpus", type=Path, default=Path("../shared/corpus"))
@@ -49,25 +71,27 @@ def main():
     parser.add_argument("--efforts", default="fast,balanced,thorough")
     parser.add_argument("--norm", default="2")
     parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument("--elsewhere", action="store_true")
     options = parser.parse_args()
     references = json.loads((options.corpus / "reference.json").read_text())
     known = [
-        name
-        for name in references
-        if options.measure == "lipschitz" or "crown_mean_radius" in references[name]
+        name for name in references if options.measure != "radius" or "crown_mean_radius" in references[name]
     ]
     headed = False
     for name in options.models.split(",") if options.models else known:
-        network = certgsvd.load(options.corpus / f"{name}.onnx" if name in references else name)
+        model = options.corpus / f"{name}.onnx" if name in references else name
+        network = certgsvd.load(model)
         for effort in options.efforts.split(","):
             result, seconds, cells = measures[options.measure](network, references.get(name), effort, options)
             _, checking = timed(certgsvd.verify, result.certificate(), network)
+            if options.elsewhere:
+                verify_elsewhere(result, model)
             row = {
                 "model": name,
                 "effort": effort,
                 **cells,
-                "find (CPU s)": f"{seconds:.1f}",
-                "verify (CPU s)": f"{checking:.1f}",
+                "find (s)": f"{seconds:.1f}",
+                "verify (s)": f"{checking:.1f}",
             }
             if not headed:
                 print("|", " | ".join(row), "|\n" + "|---" * len(row) + "|")

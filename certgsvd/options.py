@@ -32,6 +32,11 @@ class Effort(StrEnum):
     BALANCED = "balanced"
     THOROUGH = "thorough"
 
+    @property
+    def rungs(self) -> list[Effort]:
+        """The efforts up to this one. Each repeats the work of those below it, so it never finds less."""
+        return list(Effort)[: list(Effort).index(self) + 1]
+
 
 class Method(StrEnum):
     ELLIPSOID = "ellipsoid"

@@ -18,7 +18,7 @@ from certgsvd.graph.graph import Graph, Node, rule_for, walk
 from certgsvd.lirpa.propagation import node_ranges
 from certgsvd.lirpa.region import Region
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import inflate, norm_up, up
+from certgsvd.rigor.rounding import inflate, known_above, known_below, norm_up, up
 from certgsvd.rigor.scalar import UpperBound
 
 # The same at every effort, so that stored multipliers meet the slopes that they were found for.
@@ -108,7 +108,7 @@ def _box(node: Node[Any], *inputs: Magnitude) -> Interval:
             node, *(Ball.between(x.low[None], x.high[None]) for x in inputs)
         )
         low, high = ball.low[0], ball.high[0]
-    return low.nan_to_num(-math.inf, -math.inf, -math.inf), high.nan_to_num(math.inf, math.inf, math.inf)
+    return known_below(low), known_above(high)
 
 
 def _within(x: Magnitude, box: Interval | None, groups: Groups | None = None) -> Magnitude:

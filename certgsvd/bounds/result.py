@@ -1,6 +1,5 @@
 """What `certgsvd.lipschitz` returns."""
 
-import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -65,13 +64,6 @@ class LipschitzBound:
     @property
     def lower(self) -> float:
         return self.witness.slope
-
-    @property
-    def gap_log10(self) -> float:
-        """log10 of upper/lower: how loose the bound can be at most."""
-        if not self.lower:
-            return math.inf if self.upper else 0.0
-        return self.upper_log10 - math.log10(self.lower)
 
     def verdict(self, limit: float) -> Verdict:
         """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""

@@ -36,8 +36,6 @@ class Round:
 
 
 ROUNDS = (Round(8e9, 5, 40, 256), Round(4e10, 20, 120, 512), Round(3e11, 100, 400, 1024))
-# A higher effort repeats the rounds of a lower one, so it never finds less.
-ROUND_COUNTS = {Effort.FAST: 1, Effort.BALANCED: 2, Effort.THOROUGH: 3}
 
 # What visiting a node costs, in multiply-adds.
 NODE_COST = 1e6
@@ -60,7 +58,7 @@ def find_witness(
     middle = domain.middle(graph.input.shape).to(graph.device)
     best = Witness(middle.cpu(), middle.cpu(), 0.0)
     generator = torch.Generator().manual_seed(seed)
-    rounds, cost = ROUNDS[: ROUND_COUNTS[effort]], pass_cost(graph)
+    rounds, cost = ROUNDS[: len(effort.rungs)], pass_cost(graph)
     dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
     rounded = graph.to(dtype=dtype)
     steepest: list[Probes] = []

@@ -44,7 +44,7 @@ class Candidate:
 
     @property
     def efforts(self) -> list[Effort]:
-        return list(Effort)[: list(Effort).index(choose(Effort, self.effort)) + 1]
+        return choose(Effort, self.effort).rungs
 
     @property
     def options(self) -> dict[str, Any]:

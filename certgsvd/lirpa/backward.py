@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certgsvd.graph import ops
 from certgsvd.graph.graph import Graph, Node, rule_for
-from certgsvd.lirpa import bilinear, custom, offsets, relaxations, tangents
+from certgsvd.lirpa import bilinear, boxes, offsets, relaxations, tangents
 from certgsvd.lirpa import rows as moves
 from certgsvd.lirpa.intervals import Enclosure, raised
 from certgsvd.lirpa.region import Region
@@ -37,7 +37,7 @@ BACKWARD_RULES: dict[type, Rule] = {
     ops.Conv: Rule(moves.through_conv, "windows"),
     ops.Activation: Rule(relaxations.activation, "back-substitution"),
     ops.MaxPool: Rule(relaxations.max_pool, "max-pool-lines"),
-    ops.Custom: Rule(custom.by_range, "back-substitution"),
+    ops.Custom: Rule(boxes.by_range, "back-substitution"),
     ops.Normalize: Rule(tangents.by_tangent, "normalize-tangent"),
     ops.Softmax: Rule(tangents.by_tangent, "softmax-tangent"),
     ops.Length: Rule(tangents.by_tangent, "length-tangent"),
@@ -103,7 +103,7 @@ def _substitute(state: State, name: str, plan: Plan, rows: Rows, a: Tensor) -> T
         if not node.inputs:
             return total + state.at_input(a, rows, window)
         if index <= plan.horizon:
-            total = total + custom.on_box(state.known[index], a, rows, window, state.rounding)
+            total = total + boxes.on_box(state.known[index], a, rows, window, state.rounding)
             continue
         if node.is_linear:
             parts = rule_for(node, BACKWARD_RULES).function(node, a, rows, window)

@@ -1,6 +1,5 @@
 """The forward half of the pass: a box, a reference value and a slack for each node."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +13,7 @@ from certgsvd.graph.enclose import ENCLOSURE_RULES
 from certgsvd.graph.evaluate import VALUE_RULES, windows_of
 from certgsvd.graph.graph import Graph, Node, rule_for
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import TINY, gamma, inflate
+from certgsvd.rigor.rounding import TINY, gamma, inflate, known_above, known_below
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def _widened(low: Tensor, high: Tensor, error: Tensor, rounding: float) -> Inter
     low, high = low - error, high + error
     # Scaling keeps an end at 0 exactly there, so that a following ReLU stays linear.
     low, high = low - rounding * low.abs(), high + rounding * high.abs()
-    return low.nan_to_num(-math.inf, -math.inf, -math.inf), high.nan_to_num(math.inf, math.inf, math.inf)
+    return known_below(low), known_above(high)
 
 
 def _weighted(
@@ -129,7 +128,7 @@ def narrowed(x: Enclosure, below: Tensor, above: Tensor, rounding: float) -> Enc
 
 def raised(old: Tensor, new: Tensor) -> Tensor:
     """The better of two lower bounds. A new one that is not finite proves nothing."""
-    new = new.nan_to_num(-math.inf, -math.inf, -math.inf)
+    new = known_below(new)
     best = torch.maximum(old, new)
     if not new.requires_grad:
         return best

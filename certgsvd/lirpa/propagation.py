@@ -30,7 +30,7 @@ from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, targets_of
 from certgsvd.lirpa.tangents import PROBE_RULES
 from certgsvd.lirpa.windows import plan_from, range_plan
-from certgsvd.rigor.rounding import TINY
+from certgsvd.rigor.rounding import TINY, known_below
 
 # Proved Lipschitz constants, on the domain, of nodes that feed activations: one number each.
 Balls = Mapping[int, Tensor]
@@ -239,4 +239,4 @@ def margins_of(state: State, specs: Tensor) -> Tensor:
     moved = lower_bounds(state, MARGINS, plan_from(state.graph, output, one_hot=False), wanted, start)
     by_lines = lowest(y.reference, y.slack) + (moved - rounding * moved.detach().abs())
     by_box = lowest((y.low + y.high) / 2, (y.high - y.low) / 2)
-    return intervals.raised(by_box.nan_to_num(-math.inf, -math.inf, -math.inf), by_lines)
+    return intervals.raised(known_below(by_box), by_lines)

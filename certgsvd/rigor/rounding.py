@@ -38,6 +38,15 @@ def down(rounded: Tensor) -> Tensor:
     return torch.nextafter(rounded, rounded.new_tensor(-math.inf))
 
 
+def known_below(bound: Tensor) -> Tensor:
+    """A lower bound, or −∞ where it overflowed or is NaN."""
+    return bound.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
+def known_above(bound: Tensor) -> Tensor:
+    return bound.nan_to_num(math.inf, math.inf, math.inf)
+
+
 def inflate(computed: Tensor, roundings: int) -> Tensor:
     """An upper bound on a sum of non-negative products that was computed with that many roundings."""
     return (computed * (1 + gamma(2 * roundings + 4))).add_(TINY)

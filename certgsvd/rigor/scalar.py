@@ -31,11 +31,6 @@ class UpperBound:
             raise ProofFailure(f"a bound came out as {number}")
         return UpperBound(_UPWARD.plus(value))
 
-    @staticmethod
-    def power_of_two(exponent: int) -> UpperBound:
-        power = Decimal(2 ** abs(exponent))
-        return UpperBound(_UPWARD.plus(power) if exponent >= 0 else _UPWARD.divide(1, power))
-
     def __add__(self, other: UpperBound) -> UpperBound:
         return UpperBound(_UPWARD.add(self.value, other.value))
 

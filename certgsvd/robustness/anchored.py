@@ -10,6 +10,7 @@ from torch import Tensor
 
 from certgsvd.bounds.ellipsoids import dense, steps
 from certgsvd.bounds.ellipsoids.check import Proposals, advance
+from certgsvd.bounds.ellipsoids.costs import Cost, check_cost
 from certgsvd.bounds.ellipsoids.relaxation import Section, relax
 from certgsvd.bounds.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.bounds.ellipsoids.stages import Stage
@@ -19,7 +20,7 @@ from certgsvd.graph import linear, ops
 from certgsvd.graph.activations import Interval
 from certgsvd.graph.enclose import ENCLOSURE_RULES
 from certgsvd.graph.execution import execution_error
-from certgsvd.graph.graph import Node, walk
+from certgsvd.graph.graph import Graph, Node, walk
 from certgsvd.lirpa.propagation import node_ranges
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.definite import add_to_diagonal_, diagonal
@@ -28,6 +29,10 @@ from certgsvd.robustness.setting import REFINEMENT_WORK, Setting
 
 # Execution errors do not shrink with the radius, so one pass proves radii down to this share of its own.
 LEAST_SHARE = 0.75
+
+
+def anchored_cost(graph: Graph) -> Cost:
+    return check_cost(relax(graph, Section(0, 0, graph.output.index), {}), continues=True)
 
 
 def anchored_slopes(node: Node[ops.Activation], anchor: Ball, box: Interval) -> Interval:

@@ -40,7 +40,6 @@ ROUNDS = (
     Round(3e10, rivals=32, starts=10, scouting_steps=25, walks=10, least_steps=100, steps=400),
 )
 # A higher effort repeats the rounds of a lower one, so it never finds less.
-ROUND_COUNTS = {Effort.FAST: 1, Effort.BALANCED: 2, Effort.THOROUGH: 3}
 
 # How many tensor entries a chunk's walks hold: a processor's cache wants few, a GPU many.
 CHUNK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}
@@ -73,7 +72,7 @@ def attack(
     everyone = torch.arange(len(x), device=x.device)
     standing = everyone[~record.offer(everyone, x)]
     numbers, single = torch.as_tensor(indices).to(x.device), classifier.graph.to(dtype=torch.float32)
-    for number, full in enumerate(ROUNDS[: ROUND_COUNTS[effort]]):
+    for number, full in enumerate(ROUNDS[: len(effort.rungs)]):
         plan = _affordable(full, classifier)
         size = max(CHUNK_ENTRIES[x.device.type] // (_entries(single) * plan.rivals * plan.starts), 1)
         for first in range(0, len(standing), size):

@@ -136,7 +136,7 @@ def walk_to_boundary(walks: Walks, offsets: Tensor, pace: Pace, steps: int) -> t
         rate = _dot(usable, walks.steepest(usable))
         estimates = (length + margins / rate).clamp(min=length / 2).nan_to_num(math.inf, math.inf)
         # Kinks hold the margin above its linearisation, so a walk that falls short aims further.
-        overshoot = (overshoot * torch.where(crossed, 0.5, 1.5)).clamp(1e-4, 0.2)
+        overshoot = (overshoot * torch.where(crossed, 0.5, 1.5).to(overshoot)).clamp(1e-4, 0.2)
         wanted = _dot(descent, offsets) + margins + overshoot * length * rate
         # A walk that has yet to cross may double its offset; one that has settles down with its stride.
         limit = torch.where(shortest.isinf(), 2.0, 1 + max(stride, 0.02)).to(length)

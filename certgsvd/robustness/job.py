@@ -121,9 +121,7 @@ class Job:
         search.ceiling = distances.clone()
         if not self.eps_only:
             self._cheap_routes(search)
-        for rung in (
-            list(Effort)[1 : list(Effort).index(self.effort) + 1] if self.engine is Engine.NATIVE else ()
-        ):
+        for rung in self.effort.rungs[1:] if self.engine is Engine.NATIVE else ():
             progress("optimised slopes", 0.1)
             search.by_optimised_crown(ROUNDS[rung])
             search.by_ellipsoid(

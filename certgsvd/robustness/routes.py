@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.check import MOST_ENTRIES
-from certgsvd.bounds.ellipsoids.costs import check_cost
-from certgsvd.bounds.ellipsoids.relaxation import Section, relax
 from certgsvd.errors import ProofFailure
 from certgsvd.lirpa.propagation import in_chunks, margin_bounds
-from certgsvd.robustness.anchored import Anchored
+from certgsvd.robustness.anchored import Anchored, anchored_cost
 from certgsvd.robustness.constants import constant_radii
 from certgsvd.robustness.setting import REFINEMENT_WORK, Setting
 
@@ -83,8 +81,7 @@ def _by_crown(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Prob
 def _by_ellipsoid(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
     if setting.norm != 2:
         raise ProofFailure("an ellipsoid proves L2 radii only")
-    whole = relax(setting.graph, Section(0, 0, setting.graph.output.index), {})
-    if check_cost(whole, continues=True).entries > MOST_ENTRIES:
+    if anchored_cost(setting.graph).entries > MOST_ENTRIES:
         raise ProofFailure("the model is too large for an anchored ellipsoid")
 
     def radii(sample: Tensor, specs: Tensor, stored: Mapping[str, Tensor], radius: float) -> Tensor:

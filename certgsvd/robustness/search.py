@@ -3,14 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.bounds.ellipsoids.costs import Cost, check_cost
-from certgsvd.bounds.ellipsoids.relaxation import Section, relax
+from certgsvd.bounds.ellipsoids.costs import Cost
 from certgsvd.errors import ProofFailure, UnsupportedModel
 from certgsvd.graph.activations import SMOOTH
 from certgsvd.graph.cost import pass_cost
@@ -19,6 +17,7 @@ from certgsvd.lirpa.propagation import refinement_cost
 from certgsvd.lirpa.search import optimise_radii, optimise_slopes
 from certgsvd.options import Effort
 from certgsvd.robustness import anchored_search, routes
+from certgsvd.robustness.anchored import anchored_cost
 from certgsvd.robustness.bisection import LARGEST_RADIUS, bisect
 from certgsvd.robustness.constants import margin_constants
 from certgsvd.robustness.ledger import Ledger
@@ -51,6 +50,16 @@ ROUNDS = {
 
 def crown_is_affordable(setting: Setting) -> bool:
     return setting.classifier.classes * pass_cost(setting.graph) <= MOST_CROWN_WORK
+
+
+def ellipsoid_cost(setting: Setting) -> Cost | None:
+    """Of one anchored pass; None where that route does not apply."""
+    if setting.norm != 2 or not setting.graph.nonlinear:
+        return None
+    try:
+        return anchored_cost(setting.graph)
+    except (ProofFailure, UnsupportedModel):
+        return None
 
 
 class Search:
@@ -138,7 +147,7 @@ class Search:
         )
 
     def by_ellipsoid(self, plan: Round, seed: int, report: Callable[[float], None]) -> None:
-        cost, limit = self._ellipsoid_cost, plan.ellipsoid_cost
+        cost, limit = ellipsoid_cost(self.setting), plan.ellipsoid_cost
         if cost is None or cost.work > limit.work or cost.entries > limit.entries:
             return
         samples = self.undecided
@@ -155,16 +164,6 @@ class Search:
                 self.ledger.record(samples[done, None], [probe], radii[None] * (1 - 10 * HAIR))
                 if self.eps is not None and self.ledger.radii[sample] >= self.eps:
                     break
-
-    @cached_property
-    def _ellipsoid_cost(self) -> Cost | None:
-        graph = self.setting.graph
-        if self.setting.norm != 2 or all(node.is_linear for node in graph.nodes[1:]):
-            return None
-        try:
-            return check_cost(relax(graph, Section(0, 0, graph.output.index), {}), continues=True)
-        except (ProofFailure, UnsupportedModel):
-            return None
 
     def _record(self, samples: Tensor, probes: Sequence[Probe], margins: Tensor) -> Tensor:
         """Record the margins that are proved with a hair to spare, and return the share given up of each."""

@@ -1,8 +1,5 @@
 """How many samples make about a minute's work, by a cost model and not by the clock."""
 
-from certgsvd.bounds.ellipsoids.costs import check_cost
-from certgsvd.bounds.ellipsoids.relaxation import Section, relax
-from certgsvd.errors import ProofFailure, UnsupportedModel
 from certgsvd.graph.cost import pass_cost
 from certgsvd.lirpa.propagation import refinement_cost
 from certgsvd.options import Effort
@@ -24,9 +21,9 @@ def chunk_size(setting: Setting, effort: Effort, device_type: str) -> int:
 
 def sample_work(setting: Setting, effort: Effort) -> float:
     """About the multiply-adds for a sample that every route has to serve."""
-    graph, efforts = setting.graph, list(Effort)
-    rounds = [search.ROUNDS[rung] for rung in efforts[1 : efforts.index(effort) + 1]]
-    work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: attack.ROUND_COUNTS[effort]])
+    graph = setting.graph
+    rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
+    work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: len(effort.rungs)])
     if search.crown_is_affordable(setting):
         margins, refinement = setting.classifier.classes * pass_cost(graph), refinement_cost(graph)
         work += MOST_PROBES * (margins + min(refinement, REFINEMENT_WORK))
@@ -43,12 +40,8 @@ def _attack_work(plan: attack.Round, cost: float) -> float:
 
 
 def _ellipsoid_work(setting: Setting, rounds: list[search.Round]) -> float:
-    graph = setting.graph
-    if setting.norm != 2 or not rounds:
+    cost = search.ellipsoid_cost(setting) if rounds else None
+    if cost is None:
         return 0.0
-    try:
-        work = check_cost(relax(graph, Section(0, 0, graph.output.index), {}), continues=True).work
-    except (ProofFailure, UnsupportedModel):
-        return 0.0
-    passes = sum(plan.ellipsoid_passes for plan in rounds if work <= plan.ellipsoid_cost.work)
-    return SEARCH_CHECKS * passes * work
+    passes = sum(plan.ellipsoid_passes for plan in rounds if cost.work <= plan.ellipsoid_cost.work)
+    return SEARCH_CHECKS * passes * cost.work

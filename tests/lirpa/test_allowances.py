@@ -12,7 +12,7 @@ from certgsvd.frontends import layers
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.graph.graph import walk
-from certgsvd.lirpa import backward, custom, intervals, offsets, propagation, tangents
+from certgsvd.lirpa import backward, boxes, intervals, offsets, propagation, tangents
 from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.lines import _offset_below, lines_of
 from certgsvd.lirpa.propagation import margin_bounds, node_ranges
@@ -203,7 +203,7 @@ def test_a_margin_s_own_sum_is_rounded_down():
 def test_a_user_s_layer_may_take_either_end_of_its_range():
     one = floats([[1.0]])
     y, rows = Enclosure(-one, one, 0 * one, 0 * one, 0 * one), Rows(torch.arange(1), torch.arange(2)[None], 2)
-    _, constant = custom.by_range(None, y, y, 1e-13, False)(floats([[[1.0], [-1.0]]]), rows, None, None)
+    _, constant = boxes.by_range(None, y, y, 1e-13, False)(floats([[[1.0], [-1.0]]]), rows, None, None)
     assert (constant <= -1).all()
 
 
@@ -309,7 +309,7 @@ def test_a_user_s_layer_s_range_is_rounded_outward():
         Enclosure(low, high, reference, 0 * low, 0 * low),
         Rows(torch.arange(40), FIRST.expand(40, 1), 1),
     )
-    _, constant = custom.by_range(None, y, y, 1e-13, False)(torch.ones(40, 1, 1).double(), rows, None, None)
+    _, constant = boxes.by_range(None, y, y, 1e-13, False)(torch.ones(40, 1, 1).double(), rows, None, None)
     assert (rational(constant) <= rational(low) - rational(reference)).all()
 
 

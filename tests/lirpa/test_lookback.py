@@ -12,7 +12,7 @@ from certgsvd.certificate.file import Certificate
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.graph import walk
-from certgsvd.lirpa.custom import on_box
+from certgsvd.lirpa.boxes import on_box
 from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.propagation import margin_bounds, node_ranges, refinement_cost
 from certgsvd.lirpa.rows import Rows

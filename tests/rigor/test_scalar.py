@@ -41,11 +41,6 @@ def test_log10_rounds_up(a):
         assert 0 <= excess <= 2 * math.ulp(bound.log10)
 
 
-@pytest.mark.parametrize("exponent", [0, 1, -1, 200, -200, 5000, -5000])
-def test_power_of_two(exponent):
-    assert just_above(Fraction(UpperBound.power_of_two(exponent).value), Fraction(2) ** exponent)
-
-
 def test_exact_results_stay_exact():
     assert UpperBound.of(4).sqrt() == ONE + ONE
     assert ZERO.sqrt() == ZERO * ONE == ZERO

@@ -63,7 +63,7 @@ def prove(
     """The best proof of this effort and of all lower ones, and a note on each section that fell back."""
     best, notes = conclude(graph, units, {}, Evidence()), list[str]()
     attempts: dict[Section, Attempt] = {}
-    for rung in list(Effort)[: list(Effort).index(effort) + 1]:
+    for rung in effort.rungs:
         budget = BUDGETS[rung]
         sections, notes = plan(graph, units, budget), []
         relaxations = [relax(graph, section, ranges) for section in sections]

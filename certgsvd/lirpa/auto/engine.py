@@ -15,6 +15,7 @@ from certgsvd.graph.graph import Graph
 from certgsvd.lirpa.auto import compatibility
 from certgsvd.lirpa.auto.module import WAY_OUT, Rebuilt
 from certgsvd.lirpa.region import Region
+from certgsvd.rigor.rounding import known_below
 
 # About how many entries one matrix of rows may hold, over a chunk of samples.
 CPU_ENTRIES = 2**24
@@ -71,7 +72,7 @@ class AutoLirpa:
                     if self._chunk == 1:
                         raise
                     self._chunk //= 2
-        return torch.cat(parts).double().nan_to_num(-math.inf, -math.inf, -math.inf)
+        return known_below(torch.cat(parts).double())
 
     def _bounds(self, region: Region, specs: Tensor) -> Tensor:
         centers, low, high = (
