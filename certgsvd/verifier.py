@@ -28,6 +28,7 @@ from certgsvd.graph.execution import FROM_THE_LEFT
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
 from certgsvd.options import Progress, resolve_device, silent
+from certgsvd.rigor.machine import standard_settings
 from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.counterexamples import distances_to
 from certgsvd.robustness.routes import CONSTANTS, OPTIMISED, Probe, proved_radii
@@ -56,6 +57,7 @@ def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GS
     return found
 
 
+@standard_settings()
 @torch.no_grad()
 def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress

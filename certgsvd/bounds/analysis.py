@@ -17,8 +17,10 @@ from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
 from certgsvd.options import Effort, Method, Progress, choose, resolve_device, silent
+from certgsvd.rigor.machine import standard_settings
 
 
+@standard_settings()
 def lipschitz(
     network: Network,
     *,

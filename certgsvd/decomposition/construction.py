@@ -24,10 +24,12 @@ from certgsvd.options import (
     resolve_device,
     silent,
 )
+from certgsvd.rigor.machine import standard_settings
 
 MAX_OUTPUTS = 2**13
 
 
+@standard_settings()
 def gsvd(
     network: Network,
     anchor: Any = None,

@@ -20,6 +20,8 @@ from certgsvd.graph import ops
 TANH_CUBIC = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
 # What rounding to float32 leaves of those, and how many nodes any spelling of p takes from u.
 CUBIC_TOLERANCE, CUBIC_DEPTH = 2.0**-21, 6
+# Float32 could overflow or underflow between scalings that are further from 1 than this factor.
+CUBIC_SCALING = 2.0**6
 
 # A gate's argument u, and what builds u·gate(u).
 Match = tuple[Value, Callable[[], Value]]
@@ -143,6 +145,8 @@ def _polynomial(
     if not isinstance(op, ops.Affine):
         return parts[0] + parts[-1] if isinstance(op, ops.Add) else parts[0] * parts[-1]
     if op.shift.numel() > 1 or not _is_line(y, shift=float(op.shift)):
+        return None
+    if not all(1 / CUBIC_SCALING <= abs(factor) <= CUBIC_SCALING for factor in (op.scale, op.divisor)):
         return None
     return parts[0] * read(float(op.scale / op.divisor)) + read(float(op.shift))
 

@@ -25,6 +25,7 @@ from certgsvd.frontends.pytorch import load_archive, trace
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 from certgsvd.frontends.pytorch.modules import unwrapped
 from certgsvd.graph.network import Network
+from certgsvd.rigor.machine import standard_settings
 
 FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
 NO_WEIGHTS = (
@@ -33,6 +34,7 @@ NO_WEIGHTS = (
 )
 
 
+@standard_settings()
 def load(
     model: str | Path,
     *,

@@ -64,7 +64,7 @@ def _magnitude(ranges: Ranges, index: int) -> Tensor:
 def _within_limit(error: Tensor, *sizes: Tensor, factor: float = 1.0) -> Tensor:
     """The error, or infinity for each sample whose sizes, summed and scaled, may pass LIMIT."""
     total = sum((size.reshape(len(error), -1).sum(1) for size in sizes), error.new_ones(len(error)))
-    penalty = torch.where(total * factor <= LIMIT, 0.0, math.inf)
+    penalty = torch.where(total * factor <= LIMIT, 0.0, math.inf).to(error)
     return error + penalty.view(-1, *[1] * (error.ndim - 1))
 
 

@@ -16,16 +16,19 @@ from certgsvd.graph.graph import Graph
 from certgsvd.graph.labels import as_labels
 from certgsvd.graph.network import Network
 from certgsvd.options import Arithmetic, Effort, Engine, Method, Progress, choose, resolve_device, silent
+from certgsvd.rigor.machine import standard_settings
 from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.connection import connected
 from certgsvd.robustness.job import Job
 from certgsvd.robustness.journal import Journal
+from certgsvd.robustness.probabilities import require_logits
 from certgsvd.robustness.result import Findings, Radii
 from certgsvd.robustness.schedule import in_order
 from certgsvd.robustness.search import crown_is_affordable
 from certgsvd.robustness.setting import Constants, Setting
 
 
+@standard_settings()
 def radius(
     network: Network,
     x: Any,
@@ -69,6 +72,7 @@ def radius(
     with _devices(device, ray) as (own_device, working_device):
         float32 = arithmetic is Arithmetic.FLOAT32 and engine is Engine.NATIVE
         classifier = Classifier.of(network.graph.to(own_device))
+        require_logits(classifier.graph)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         setting = Setting(
             classifier, norm, domain.fitted(network.input_shape, own_device), float32, constants
@@ -78,7 +82,7 @@ def radius(
     return Radii(
         **vars(found),
         network=network,
-        x=x[: len(found.radius)],
+        x=x[: len(found.radius)].clone(),  # The caller may reuse the tensor.
         norm=norm,
         domain=domain,
         arithmetic=Arithmetic.FLOAT32 if float32 else Arithmetic.REAL,

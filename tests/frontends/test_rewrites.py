@@ -50,6 +50,14 @@ def tanh_form(b, x, cubic=0.044715, **line):
     return x, one_plus(b, b.affine(b.add(x, cube), scale=ROOT), "tanh", **line)
 
 
+def underflowing_cubic(b, x):
+    """Exactly GELU's, but float32 loses the cubic term."""
+    small = b.affine(x, scale=2.0**-80)
+    cube = b.multiply(b.multiply(small, small), b.affine(x, scale=2.0**80))
+    cubic = b.add(b.affine(x, scale=ROOT), b.affine(cube, scale=0.044715 * ROOT * 2.0**80))
+    return x, one_plus(b, cubic, "tanh")
+
+
 def sigmoid_of(b, x, **line):
     return x, b.activation(b.affine(x, **line), "sigmoid")
 
@@ -75,6 +83,7 @@ LOOKALIKES = {
     "a scaled erf": lambda b, x: (x, one_plus(b, x, ERF, scale=1.000001)),
     "a scaled tanh": lambda b, x: tanh_form(b, x, scale=1.000001),
     "another cubic": lambda b, x: tanh_form(b, x, cubic=0.04472),
+    "a cubic that underflows": underflowing_cubic,
     "another leak": lambda b, x: (b.activation(x, "leaky_relu", -0.5), b.activation(x, SIGN)),
     "another size": lambda b, x: (b.activation(b.add(x, x), "leaky_relu", -1.0), b.activation(x, SIGN)),
 }

@@ -146,3 +146,11 @@ def test_slopes_are_optimised_after_a_dense_layer_on_an_inner_axis():
         certgsvd.radius(network, x, norm="inf", effort=effort) for effort in ("fast", "balanced")
     )
     assert (fast.radius > 0).all() and (balanced.radius >= fast.radius * (1 - 1e-9)).all()
+
+
+def test_the_result_keeps_its_samples_when_the_caller_reuses_the_tensor():
+    network, x = mlp([torch.eye(2)]), torch.tensor([[1.0, 0.0]], dtype=torch.float64)
+    radii = fast(network, x)
+    x.zero_()
+    assert radii.x.tolist() == [[1, 0]]
+    certgsvd.verify(radii.certificate(), network)

@@ -26,6 +26,7 @@ from certgsvd.frontends.recurrence import check_steps
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
+from certgsvd.rigor.machine import standard_settings
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -33,6 +34,7 @@ LARGEST_TRIAL = 2**20
 CAUSAL_HINTS = {nn.TransformerEncoder: "is_causal", nn.TransformerDecoder: "tgt_is_causal"}
 
 
+@standard_settings()
 def trace(
     module: nn.Module,
     example_input: Tensor,
@@ -67,7 +69,7 @@ def trace(
         )
     ports = Ports(input, {name: torch.as_tensor(value) for name, value in (fixed or {}).items()}, output)
     shape = Builder(tuple(example_input.shape[1:])).input.shape
-    with private_randomness(), silence(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+    with private_randomness(), silence():
         model = _private_copy(unwrapped(module))
         _require_fixed_function(model)
         dtype = input_precision(model, ports, shape)
