@@ -64,6 +64,7 @@ def radius(
     norm, domain = check_norm(norm), domain.fitted(network.input_shape)
     if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
         raise InputError("--eps must be a positive number, and --eps-only needs it")
+    eps = None if eps is None else float(eps)
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     x = checked_samples(x, network, domain)
@@ -102,6 +103,8 @@ def check_norm(norm: float | str) -> float:
 def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
     if str(getattr(x, "dtype", "")).endswith("uint8"):
         raise InputError("the samples are uint8, whose scale is ambiguous; convert them as the model expects")
+    if "complex" in str(getattr(x, "dtype", "")):
+        raise InputError("the samples are complex; give real ones, as the model takes them")
     samples = as_batch(x, network.input_shape, "the data").detach().cpu()
     if not len(samples):
         raise InputError("the data holds no samples")

@@ -78,6 +78,7 @@ class Radii(Findings):
 
     def status(self, eps: float) -> list[str]:
         """For each sample: misclassified, certified, falsified or unknown."""
+        eps = float(eps)  # NumPy and torch would round the radii to a narrower eps's type.
         cases = zip(
             (self.label != self.predicted).tolist(),
             self.radius.tolist(),
@@ -104,6 +105,7 @@ class Radii(Findings):
 
     def verdict(self, eps: float, share: float) -> Verdict:
         """Whether at least that share of the samples is robust within `eps`."""
+        share = float(share)
         if self.certified and self.certified_accuracy(eps) >= share:
             return "proved"
         return "refuted" if self.attacked_accuracy(eps) < share else "not proved"

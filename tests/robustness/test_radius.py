@@ -154,3 +154,18 @@ def test_the_result_keeps_its_samples_when_the_caller_reuses_the_tensor():
     x.zero_()
     assert radii.x.tolist() == [[1, 0]]
     certgsvd.verify(radii.certificate(), network)
+
+
+@pytest.mark.parametrize("narrow", [np.float16, lambda number: torch.tensor(number).half()])
+def test_a_limit_of_a_narrow_type_rounds_no_figure_into_a_pass(narrow):
+    radii = fast(mlp([torch.eye(2)]), [[0.9999, 0.0]] * 2 + [[0.0, 1.0]], [0, 0, 0], norm="inf")
+    assert radii.verdict(narrow(0.5), 0.5) != "proved"
+    assert radii.verdict(0.25, narrow(0.625)) == "proved"
+    most = fast(mlp([torch.eye(2)]), [[1.0, 0.0]] * 5 + [[0.0, 1.0]], [0] * 6)
+    assert most.verdict(0.25, narrow(5 / 6)) == "refuted"  # It is rounded up, to 0.8335.
+    assert certgsvd.lipschitz(mlp([1.0001 * torch.eye(2)]), effort="fast").verdict(narrow(1.0)) == "refuted"
+
+
+def test_complex_samples_are_refused():
+    with pytest.raises(InputError, match="complex"):
+        fast(mlp([torch.eye(2)]), np.array([[1 + 1j, 0]]))
