@@ -1,9 +1,13 @@
 """Proved Lipschitz bounds, generalized SVDs and robustness radii for neural networks."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from certgsvd.errors import CertgsvdError, InputError, InvalidCertificate, UnsupportedModel
+
+# onnxruntime reads this when it is imported. Without it, it reports each model that it runs to its maker.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from certgsvd.bounds.analysis import lipschitz as lipschitz

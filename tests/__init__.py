@@ -1,0 +1,2 @@
+# First, so that onnxruntime starts without telemetry.
+import certgsvd  # noqa: F401

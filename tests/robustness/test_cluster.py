@@ -79,7 +79,7 @@ def test_the_local_instance_stays_on_loopback(proxy):
         if end
     ]
     assert ends and set(ends) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert not select.select([proxy], [], [], 0)[0]
+    assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
 
 
 def test_a_missing_package_gets_a_hint(task, monkeypatch):

@@ -19,6 +19,9 @@ ONLY_FATAL_MESSAGES = 4
 IR_VERSION = 10
 PARTLY_IMPLEMENTED_TYPES = (TensorProto.DOUBLE, TensorProto.BFLOAT16)
 
+# For a program that imported onnxruntime before certgsvd could set ORT_DISABLE_TELEMETRY.
+onnxruntime.disable_telemetry_events()
+
 
 class Runtime:
     """The model as a function from (samples, ...) to (samples, outputs). It takes the model over."""
