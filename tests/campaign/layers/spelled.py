@@ -101,9 +101,24 @@ def norm(d, x):
         root = g("Sqrt", g("Add", _mean_square(g, x, axis, by_power), eps))
         return g("Mul", x, g("Reciprocal", root)) if by_reciprocal else g("Div", x, root)
 
+    def built_in(x):
+        return function(x.movedim(axis, -1), x.shape[axis : axis + 1], eps=eps).movedim(-1, axis)
+
+    def by_rsqrt(x):
+        x = x - x.mean(axis, keepdim=True) if centered else x
+        return x * (x.square().mean(axis, keepdim=True) + eps).rsqrt()
+
+    def by_var(x):
+        return (x - x.mean(axis, keepdim=True)) / (x.var(axis, correction=0, keepdim=True) + eps).sqrt()
+
+    def by_var_mean(x):
+        variance, mean = torch.var_mean(x, axis, correction=0, keepdim=True)
+        return (x - mean) * (variance + eps).sqrt().reciprocal()
+
+    spellings = (built_in, by_rsqrt, by_var, by_var_mean)[: 4 if centered else 2]
     return d.add(
         f"SpelledNormalization({axis}, {centered}, {eps:g})", [x],
-        torch=lambda x: function(x.movedim(axis, -1), x.shape[axis : axis + 1], eps=eps).movedim(-1, axis),
+        torch={spelling.__name__: spelling for spelling in spellings},
         onnx=write,
         exact=lambda x: exact.normalized(x, axis, eps, centered),
     )  # fmt: skip
