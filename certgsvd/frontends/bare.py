@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from certgsvd.errors import InputError
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.load import NO_WEIGHTS, built_module, fixed_value, is_published, require_whole_model
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.archive import open_archive
@@ -39,8 +40,8 @@ def load_bare(
     *,
     weights: str | Path | None = None,
     input_shape: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     trust_pickle: bool = False,
     input: str | None = None,
     fixed: Mapping[str, Tensor | str | Path] | None = None,

@@ -12,6 +12,8 @@ from certgsvd.graph import ops
 
 # What precedes and what follows, for each axis.
 Margins = Sequence[tuple[int, int]]
+# An input mean or standard deviation: one value, or one for each channel.
+Statistics = Sequence[float] | float | None
 
 NUMPY_PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -229,18 +231,18 @@ def celu(builder: Builder, x: Value, alpha: float) -> Value:
     return builder.affine(builder.activation(builder.affine(x, divisor=alpha), "elu", 1.0), scale=alpha)
 
 
-def as_floats(values: Sequence[float] | None) -> tuple[float, ...] | None:
-    return None if values is None else tuple(map(float, values))
+def as_floats(values: Statistics) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, np.ravel(values)))
 
 
-def normalize_input(builder: Builder, mean: Sequence[float] | None, std: Sequence[float] | None) -> Value:
+def normalize_input(builder: Builder, mean: Statistics, std: Statistics) -> Value:
     """The model's input as a batch of one, after --mean and --std: one value, or one per channel."""
     builder.layer = "normalization"
     x = builder.reshape(builder.input, (1, *builder.input.shape))
     if mean is None and std is None:
         return x
     center, divisor = (
-        torch.tensor(values if values is not None else [default], dtype=torch.float64)
+        torch.tensor([default] if values is None else as_floats(values), dtype=torch.float64)
         for values, default in ((mean, 0.0), (std, 1.0))
     )
     for values in (center, divisor):

@@ -20,6 +20,7 @@ from certgsvd.frontends.arrays import READERS, read_arrays
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES, load_weights
 from certgsvd.frontends.hub import HUBS
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch import load_archive, trace
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
@@ -40,8 +41,8 @@ def load(
     *,
     weights: str | Path | None = None,
     input_shape: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     trust_pickle: bool = False,
     input: str | None = None,
     fixed: Mapping[str, Tensor | str | Path] | None = None,

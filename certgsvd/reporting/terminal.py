@@ -100,7 +100,8 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
 
 def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Text]:
     counts = ", ".join(f"{n} {status}" for status, n in sorted(Counter(radii.status(eps)).items()))
-    lines = [line(f"At eps {eps}: {counts}.", "bold")]
+    doubt = "" if radii.certified else " by auto_LiRPA's unchecked bounds"
+    lines = [line(f"At eps {eps}{doubt}: {counts}.", "bold")]
     if min_certified is not None:
         lines.append(_verdict(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
     return lines

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import certgsvd
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.load import load
 from tests.conftest import require
@@ -152,3 +153,10 @@ def test_timm_has_an_install_hint(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match="pip install timm"):
         load("timm:resnet18")
+
+
+def test_a_mean_and_a_deviation_may_be_plain_numbers():
+    module, x = torch.nn.Linear(3, 2).eval(), torch.rand(4, 3)
+    network = certgsvd.trace(module, x, mean=0.5, std=2)
+    assert (network.mean, network.std) == ((0.5,), (2.0,))
+    torch.testing.assert_close(network(x).float(), module((x - 0.5) / 2))

@@ -10,6 +10,7 @@ from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.independence import require_independent_samples
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.onnx.lowering import lower
 from certgsvd.frontends.onnx.model_file import read_model
 from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer
@@ -24,8 +25,8 @@ def load_onnx(
     path: Path,
     *,
     input_shape: Sequence[int] | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
+    mean: Statistics = None,
+    std: Statistics = None,
     input: str | None = None,
     fixed: Mapping[str, Tensor] | None = None,
     output: str | None = None,

@@ -12,12 +12,13 @@ from torch.export.passes import move_to_device_pass
 
 from certgsvd.errors import InputError
 from certgsvd.files import reading
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports, assign
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence
 from certgsvd.frontends.pytorch.lowering import functional, input_nodes, outputs_of
 from certgsvd.frontends.pytorch.modules import widen
 from certgsvd.frontends.pytorch.ports import chosen_output, for_batch, in_precision
-from certgsvd.frontends.pytorch.program import Source, Statistics, to_network
+from certgsvd.frontends.pytorch.program import Source, to_network
 from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, check_archive, parsing
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape

@@ -15,12 +15,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
 from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, from_embeddings, functional
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
 from certgsvd.frontends.pytorch.ports import OneToOne
-from certgsvd.frontends.pytorch.program import Source, Statistics, precision_of, to_network
+from certgsvd.frontends.pytorch.program import Source, precision_of, to_network
 from certgsvd.frontends.pytorch.stand_in import standing_in
 from certgsvd.frontends.recurrence import check_steps
 from certgsvd.frontends.replay import replay

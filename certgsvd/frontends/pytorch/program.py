@@ -1,6 +1,6 @@
 """From an exported program to a replayed network."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.independence import first_mixing, probes, require_independent_samples
+from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
@@ -20,8 +21,6 @@ from certgsvd.frontends.pytorch.names import layer_name
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Custom, Shape
-
-Statistics = Sequence[float] | None
 
 
 @dataclass(frozen=True)
