@@ -62,6 +62,7 @@ class Reach:
     pairs: Sequence[tuple[float, float]]
     eps: float | None
     float32: bool
+    has_box: bool = False
 
 
 def advise(result: Bracket | Spectrum | Reach) -> Advice | None:
@@ -110,7 +111,8 @@ def _on_reach(reach: Reach) -> Advice | None:
             "No sample is classified correctly, so nothing is certified.",
             ["checking the labels, and the inputs' units (--scale, --mean, --std)"],
         )
-    remedies = ["--effort thorough", "--box, if the inputs have a range", "training the model for robustness"]
+    box = [] if reach.has_box else ["--box, if the inputs have a range"]
+    remedies = ["--effort thorough", *box, "training the model for robustness"]
     # Once a sample is decided at eps, the search stops widening its radius, which then says nothing here.
     still_open = [(proved, broken) for proved, broken in reach.pairs if eps is None or proved < eps < broken]
     zeros = sum(not proved for proved, _ in still_open)

@@ -103,7 +103,8 @@ class Stored:
             (s.radius, math.inf if s.attack_radius is None else s.attack_radius)
             for s in self.correct.values()
         ]
-        return Reach(pairs, self.details.eps, self.claim.arithmetic == "float32")
+        has_box = self.certificate.domain.low is not None
+        return Reach(pairs, self.details.eps, self.claim.arithmetic == "float32", has_box)
 
     @property
     def mean_radius(self) -> str:

@@ -81,7 +81,8 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
     rows = [
         (str(i), method[i], str(labels[i]), text_down(proved[i]), attack_text(broken[i])) for i in correct
     ]
-    reach = Reach([(proved[i], broken[i]) for i in correct], radii.eps, radii.arithmetic == "float32")
+    pairs = [(proved[i], broken[i]) for i in correct]
+    reach = Reach(pairs, radii.eps, radii.arithmetic == "float32", radii.domain.low is not None)
     kind = "certified" if radii.certified else "uncertified"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
     covers = f"on {radii.domain.description}, in {ARITHMETIC_NAMES[radii.arithmetic]}"

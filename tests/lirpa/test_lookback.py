@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,3 +99,11 @@ def test_a_forged_lookback_proves_no_more(lookback):
     forged = Certificate(honest.document, {**honest.tensors, "lookback": torch.tensor([lookback])}).sealed()
     with pytest.raises(certgsvd.InvalidCertificate, match="larger radius" if lookback == 1 else "lookback"):
         certgsvd.verify(forged, net)
+
+
+def test_the_stored_sample_with_a_lookback_verifies():
+    samples = Path(__file__).parents[1] / "fixtures" / "format-1"
+    certificate = certgsvd.verify(samples / "deep.cert", certgsvd.load(samples / "deep.onnx"))
+    assert certificate.lookback < 80 and all(
+        sample.radius > 0 for sample in certificate.document.claim.samples
+    )

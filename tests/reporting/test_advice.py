@@ -71,3 +71,7 @@ def test_piped_output_is_not_wrapped(run, tmp_path):
     model.write_bytes(EXAMPLE.read_bytes())
     first = run("lipschitz", model, "--effort", "fast", "--method", "blocks").stdout.splitlines()[0]
     assert first.startswith(model.name) and "≤ L2 Lipschitz constant ≤" in first and len(first) < 300
+
+
+def test_a_box_is_not_advised_to_one_who_gave_it():
+    assert "--box" not in advise(Reach([(0.01, 1.0)], None, True, has_box=True)).remedy
