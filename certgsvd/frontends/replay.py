@@ -11,7 +11,7 @@ from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.graph.execution import LIMIT
 from certgsvd.graph.graph import Graph, Node, rule_for, walk, walk_to_output
 from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Activation, Custom, Shape
+from certgsvd.graph.ops import Activation, Custom, Normalize, Shape
 
 INPUT_SCALES = (1.0, 0.1, 8.0)
 # These show what begins only far from the origin, such as a clamp that the export lost.
@@ -99,6 +99,12 @@ def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, streng
         elif isinstance(node.op, Custom):
             stated = node.op.float32_error * custom.error_scale(node, inputs[0], value) / NOISE_MULTIPLE
             size = stated.view(-1, *[1] * len(node.shape)) / torch.finfo(torch.float32).eps
+        elif isinstance(node.op, Normalize) and node.op.centered:
+            # The mean is rounded at the size of the entries, however small their spread is.
+            spread = (inputs[0].var(-1, correction=0, keepdim=True) + node.op.eps).sqrt()
+            size = (
+                value.abs() + 1 + (inputs[0].mean(-1, keepdim=True).abs() / spread).clamp(max=1 / limits.eps)
+            )
         elif isinstance(node.op, Activation) and node.op.kind not in EXACT_CURVES:
             # Runtimes approximate curves to an absolute error, which a gate multiplies by its input.
             size = value.abs() + 1 + inputs[0].abs() * (node.op.kind not in BOUNDED_CURVES)

@@ -28,3 +28,17 @@ def test_rounding_that_a_saturated_curve_hides_is_allowed_for(sign):
     replay(network)
     with pytest.raises(InputError, match="more than rounding explains"):
         replay(network, torch.float64)
+
+
+def test_the_rounding_of_a_large_mean_is_allowed_for():
+    """Two entries normalise to ±1 however they are rounded, but not if their mean is."""
+    network = build((2,), lambda b, x: b.normalize(b.affine(x, shift=1e4), 1e-12, True))
+
+    def original(x, error=0.0):
+        x = x.float() + 1e4
+        x = x - x.mean(1, keepdim=True)
+        return x * (x.square().mean(1, keepdim=True) + 1e-12).rsqrt() + error
+
+    replay(replace(network, original=original))
+    with pytest.raises(InputError, match="more than rounding explains"):
+        replay(replace(network, original=lambda x: original(x, error=0.5)))
