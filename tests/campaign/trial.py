@@ -92,7 +92,15 @@ def _excuse(case, message):
         return "a product on all inputs"
     if ("differs from the original" in message or "NaN or infinity" in message) and _float32_fails(case):
         return "float32 overflows on ordinary inputs"
+    if "read by its sign" in message and _keeps_its_sign(case):
+        return "one output that never changes sign"
     return None
+
+
+@torch.no_grad()
+def _keeps_its_sign(case):
+    logits = case.spec.estimate(8 * case.normal(64), case.spec.logits)
+    return logits[0].numel() == 1 and bool((logits <= 0).all() or (logits >= 0).all())
 
 
 @torch.no_grad()
