@@ -114,4 +114,7 @@ def _float32_fails(case):
         if any(word in step.name for word in ("Normalization", "GroupNorm", "L2", "LpPool", "Attention"))
         for source in step.inputs
     ]
-    return max(sizes) > 1e37 or any(not 1e-19 < sizes[source] < 1e18 for source in squared)
+    roots = [size for step, size in zip(spec.steps, sizes[1:], strict=True) if "SpelledL2" in step.name]
+    if max(sizes) > 1e37 or max(roots, default=0) > 1e19:
+        return True
+    return any(not 1e-19 < sizes[source] < 1e18 for source in squared)
