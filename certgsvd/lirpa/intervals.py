@@ -56,6 +56,13 @@ def enclose_node(node: Node[Any], inputs: list[Enclosure], error: Tensor, roundi
     return rule_for(node, INTERVAL_RULES)(node, inputs, reference, error, rounding)
 
 
+def reboxed(node: Node[Any], inputs: list[Enclosure], x: Enclosure, rounding: float) -> Enclosure:
+    """The linear node's enclosure, with a box that leaves out the slack of its inputs (lemma `slack`)."""
+    bare = [replace(source, slack=torch.zeros_like(source.slack)) for source in inputs]
+    box = rule_for(node, INTERVAL_RULES)(node, bare, x.reference, x.error, rounding)
+    return replace(x, low=box.low, high=box.high)
+
+
 def _widened(low: Tensor, high: Tensor, error: Tensor, rounding: float) -> Interval:
     """The box grown by the error, with each end that is not known as an infinity."""
     low, high = low - error, high + error

@@ -143,8 +143,12 @@ def propagate(
     drifts: list[Tensor] = []
     for node in graph.nodes:
         error = _error_of(graph, node, ranges, float32)
-        if node.inputs:
-            x = intervals.enclose_node(node, [state.known[i] for i in node.inputs], error, rounding)
+        if inputs := [state.known[i] for i in node.inputs]:
+            x = intervals.enclose_node(node, inputs, error, rounding)
+            # Each box along a chain of skips would pay again for all earlier errors. Only a lookback
+            # relies on those boxes, and without one, stored radii need the same ones as ever.
+            if node.is_linear and graph.lookback is not None:
+                x = intervals.reboxed(node, inputs, x, rounding)
         else:
             x = intervals.enclose_input(box, reference, error, rounding)
         state.underflow = state.underflow + TINY * (x.size + x.slack.detach()).reshape(len(region), -1).sum(1)

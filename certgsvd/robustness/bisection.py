@@ -11,6 +11,8 @@ TOLERANCE = 1.003
 LARGEST_JUMP = math.log(1e3)
 # Stands in for infinity, where the class holds everywhere.
 LARGEST_RADIUS = 1e12
+# A sample that has failed this often is tried at about 0, where rounding alone may use up its margin.
+PATIENCE, LEAST_RADIUS = 4, 1e-72
 
 
 def bisect(used: Callable[[Tensor, Tensor], Tensor], start: Tensor, floor: Tensor, ceiling: Tensor) -> None:
@@ -23,6 +25,9 @@ def bisect(used: Callable[[Tensor, Tensor], Tensor], start: Tensor, floor: Tenso
     at = torch.maximum(start.log(), low + step).minimum(high)
     last, last_miss = torch.full_like(at, math.nan), torch.full_like(at, math.nan)
     for probe in range(MOST_PROBES):
+        if probe == PATIENCE and len(samples := (low.isneginf() & high.isfinite()).nonzero()[:, 0]):
+            hopeless = samples[~(used(samples, torch.full_like(at[samples], LEAST_RADIUS)) < 1)]
+            high[hopeless] = -math.inf
         samples = (high - low > 1.01 * step).nonzero()[:, 0]
         if not len(samples):
             return

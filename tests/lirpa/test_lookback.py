@@ -12,7 +12,9 @@ import certgsvd
 from certgsvd.certificate.file import Certificate
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import VALUE_RULES
+from certgsvd.graph.execution import execution_error
 from certgsvd.graph.graph import walk
+from certgsvd.graph.ops import Add
 from certgsvd.lirpa.boxes import on_box
 from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.propagation import margin_bounds, node_ranges, refinement_cost
@@ -70,6 +72,15 @@ def test_float32_errors_do_not_compound_from_one_horizon_to_the_next():
         for lookback in (None, 2)
     )
     assert (short >= 0).all() and (short <= 2 * full).all()
+
+
+def test_a_box_at_the_end_of_many_skips_holds_each_error_once():
+    graph = residual(100).graph
+    ranges = node_ranges(graph, region_of(graph, [1e-30], math.inf), float32=True, work=0)
+    sums = [node for node in graph.nodes if isinstance(node.op, Add)]
+    errors = sum(execution_error(graph, node, ranges) for node in sums)
+    low, high = ranges[graph.output.index]
+    assert (2 * errors <= high - low).all() and (high - low).max() <= 20 * errors.max()
 
 
 def test_ten_times_the_depth_is_at_most_ten_times_the_refinement():
