@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +14,9 @@ from certgsvd.certificate.digest import graph_digest
 from tests.campaign import slopes
 from tests.campaign.case import Case, Tally
 from tests.campaign.parts import EVERY_GRAPH, PARTS, Subject
+
+# These graphs are too shallow to get a lookback of their own.
+LOOKBACK_EVERY = 4
 
 
 def run(seed, everything=False):
@@ -55,6 +59,8 @@ def _imported(case, folder):
     for runtime, front_end in FRONT_ENDS.items():
         with _watched(case, f"import for {runtime}"):
             network = front_end(case.spec, folder)
+            if case.seed % LOOKBACK_EVERY == 0:
+                network = replace(network, graph=replace(network.graph, lookback=1))
             subject = subjects.setdefault(graph_digest(network.graph), Subject(case, network, folder))
             subject.runtimes += (runtime,)
     outcome = "; ".join(" and ".join(subject.runtimes) for subject in subjects.values())
