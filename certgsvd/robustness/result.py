@@ -91,7 +91,7 @@ class Radii(Findings):
             else "certified"
             if proved >= eps and proved > 0
             else "falsified"
-            if broken <= eps
+            if broken <= eps and broken < math.inf
             else "unknown"
             for wrong, proved, broken in cases
         ]
@@ -101,7 +101,7 @@ class Radii(Findings):
 
     def attacked_accuracy(self, eps: float) -> float:
         """The share that no attack broke within `eps`: nothing sound can certify more."""
-        return int((self.attack_radius > eps).sum()) / len(self.radius)
+        return sum(status in ("certified", "unknown") for status in self.status(eps)) / len(self.radius)
 
     def verdict(self, eps: float, share: float) -> Verdict:
         """Whether at least that share of the samples is robust within `eps`."""

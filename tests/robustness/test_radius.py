@@ -156,6 +156,12 @@ def test_the_result_keeps_its_samples_when_the_caller_reuses_the_tensor():
     certgsvd.verify(radii.certificate(), network)
 
 
+@pytest.mark.parametrize("eps", [math.inf, math.nan])
+def test_nothing_is_refuted_without_a_counterexample(eps):
+    radii = fast(mlp([torch.eye(2)]), [[1.0, 0.0]], [0], domain=certgsvd.Domain([0.9, 0], [1, 0.1]))
+    assert radii.status(eps) == ["unknown"] and radii.verdict(eps, 1) == "not proved"
+
+
 @pytest.mark.parametrize("narrow", [np.float16, lambda number: torch.tensor(number).half()])
 def test_a_limit_of_a_narrow_type_rounds_no_figure_into_a_pass(narrow):
     radii = fast(mlp([torch.eye(2)]), [[0.9999, 0.0]] * 2 + [[0.0, 1.0]], [0, 0, 0], norm="inf")
