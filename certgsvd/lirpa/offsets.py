@@ -46,7 +46,8 @@ def input_bound(
     middle, spread = (low + high) / 2, (high - low) / 2 + rounding * reach
 
     def on_box(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
-        return -dot(a.abs_(), *rows.read(window, reach))
+        # Autograd may have saved a for the other side of a sum.
+        return -dot(a.abs() if torch.is_grad_enabled() else a.abs_(), *rows.read(window, reach))
 
     def on_ball(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
         return -region.radii[rows.samples, None] * _norm(a, rounding)

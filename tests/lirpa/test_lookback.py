@@ -83,6 +83,14 @@ def test_a_box_at_the_end_of_many_skips_holds_each_error_once():
     assert (2 * errors <= high - low).all() and (high - low).max() <= 20 * errors.max()
 
 
+@pytest.mark.parametrize("norm", ["inf", 2])
+def test_slopes_are_optimised_where_a_skip_from_the_input_passes_the_horizon(norm):
+    net, x = looking_back(residual(14, 6), 2), torch.rand(2, 6)
+    fast, balanced = (certgsvd.radius(net, x, norm=norm, effort=effort) for effort in ("fast", "balanced"))
+    assert (balanced.radius >= fast.radius).all() and (fast.radius > 0).all()
+    certgsvd.verify(balanced.certificate(), net)
+
+
 def test_ten_times_the_depth_is_at_most_ten_times_the_refinement():
     shallow, deep = (refinement_cost(mlp(*random_layers(*[2] * depth)).graph) for depth in (100, 1000))
     assert deep <= 10 * shallow
