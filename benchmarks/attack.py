@@ -121,8 +121,6 @@ def main():
     parser.add_argument("--attacks", default=",".join(ATTACKS))
     parser.add_argument("--samples", type=int, default=100)
     options = parser.parse_args()
-    # Denormal numbers slow the MNIST net severalfold.
-    torch.set_flush_denormal(True)
     headings = ["model", "attack", "success", "median distance", "mean queries"]
     headings += ["lift AUC", "margin AUC", "lift AUC, doubled", "margin AUC, doubled"]
     show(*headings)
