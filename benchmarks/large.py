@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torchvision
 
-TRAINED = ("timm:resnet18.a1_in1k", "timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224")
+TRAINED = ("timm:resnet50.a1_in1k", "hf:google/vit-base-patch16-224")
 UNTRAINED = ("densenet121", "googlenet", "mobilenet_v2", "vgg11", "convnext_tiny")
 # These multiply activations, which has no global bound.
 ON_A_BOX = ("mobilenet_v3_large", "efficientnet_b0")
