@@ -26,3 +26,8 @@ def corpus():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collectstart():
+    """Layers and tensors that a test file makes on import are seeded too."""
+    torch.manual_seed(0)

@@ -9,13 +9,16 @@ from torch import nn
 import certgsvd
 from certgsvd import InputError
 from tests.nets import mlp
-from tests.random_graphs import randn
 
-NETWORK, X = mlp([randn(4, 3), randn(2, 4)]), randn(1, 3)
+NETWORK = mlp(
+    [[[1.0, -0.5, 0.25], [-0.75, 1.0, 0.5], [0.5, 0.5, -1.0]], [[1.0, -1.0, 0.5], [-0.5, 0.75, 1.0]]]
+)
+X = torch.tensor([[1.0, 0.25, 0.5]], dtype=torch.float64)
 
 
 @contextlib.contextmanager
 def flushing():
+    torch.ones(2**20).exp()  # Threads that first start while this one flushes would go on flushing.
     if not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush")
     try:
