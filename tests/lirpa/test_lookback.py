@@ -16,7 +16,7 @@ from certgsvd.graph.execution import execution_error
 from certgsvd.graph.graph import walk
 from certgsvd.graph.ops import Add
 from certgsvd.lirpa.boxes import on_box
-from certgsvd.lirpa.intervals import Enclosure
+from certgsvd.lirpa.intervals import Enclosure, enclose_node, reboxed
 from certgsvd.lirpa.propagation import margin_bounds, node_ranges, refinement_cost
 from certgsvd.lirpa.rows import Rows
 from tests.lirpa.test_propagation import SETTINGS, random_slopes
@@ -72,6 +72,15 @@ def test_float32_errors_do_not_compound_from_one_horizon_to_the_next():
         for lookback in (None, 2)
     )
     assert (short >= 0).all() and (short <= 2 * full).all()
+
+
+def test_a_sum_s_box_holds_its_own_error_and_none_of_the_slack_before_it():
+    node, one = residual(1, 1).graph.output, torch.ones(1, 1, dtype=torch.float64)
+    inputs = [Enclosure(one, 2 * one, one, one / 4, 8 * one)] * 2
+    summed = enclose_node(node, inputs, one / 2, 1e-14)
+    x = reboxed(node, inputs, summed, 1e-14)
+    assert 1.5 - 1e-9 <= x.low <= 1.5 and 4.5 <= x.high <= 4.5 + 1e-9
+    assert x.slack == summed.slack >= 16.5
 
 
 def test_a_box_at_the_end_of_many_skips_holds_each_error_once():
