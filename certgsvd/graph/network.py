@@ -17,7 +17,8 @@ class Network:
 
     `original` runs the source model in its own runtime and precision, with any input
     normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU. `mean` and `std`
-    are that normalisation, which the graph holds too.
+    are that normalisation, which the graph holds too. `dtypes` are the floating-point types that the
+    source model computes in.
     """
 
     graph: Graph
@@ -25,6 +26,7 @@ class Network:
     name: str
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
 
     @property
     def input_shape(self) -> Shape:
