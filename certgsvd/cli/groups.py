@@ -46,6 +46,9 @@ class Model:
     trust_pickle: Annotated[
         bool, Option("--trust-pickle", help="Open files that can run code, such as .pt2.")
     ] = False
+    untrained: Annotated[bool, Option("--untrained", help="Accept a factory whose weights are random.")] = (
+        False
+    )
     input: Annotated[
         str | None, Option(metavar="NAME", help="The input, or the embedding layer, that is perturbed.")
     ] = None
@@ -72,6 +75,7 @@ class Model:
             mean=numbers(self.mean, float, "--mean"),
             std=numbers(self.std, float, "--std"),
             trust_pickle=self.trust_pickle,
+            untrained=self.untrained,
             input=self.input,
             fixed=_assignments(self.fix or []),
             output=self.output_name,

@@ -43,6 +43,7 @@ def load_bare(
     mean: Statistics = None,
     std: Statistics = None,
     trust_pickle: bool = False,
+    untrained: bool = False,
     input: str | None = None,
     fixed: Mapping[str, Tensor | str | Path] | None = None,
     output: str | None = None,

@@ -18,7 +18,8 @@ class Network:
     `original` runs the source model in its own runtime and precision, with any input
     normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU. `mean` and `std`
     are that normalisation, which the graph holds too. `dtypes` are the floating-point types that the
-    source model computes in.
+    source model computes in. `default_normalization` says that `mean` and `std` are those that the
+    model was published with, and that the user gave none.
     """
 
     graph: Graph
@@ -27,6 +28,7 @@ class Network:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
+    default_normalization: bool = False
 
     @property
     def input_shape(self) -> Shape:
