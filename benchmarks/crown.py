@@ -29,7 +29,9 @@ from certgsvd.graph.ops import Conv
 from certgsvd.lirpa import propagation
 from certgsvd.lirpa.auto import AutoLirpa, compatibility
 from certgsvd.lirpa.region import Region
+from certgsvd.options import Arithmetic
 from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.outputs import usual_rule
 
 # Each model's samples, and an eps at which CROWN certifies about half of them.
 MODELS = {
@@ -55,9 +57,12 @@ def measure(options, name, setting=None, repeats=1):
     data = np.load(options.corpus / file)
     x, y = (torch.from_numpy(np.concatenate([data[key]] * repeats)).to(device) for key in "xy")
     x = x.double().reshape(-1, *graph.input.shape)
-    region, specs = Region(x, x.new_full((len(x),), eps), math.inf), Classifier.of(graph).margins(y)
+    region, specs = (
+        Region(x, x.new_full((len(x),), eps), math.inf),
+        Classifier.of(graph, usual_rule(graph), Arithmetic.FLOAT32).margins(y),
+    )
     if setting is None:
-        bound = partial(propagation.margin_bounds, graph, float32=True)
+        bound = partial(propagation.margin_bounds, graph, arithmetic="float32")
     else:
         bound = AutoLirpa(graph, optimised=False, conv_mode=setting[0], chunk=setting[1]).margin_bounds
     if device.type == "cpu":

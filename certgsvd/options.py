@@ -50,8 +50,18 @@ class Construction(StrEnum):
 
 
 class Arithmetic(StrEnum):
+    """The execution that a radius covers, beside the real-valued function."""
+
     FLOAT32 = "float32"
+    TF32 = "tf32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     REAL = "real"
+
+
+class Task(StrEnum):
+    CLASSIFY = "classify"
+    MULTILABEL = "multilabel"
 
 
 class Engine(StrEnum):

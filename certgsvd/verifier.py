@@ -19,7 +19,7 @@ from certgsvd.bounds.output import coordinate_gains
 from certgsvd.bounds.witness import proved_slope
 from certgsvd.certificate.digest import graph_digest
 from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import Document, GSVDClaim, LipschitzClaim, RadiusClaim
+from certgsvd.certificate.schema import DecisionRule, Document, GSVDClaim, LipschitzClaim, RadiusClaim
 from certgsvd.decomposition.certified import GSVD
 from certgsvd.decomposition.factors import check_ellipsoid, check_gains
 from certgsvd.errors import InputError, InvalidCertificate, ProofFailure
@@ -27,10 +27,11 @@ from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.execution import FROM_THE_LEFT
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
-from certgsvd.options import Progress, resolve_device, silent
+from certgsvd.options import Arithmetic, Progress, resolve_device, silent
 from certgsvd.rigor.machine import standard_settings
-from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.classifier import Classifier, same
 from certgsvd.robustness.counterexamples import distances_to
+from certgsvd.robustness.outputs import misreading, usual_rule
 from certgsvd.robustness.routes import CONSTANTS, OPTIMISED, Probe, proved_radii
 from certgsvd.robustness.setting import Constants, Setting
 
@@ -91,9 +92,9 @@ def _check_subject(document: Document, network: Network) -> None:
         == (graph_digest(network.graph), network.input_shape, network.output_size),
         "it is about another model: the weights or the graph differ",
     )
-    float32 = isinstance(claim, RadiusClaim) and claim.arithmetic == "float32"
+    executed = isinstance(claim, RadiusClaim) and claim.arithmetic != "real"
     for sentence in network.graph.assumptions:
-        if float32 or not sentence.endswith(FROM_THE_LEFT):
+        if executed or not sentence.endswith(FROM_THE_LEFT):
             _require(sentence in subject.assumptions, f"it leaves out an assumption: {sentence}")
 
 
@@ -136,7 +137,10 @@ def _gsvd(
 def _radius(
     certificate: Certificate, claim: RadiusClaim, network: Network, graph: Graph, progress: Progress
 ) -> None:
-    classifier, shape, probes = Classifier.of(graph), network.input_shape, _probes(certificate, claim)
+    classifier = Classifier.of(
+        graph, claim.rule or _unstated_rule(claim, network), Arithmetic(claim.arithmetic)
+    )
+    shape, probes = network.input_shape, _probes(certificate, claim)
     x, points = (certificate.tensor(key, len(probes), *shape) for key in ("samples", "counterexamples"))
     constants = None
     if any(probe.route in (CONSTANTS, OPTIMISED) for own in probes for probe in own):
@@ -144,11 +148,25 @@ def _radius(
             classifier.graph, lambda units: check(classifier.graph, {}, _evidence(certificate), units=units)
         )
     domain = certificate.domain.fitted(shape, graph.device)
-    setting = Setting(classifier, float(claim.norm), domain, claim.arithmetic == "float32", constants)
+    setting = Setting(classifier, float(claim.norm), domain, constants)
     for first in range(0, len(x), setting.chunk_size):
         progress("Checking the samples", first / len(x))
         part = slice(first, first + setting.chunk_size)
         _samples(setting, claim, first, x[part].to(graph.device), points[part].to(graph.device), probes[part])
+
+
+def _unstated_rule(claim: RadiusClaim, network: Network) -> DecisionRule:
+    """The rule that release 0.2.0 took for granted, unless its claim then misleads."""
+    again = "compute the radii again"
+    problem = misreading(network.graph)
+    _require(
+        problem is None, f"it states no decision rule, and {problem}; {again} with --task or --threshold"
+    )
+    _require(
+        claim.arithmetic == "real" or all(dtype.itemsize > 2 for dtype in network.dtypes),
+        f"it covers float32 execution, but the model computes in half precision; {again}",
+    )
+    return usual_rule(network.graph)
 
 
 def _probes(certificate: Certificate, claim: RadiusClaim) -> list[list[Probe]]:
@@ -173,11 +191,15 @@ def _samples(
     def require_each(holds: Tensor, problem: str) -> None:
         _require(holds.all(), f"sample {first + int(holds.byte().argmin())} {problem}")
 
-    labels, predicted = torch.tensor([(s.label, s.predicted) for s in samples], device=x.device).T
+    decisions = [(s.label, s.predicted) for s in samples]
+    require_each(
+        torch.tensor([all(map(classifier.can_give, pair)) for pair in decisions]),
+        "names a class that the model lacks",
+    )
+    labels, predicted = torch.tensor(decisions, device=x.device).unbind(1)
     radii, attacks = x.new_tensor(
         [(s.radius, math.inf if s.attack_radius is None else s.attack_radius) for s in samples]
     ).T
-    require_each(torch.maximum(labels, predicted) < classifier.classes, "names a class that the model lacks")
     require_each(setting.domain.contains(x), "lies outside the domain")
     logits = evaluate(classifier.graph, x)
     leads = (classifier.margins(predicted) @ logits[..., None]).amin((1, 2))
@@ -187,7 +209,7 @@ def _samples(
     )
     found = distances_to(classifier, x, labels, points, setting.norm, setting.domain)
     require_each(
-        (labels != predicted) | (found * (1 - TIE) <= attacks), "has no counterexample as near as it says"
+        ~same(labels, predicted) | (found * (1 - TIE) <= attacks), "has no counterexample as near as it says"
     )
 
 

@@ -1,20 +1,23 @@
 """The algebra and the constants of radii.md."""
 
+import pytest
 import sympy
 from mpmath import iv
 
-from certgsvd.graph.execution import CURVE_ERROR
-from certgsvd.rigor.rounding import FLOAT32_UNIT
-from certgsvd.robustness.classifier import MOST_CLASSES, SQUASHED_MARGIN
+from certgsvd.graph.precision import CURVE_ERROR, PRECISIONS
+from certgsvd.robustness.classifier import LARGEST_SIGMOID_MARGIN, MOST_CLASSES
+from tests.nets import build, classifier_of
 
 
-def test_the_least_margin_survives_float32():
-    margin, c, u = map(iv.mpf, (SQUASHED_MARGIN, CURVE_ERROR, FLOAT32_UNIT))
-    assert 1 / (1 + iv.exp(-margin)) - c > 0.5
+@pytest.mark.parametrize("arithmetic", PRECISIONS)
+def test_the_least_margin_survives_rounding(arithmetic):
+    least = classifier_of(build((2,), lambda b, x: b.softmax(x, 0)).graph, arithmetic).least_margin
+    margin, c, u = map(iv.mpf, (least, PRECISIONS[arithmetic].curve_error, PRECISIONS[arithmetic].unit))
+    assert margin * iv.exp(-iv.mpf(LARGEST_SIGMOID_MARGIN)) / 4 > c + u
     rival, label = (iv.exp(-margin * (1 - u)) + c) * (1 + u) ** 2, (1 - c) * (1 - u) ** 2
-    assert rival / label < 1 - margin / 2
+    assert rival / label + u < 1 - margin / 2
     assert iv.log(MOST_CLASSES) + 0.5 < 10
-    assert margin > 32 * u and margin / 2 > 20 * c
+    assert margin > 32 * u and margin / 2 > 20 * (CURVE_ERROR + u)
 
 
 def test_anchored_secants_grow_with_both_ends():

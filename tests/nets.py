@@ -7,6 +7,8 @@ import torch
 from certgsvd.frontends.builder import Builder
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.network import Network
+from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.outputs import usual_rule
 
 
 def build(shape, body):
@@ -15,6 +17,10 @@ def build(shape, body):
     builder.layer = "layer"
     graph = builder.finish(body(builder, builder.input))
     return Network(graph, lambda x: evaluate(graph, x.double()), "test")
+
+
+def classifier_of(graph, arithmetic="float32"):
+    return Classifier.of(graph, usual_rule(graph), arithmetic)
 
 
 def mlp(weights, biases=None, kind="relu"):

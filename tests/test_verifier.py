@@ -20,6 +20,7 @@ from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
 from certgsvd.cli import app
 from certgsvd.reporting.claims import statement
+from certgsvd.robustness.outputs import usual_rule
 from certgsvd.robustness.routes import ANCHORED, ROUTES
 from tests.forgeries import assert_true_of, field_changes, tensor_changes, with_field, write_forgery
 from tests.nets import build, mlp
@@ -266,7 +267,7 @@ def test_a_small_file_cannot_ask_for_a_huge_matrix(outputs, reason):
     wide = build((10**5,), lambda b, x: b.rearrange(b.activation(x, "relu"), lambda t: t[:outputs]))
     probes = [StoredProbe(route=ANCHORED, radius=1.0)]
     sample = SampleClaim(label=0, predicted=0, radius=1.0, attack_radius=None, probes=probes)
-    claim = RadiusClaim(norm="2", arithmetic="real", samples=[sample])
+    claim = RadiusClaim(norm="2", arithmetic="real", samples=[sample], rule=usual_rule(wide.graph))
     tensors = dict.fromkeys(("samples", "counterexamples"), torch.zeros(1, 10**5))
     with pytest.raises(InvalidCertificate, match=reason):
         certgsvd.verify(Certificate.new(wide, Domain(), claim, [], tensors, {}), wide)

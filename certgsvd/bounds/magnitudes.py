@@ -17,6 +17,7 @@ from certgsvd.graph.enclose import ENCLOSURE_RULES
 from certgsvd.graph.graph import Graph, Node, rule_for, walk
 from certgsvd.lirpa.propagation import node_ranges
 from certgsvd.lirpa.region import Region
+from certgsvd.options import Arithmetic
 from certgsvd.rigor.ball import Ball
 from certgsvd.rigor.rounding import inflate, known_above, known_below, norm_up, up
 from certgsvd.rigor.scalar import UpperBound
@@ -73,7 +74,7 @@ def ranges_on(graph: Graph, domain: Domain) -> Ranges:
     if domain.is_bounded:
         region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
         with torch.no_grad():
-            boxes = node_ranges(graph, region, float32=False, work=RANGE_WORK)
+            boxes = node_ranges(graph, region, arithmetic=Arithmetic.REAL, work=RANGE_WORK)
         ranges = {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted | {0}}
     if any(isinstance(node.op, ops.PRODUCTS) for node in graph.nodes):
         ranges = {index: (m.low, m.high) for index, m in magnitudes(graph, ranges, wanted).items()}

@@ -88,8 +88,8 @@ class Certificate:
 
     def sealed(self) -> "Certificate":
         """With a digest of all else in it, which shows damage or a careless edit. It is no signature."""
-        fields = self.document.model_dump(exclude={"seal", "details"}) | {"details": self.document.details}
-        seal = digest([fields, dict(self.tensors)])
+        fields = self.document.model_dump(exclude={"seal", "details"}, exclude_unset=True)
+        seal = digest([fields | {"details": self.document.details}, dict(self.tensors)])
         return Certificate(self.document.model_copy(update={"seal": seal}), self.tensors)
 
     @property
@@ -131,7 +131,7 @@ class Certificate:
         return group(self.tensors, prefix)
 
     def write(self, path: str | Path) -> None:
-        claim = self.document.model_dump_json(indent=1).encode()
+        claim = self.document.model_dump_json(indent=1, exclude_unset=True).encode()
         write_whole(path, pack({CLAIM: claim, TENSORS: safetensors.torch.save(dict(self.tensors))}))
 
     @staticmethod

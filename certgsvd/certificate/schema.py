@@ -46,19 +46,41 @@ class StoredProbe(Record):
     radius: Size
 
 
+class DecisionRule(Record):
+    """How outputs become a decision: by the largest, or by whether each exceeds a `threshold`."""
+
+    task: Literal["classify", "multilabel"]
+    threshold: float | None
+
+    def __str__(self) -> str:
+        if self.threshold is None:
+            return "the class is the largest output"
+        level = repr(self.threshold).removesuffix(".0")
+        if self.task == "multilabel":
+            return f"each label is 1 where its output exceeds {level}"
+        return f"the class is 1 where the output exceeds {level}"
+
+
 class SampleClaim(Record):
-    label: Count
-    predicted: Count
+    """A decision is a class or, with several labels, a 0 or 1 for each output."""
+
+    label: Count | list[Count]
+    predicted: Count | list[Count]
     radius: Size
     attack_radius: Size | None
     probes: list[StoredProbe]
 
 
 class RadiusClaim(Record):
+    """`labelled` says that the labels were given, not predicted. Release 0.2.0 left the last three out."""
+
     kind: Literal["radius"] = "radius"
     norm: Literal["2", "inf"]
-    arithmetic: Literal["float32", "real"]
+    arithmetic: Literal["float32", "tf32", "float16", "bfloat16", "real"]
     samples: Annotated[list[SampleClaim], Field(min_length=1)]
+    rule: DecisionRule | None = None
+    labelled: bool | None = None
+    eps_only: bool | None = None
 
 
 Claim = LipschitzClaim | GSVDClaim | RadiusClaim

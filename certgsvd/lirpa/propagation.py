@@ -1,7 +1,7 @@
 """The checking pass: proved ranges of nodes, and proved lower bounds on margins.
 
-Every bound holds on each sample's region for the real-valued function and, with `float32`, for
-every execution that `graph.execution` describes. A sample's result depends on the rest of the batch,
+Every bound holds on each sample's region for the real-valued function and for every execution in the
+`arithmetic` that `graph.execution` describes. A sample's result depends on the rest of the batch,
 the chunking and the device only through float64 rounding.
 
 `work` is about how many multiply-adds **each sample** may spend on refining intervals by CROWN. The
@@ -30,6 +30,7 @@ from certgsvd.lirpa.rows import Rows
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, targets_of
 from certgsvd.lirpa.tangents import PROBE_RULES
 from certgsvd.lirpa.windows import plan_from, range_plan
+from certgsvd.options import Arithmetic
 from certgsvd.rigor.rounding import TINY, known_below
 
 # Proved Lipschitz constants, on the domain, of nodes that feed activations: one number each.
@@ -43,7 +44,7 @@ GPU_ENTRIES = 2**23
 SAMPLE_ROOM = 3
 
 
-def node_ranges(graph: Graph, region: Region, *, float32: bool, work: float) -> dict[int, Interval]:
+def node_ranges(graph: Graph, region: Region, *, arithmetic: Arithmetic, work: float) -> dict[int, Interval]:
     """For each node, the ends (B, *shape) of a box that holds its value. An unknown end is infinite.
 
     CROWN refines the entries that feed a nonlinear node, until that node is linear on their range.
@@ -51,7 +52,7 @@ def node_ranges(graph: Graph, region: Region, *, float32: bool, work: float) -> 
     _check_region(graph, region)
 
     def run(samples: slice, entries: int) -> list[Interval]:
-        state = propagate(graph, region[samples], {}, {}, float32, work, entries)
+        state = propagate(graph, region[samples], {}, {}, arithmetic, work, entries)
         return [(x.low, x.high) for x in state.known.values()]
 
     with torch.no_grad():
@@ -67,7 +68,7 @@ def margin_bounds(
     region: Region,
     specs: Tensor,
     *,
-    float32: bool,
+    arithmetic: Arithmetic,
     slopes: Slopes | None = None,
     balls: Balls | None = None,
     work: float = math.inf,
@@ -85,7 +86,7 @@ def margin_bounds(
 
     def run(samples: slice, entries: int) -> Tensor:
         chosen = chunk_of(slopes or {}, samples, graph.device)
-        state = propagate(graph, region[samples], chosen, balls or {}, float32, work, entries)
+        state = propagate(graph, region[samples], chosen, balls or {}, arithmetic, work, entries)
         return margins_of(state, specs[samples].to(region.centers))
 
     with torch.no_grad():
@@ -131,7 +132,13 @@ def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> 
 
 
 def propagate(
-    graph: Graph, region: Region, slopes: Slopes, balls: Balls, float32: bool, work: float, entries: int
+    graph: Graph,
+    region: Region,
+    slopes: Slopes,
+    balls: Balls,
+    arithmetic: Arithmetic,
+    work: float,
+    entries: int,
 ) -> State:
     """Enclose the nodes in order, refining each before the next one reads it."""
     rounding, box = intervals.rounding_of(graph), region.hull()
@@ -142,7 +149,8 @@ def propagate(
     budget, ranges = torch.full_like(region.radii, work), {0: box}
     drifts: list[Tensor] = []
     for node in graph.nodes:
-        error = _error_of(graph, node, ranges, float32)
+        with torch.no_grad():
+            error = execution_error(graph, node, ranges, arithmetic)
         if inputs := [state.known[i] for i in node.inputs]:
             x = intervals.enclose_node(node, inputs, error, rounding)
             # Each box along a chain of skips would pay again for all earlier errors. Only a lookback
@@ -170,13 +178,6 @@ def propagate(
                     node, state.known[source], x, radii, rounding
                 )
     return state
-
-
-def _error_of(graph: Graph, node: Node[Any], ranges: dict[int, Interval], float32: bool) -> Tensor:
-    with torch.no_grad():
-        if float32:
-            return execution_error(graph, node, ranges)
-        return ranges[0][0].new_zeros(()).expand(len(ranges[0][0]), *node.shape)
 
 
 def _refine(state: State, node: Node[Any], budget: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from certgsvd.lirpa.propagation import Balls, in_chunks, margin_bounds, margins_
 from certgsvd.lirpa.region import Region
 from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, decoded, encoded, slope_shapes, targets_of
 from certgsvd.lirpa.windows import Plan, plan_from, range_plan
+from certgsvd.options import Arithmetic
 
 FIRST_RATE, LAST_RATE = 0.8, 0.1
 BALL_PACE = 0.25
@@ -51,7 +52,7 @@ class Task:
     graph: Graph
     region: Region
     specs: Tensor
-    float32: bool
+    arithmetic: Arithmetic
     balls: Balls
     work: float
 
@@ -61,7 +62,7 @@ def optimise_slopes(
     region: Region,
     specs: Tensor,
     *,
-    float32: bool,
+    arithmetic: Arithmetic,
     steps: int,
     start: Slopes | None = None,
     balls: Balls | None = None,
@@ -69,7 +70,9 @@ def optimise_slopes(
     deep: bool = True,
 ) -> dict[str, Tensor]:
     """Slopes for `margin_bounds` that raise each sample's lowest margin. They are on the CPU."""
-    return _search(Task(graph, region, specs, float32, balls or {}, work), steps, start, deep, grow=False)[1]
+    return _search(Task(graph, region, specs, arithmetic, balls or {}, work), steps, start, deep, grow=False)[
+        1
+    ]
 
 
 def optimise_radii(
@@ -77,7 +80,7 @@ def optimise_radii(
     region: Region,
     specs: Tensor,
     *,
-    float32: bool,
+    arithmetic: Arithmetic,
     steps: int,
     start: Slopes | None = None,
     balls: Balls | None = None,
@@ -89,7 +92,7 @@ def optimise_radii(
     At each radius `margin_bounds` has found all margins positive with these slopes; otherwise it is 0.
     Plain CROWN's radius is a good start.
     """
-    task = Task(graph, region, specs, float32, balls or {}, work)
+    task = Task(graph, region, specs, arithmetic, balls or {}, work)
     aims, slopes = _search(task, steps, start, deep, grow=True)
     return _checked_radii(task, slopes, *aims.unbind(1)), slopes
 
@@ -106,7 +109,7 @@ def _checked_radii(task: Task, slopes: Slopes, radii: Tensor, power: Tensor) -> 
             task.graph,
             replace(task.region, radii=radii)[chosen],
             task.specs[chosen],
-            float32=task.float32,
+            arithmetic=task.arithmetic,
             slopes={key: value[chosen.cpu()] for key, value in slopes.items()},
             balls=task.balls,
             work=task.work,
@@ -215,7 +218,7 @@ def _first_tuning(task: Task, shapes: dict[str, tuple[int, ...]], entries: int) 
 
 def _state(task: Task, radii: Tensor, tuning: Slopes, entries: int) -> State:
     region = replace(task.region, radii=radii)
-    return propagate(task.graph, region, tuning, task.balls, task.float32, task.work, entries)
+    return propagate(task.graph, region, tuning, task.balls, task.arithmetic, task.work, entries)
 
 
 @torch.enable_grad()

@@ -15,13 +15,24 @@ from certgsvd.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.labels import as_labels
 from certgsvd.graph.network import Network
-from certgsvd.options import Arithmetic, Effort, Engine, Method, Progress, choose, resolve_device, silent
+from certgsvd.graph.samples import require_meant_units
+from certgsvd.options import (
+    Arithmetic,
+    Effort,
+    Engine,
+    Method,
+    Progress,
+    Task,
+    choose,
+    resolve_device,
+    silent,
+)
 from certgsvd.rigor.machine import standard_settings
 from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.connection import connected
+from certgsvd.robustness.defaults import arithmetic_for, rule_for
 from certgsvd.robustness.job import Job
 from certgsvd.robustness.journal import Journal
-from certgsvd.robustness.probabilities import require_logits
 from certgsvd.robustness.result import Findings, Radii
 from certgsvd.robustness.schedule import in_order
 from certgsvd.robustness.search import crown_is_affordable
@@ -38,7 +49,10 @@ def radius(
     eps: float | None = None,
     eps_only: bool = False,
     domain: Domain = EVERYWHERE,
-    arithmetic: str = Arithmetic.FLOAT32,
+    arithmetic: str | None = None,
+    task: str | None = None,
+    threshold: float | None = None,
+    raw_pixels: bool = False,
     engine: str = Engine.NATIVE,
     effort: str = Effort.BALANCED,
     device: str = "auto",
@@ -50,17 +64,18 @@ def radius(
 ) -> Radii:
     """Prove that each sample keeps its label on the closed ball of its `.radius`, within the domain.
 
-    That holds for the real-valued function and, unless `arithmetic` is "real", for float32 execution.
+    That holds for the real-valued function and for execution in `arithmetic`, by default the model's own.
+    The class is the largest output, or 1 where a single output exceeds `threshold`. With `task="multilabel"`
+    each output is held against the threshold. Outputs that leave the rule in doubt are refused without these.
+    `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
     `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
     Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
     Ray cluster that does the work, or "local".
     """
-    arithmetic, engine, effort = (
-        choose(Arithmetic, arithmetic),
-        choose(Engine, engine),
-        choose(Effort, effort),
-    )
+    engine, effort = choose(Engine, engine), choose(Effort, effort)
+    arithmetic = arithmetic_for(network, arithmetic)
+    arithmetic = arithmetic if engine is Engine.NATIVE else Arithmetic.REAL
     norm, domain = check_norm(norm), domain.fitted(network.input_shape)
     if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
         raise InputError("--eps must be a positive number, and --eps-only needs it")
@@ -68,16 +83,14 @@ def radius(
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     x = checked_samples(x, network, domain)
-    labels = None if y is None else as_labels(y, len(x), network.output_size)
+    require_meant_units(x, network, domain, raw_pixels=raw_pixels)
+    rule = rule_for(network, task, threshold, x, labelled=y is not None)
+    labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
     journal = Journal(journal) if isinstance(journal, str | Path) else journal
     with _devices(device, ray) as (own_device, working_device):
-        float32 = arithmetic is Arithmetic.FLOAT32 and engine is Engine.NATIVE
-        classifier = Classifier.of(network.graph.to(own_device))
-        require_logits(classifier.graph)
+        classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
-        setting = Setting(
-            classifier, norm, domain.fitted(network.input_shape, own_device), float32, constants
-        )
+        setting = Setting(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
         job = Job(network, setting, effort, engine, eps, eps_only, seed, working_device)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
@@ -86,10 +99,13 @@ def radius(
         x=x[: len(found.radius)].clone(),  # The caller may reuse the tensor.
         norm=norm,
         domain=domain,
-        arithmetic=Arithmetic.FLOAT32 if float32 else Arithmetic.REAL,
+        arithmetic=arithmetic,
         engine=engine,
         evidence=constants.proof.evidence if constants else None,
+        rule=rule,
+        labelled=y is not None,
         eps=eps,
+        eps_only=eps_only,
         notes=_notes(setting, engine),
     )
 
@@ -151,7 +167,7 @@ def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Cons
 
 def _notes(setting: Setting, engine: Engine) -> tuple[str, ...]:
     if engine is not Engine.NATIVE:
-        return ("auto_LiRPA does not control rounding, so these radii are not certified.",)
+        return ("auto_LiRPA does not control rounding, so these radii are not proved.",)
     if not crown_is_affordable(setting):
         return ("The model is too large for bound propagation, so only its Lipschitz constants are used.",)
     return ()

@@ -57,7 +57,7 @@ class Anchored:
         graph = setting.graph
         self.setting, self.radius = setting, radius
         region = setting.region(x[None], x.new_tensor([radius]))
-        self.ranges = node_ranges(graph, region, float32=setting.float32, work=REFINEMENT_WORK)
+        self.ranges = node_ranges(graph, region, arithmetic=setting.arithmetic, work=REFINEMENT_WORK)
         self.boxes = {index: (low[0], high[0]) for index, (low, high) in self.ranges.items()}
         self.anchors = {node.index: ball for node, ball in walk(graph, ENCLOSURE_RULES, Ball.exact(x[None]))}
         self.relaxation = relax(graph, Section(0, 0, graph.output.index), self.boxes)
@@ -109,14 +109,17 @@ class Anchored:
         return torch.where(radii >= self._least_radius(), radii.clamp(max=self.radius), 0)
 
     def _least_radius(self) -> float:
-        return LEAST_SHARE * self.radius if self.setting.float32 else 0.0
+        return LEAST_SHARE * self.radius if self.setting.rounds else 0.0
 
     def _errors(self) -> dict[int, Tensor]:
         """Each node's execution error, flat, by its index in the relaxed graph."""
         graph, placed = self.setting.graph, self.relaxation.placed
-        nodes = graph.nodes if self.setting.float32 else ()
+        nodes = graph.nodes if self.setting.rounds else ()
         return {
-            placed[node.index]: execution_error(graph, node, self.ranges).reshape(1, -1) for node in nodes
+            placed[node.index]: execution_error(graph, node, self.ranges, self.setting.arithmetic).reshape(
+                1, -1
+            )
+            for node in nodes
         }
 
     def _with_errors(
@@ -141,7 +144,7 @@ class Anchored:
         squares = inflate(box * box.sum(), len(box) + 1)
         share = min(max(float((squares.sum() / (4 * growth * diagonal(matrix).sum())).sqrt()), 2.0**-40), 1.0)
         if not squares.isfinite().all() or math.isnan(share):
-            raise ProofFailure("float32 execution may overflow")
+            raise ProofFailure("the execution may overflow")
         matrix = add_to_diagonal_(matrix, inflate(squares / share / growth, 4))
         return matrix, math.nextafter(growth * math.nextafter(1 + share, math.inf), math.inf)
 

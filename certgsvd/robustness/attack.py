@@ -92,7 +92,7 @@ def _affordable(plan: Round, classifier: Classifier) -> Round:
     graph = classifier.graph
     passes = int(plan.work / (2 * pass_cost(graph) + HANDLINGS * ENTRY_COST * _entries(graph)))
     scouts = max(passes // (2 * plan.scouting_steps), 2)
-    rivals = min(plan.rivals, classifier.classes - 1, scouts)
+    rivals = min(plan.rivals, classifier.margin_count, scouts)
     starts = min(plan.starts, scouts // rivals)
     left = passes - rivals * starts * plan.scouting_steps
     walks = min(plan.walks, rivals * starts, max(2 * left // plan.steps, 1))
@@ -115,9 +115,17 @@ def _search(record: Record, rows: Tensor, single: Graph, plan: Round, noise: Ten
         record.distances[rows],
     )
     logits = evaluate(classifier.graph, x)
-    graph, dtype = (single, torch.float32) if _suits(single, x, logits) else (classifier.graph, torch.float64)
+    graph, dtype = (
+        (single, torch.float32)
+        if _suits(classifier, single, x, logits)
+        else (classifier.graph, torch.float64)
+    )
     scouts = plan.rivals * plan.starts
-    weights = _nearest_margins(logits, labels, plan.rivals).repeat_interleave(plan.starts, 1).flatten(0, 1)
+    weights = (
+        _nearest_margins(classifier, logits, labels, plan.rivals)
+        .repeat_interleave(plan.starts, 1)
+        .flatten(0, 1)
+    )
     origins = x.flatten(1).to(dtype).repeat_interleave(scouts, 0)
     walks = Walks(graph, record.norm, record.inner, origins, weights.to(dtype))
     directions = noise.to(walks.x).repeat(1, plan.rivals, 1).flatten(0, 1)
@@ -131,21 +139,24 @@ def _search(record: Record, rows: Tensor, single: Graph, plan: Round, noise: Ten
     return offsets[best].double().view_as(x), lengths[best, 0].isfinite()
 
 
-def _suits(single: Graph, x: Tensor, logits: Tensor) -> bool:
+def _suits(classifier: Classifier, single: Graph, x: Tensor, logits: Tensor) -> bool:
     """Whether float32 has the range for these samples, and resolves their logits' differences."""
-    spread = logits.abs()[:, 0] if logits.shape[1] == 1 else logits.amax(1) - logits.amin(1)
+    spread = logits.amax(1) - logits.amin(1) if classifier.rule.threshold is None else logits.abs().amax(1)
     error = (evaluate(single, (x * (1 + 2 * FLOAT32_UNIT)).float()) - logits).abs().amax(1)
     sizes = torch.cat([spread, x.flatten(1).abs().amax(1)])
     in_range = (sizes == 0) | ((sizes > 1e-10) & (sizes < 1e10))
     return bool(in_range.all() & (error <= 1e-4 * spread).all())
 
 
-def _nearest_margins(logits: Tensor, labels: Tensor, count: int) -> Tensor:
-    """The rows of `Classifier.margins` for the rivals with the largest logits, without building the rest."""
-    if logits.shape[1] == 1:
-        return (2 * labels - 1).to(logits).view(-1, 1, 1)
+def _nearest_margins(classifier: Classifier, logits: Tensor, labels: Tensor, count: int) -> Tensor:
+    """The rows of `Classifier.margins` that are least at the logits, without building the rest."""
+    weights = logits.new_zeros(len(logits), count, logits.shape[1])
+    if classifier.rule.threshold is not None:
+        signs = (2 * labels - 1).to(logits).view_as(logits)
+        order = (signs * logits).nan_to_num().argsort(stable=True)[:, :count]
+        return weights.scatter(2, order[..., None], signs.gather(1, order)[..., None])
     order = logits.nan_to_num().scatter(1, labels[:, None], -math.inf).argsort(descending=True, stable=True)
-    weights = logits.new_zeros(len(logits), count, logits.shape[1]).scatter(2, order[:, :count, None], -1)
+    weights = weights.scatter(2, order[:, :count, None], -1)
     return weights.scatter(2, labels.view(-1, 1, 1).expand(-1, count, 1), 1)
 
 

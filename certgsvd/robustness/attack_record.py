@@ -11,7 +11,7 @@ from torch import Tensor
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 from certgsvd.rigor.rounding import FLOAT32_UNIT, UNIT
-from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.classifier import Classifier, same
 from certgsvd.robustness.counterexamples import confirmed
 
 BISECTIONS = 18
@@ -63,7 +63,7 @@ class Record:
         share = offsets.new_ones(len(rows), *[1] * len(axes))
         for halving in range(1, BISECTIONS + 1):
             middle = share - 2.0**-halving
-            crossed = self.classifier.predict(self.inner.project(x + middle * offsets)) != labels
+            crossed = ~same(self.classifier.predict(self.inner.project(x + middle * offsets)), labels)
             share = middle.where(crossed.view_as(share), share)
         # Next to a tie, the boundary is nearer than the model's precision can move.
         size = x.abs().amax(axes, keepdim=True)

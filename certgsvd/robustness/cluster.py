@@ -20,10 +20,11 @@ import torch
 from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.check import Evidence, check
+from certgsvd.certificate.schema import DecisionRule
 from certgsvd.errors import CertgsvdError, InputError
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
-from certgsvd.options import resolve_device
+from certgsvd.options import Arithmetic, resolve_device
 from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.job import Chunk, Job
 from certgsvd.robustness.mailbox import Mailbox
@@ -45,7 +46,8 @@ class Order:
     domain: Domain = field(compare=False)
     evidence: Evidence | None = field(compare=False)
     norm: float
-    float32: bool
+    rule: DecisionRule
+    arithmetic: Arithmetic
     choices: dict[str, Any] = field(compare=False)
 
     @staticmethod
@@ -59,7 +61,8 @@ class Order:
             setting.domain.fitted(job.network.input_shape),
             setting.constants.proof.evidence if setting.constants else None,
             setting.norm,
-            setting.float32,
+            setting.classifier.rule,
+            setting.arithmetic,
             job.choices,
         )
 
@@ -141,12 +144,11 @@ def _job(order: Order) -> Job:
     if (release := importlib.metadata.version("certgsvd")) != order.release:
         raise InputError(f"a Ray worker has certgsvd {release}; install {order.release} on every machine")
     device = resolve_device(order.choices["device_type"])
-    classifier, evidence, constants = Classifier.of(order.network.graph.to(device)), order.evidence, None
+    classifier = Classifier.of(order.network.graph.to(device), order.rule, order.arithmetic)
+    evidence, constants = order.evidence, None
     if evidence is not None:
         constants = Constants.of(
             classifier.graph, lambda units: check(classifier.graph, {}, evidence, units=units)
         )
     domain = order.domain.fitted(order.network.input_shape, device)
-    return Job(
-        order.network, Setting(classifier, order.norm, domain, order.float32, constants), **order.choices
-    )
+    return Job(order.network, Setting(classifier, order.norm, domain, constants), **order.choices)

@@ -23,8 +23,8 @@ def margin_constants(setting: Setting, labels: Tensor) -> Tensor:
     """For each sample and rival class, how much the margin can change per unit of the setting's norm."""
     assert setting.constants is not None
     ellipsoid = setting.constants.proof.ellipsoid
-    if ellipsoid.size == 1:
-        constants = ellipsoid.output_constants().to(labels.device).expand(len(labels), 1)
+    if setting.classifier.rule.threshold is not None:
+        constants = ellipsoid.output_constants().to(labels.device).expand(len(labels), -1)
     else:
         constants = (
             ellipsoid.margin_constants()
@@ -40,8 +40,8 @@ def constant_radii(setting: Setting, region: Region, labels: Tensor) -> Tensor:
     graph, units, specs = setting.graph, setting.constants.units, setting.classifier.margins(labels)
     values, doubts = _values_at(graph, units, region.centers)
     doubt = doubts[graph.output.index]
-    if setting.float32:
-        doubt = up(doubt + _drift(graph, units, region, _euclidean(setting), values, doubts))
+    if setting.rounds:
+        doubt = up(doubt + _drift(setting, units, region, values, doubts))
     margins = Ball.exact(specs) @ Ball.exact(values[graph.output.index].reshape(len(specs), -1, 1))
     room = down(down(margins.low[..., 0] - up(doubt[:, None] * norm_up(specs))) - setting.least_margin)
     radii = down(room / margin_constants(setting, labels))
@@ -76,20 +76,20 @@ def _values_at(graph: Graph, units: Sequence[Unit], x: Tensor) -> tuple[dict[int
 
 
 def _drift(
-    graph: Graph,
+    setting: Setting,
     units: Sequence[Unit],
     region: Region,
-    euclidean: float,
     values: dict[int, Tensor],
     doubts: dict[int, Tensor],
 ) -> Tensor:
     """How far, in L2, executed logits can be from the exact ones anywhere in the region."""
+    graph, arithmetic, euclidean = setting.graph, setting.arithmetic, _euclidean(setting)
     ranges: dict[int, Interval] = {0: region.hull()}
-    error, reach = execution_error(graph, graph.input, ranges), compose(units)
+    error, reach = execution_error(graph, graph.input, ranges, arithmetic), compose(units)
     ranges[0], drifts = (down(ranges[0][0] - error), up(ranges[0][1] + error)), {0: _length(error)}
     for unit in units:
         for position, node in enumerate(unit.nodes):
-            own = execution_error(graph, node, ranges)
+            own = execution_error(graph, node, ranges, arithmetic)
             carried = (
                 linear.enclose_forward(node, Ball(torch.zeros_like(error), error)).rad if position else 0
             )

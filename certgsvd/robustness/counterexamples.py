@@ -9,7 +9,7 @@ from certgsvd.graph.domain import Domain
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.network import Network
 from certgsvd.rigor.rounding import norm_up, up
-from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.classifier import Classifier, same
 
 # How many node entries one replay holds, over all of its samples.
 REPLAY_ENTRIES = 2**24
@@ -33,7 +33,7 @@ def confirmed(
     distances = distances_to(classifier, x, labels, points, norm, domain)
     for rows in _batches(classifier, distances.isfinite()):
         outputs = network.original(points[rows].to("cpu", torch.float64)).to(x.device)
-        changed = ~outputs.isnan().any(1) & (classifier.predict_from_outputs(outputs) != labels[rows])
+        changed = ~outputs.isnan().any(1) & ~same(classifier.predict_from_outputs(outputs), labels[rows])
         distances[rows] = distances[rows].where(changed, math.inf)
     return distances
 
@@ -42,11 +42,11 @@ def distances_to(
     classifier: Classifier, x: Tensor, labels: Tensor, points: Tensor, norm: float, domain: Domain
 ) -> Tensor:
     """`confirmed` by the float64 graph alone, which gives the same answer on every machine."""
-    points, unsquashed = points.to(x), Classifier(classifier.graph, squashed=False)
+    points = points.to(x)
     distances = x.new_full((len(x),), math.inf)
     for rows in _batches(classifier, domain.contains(points)):
         logits = evaluate(classifier.graph, points[rows])
-        changed = logits.isfinite().all(1) & (unsquashed.predict_from_outputs(logits) != labels[rows])
+        changed = logits.isfinite().all(1) & ~same(classifier.predict_from_logits(logits), labels[rows])
         distances[rows] = _distance_up(x[rows], points[rows], norm).where(changed, math.inf)
     return distances
 

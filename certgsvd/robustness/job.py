@@ -12,6 +12,7 @@ from certgsvd.certificate.digest import graph_digest
 from certgsvd.graph.network import Network
 from certgsvd.options import Effort, Engine, Progress, silent
 from certgsvd.robustness.attack import attack
+from certgsvd.robustness.classifier import same
 from certgsvd.robustness.result import Findings
 from certgsvd.robustness.routes import Probe
 from certgsvd.robustness.search import ROUNDS, Search
@@ -55,7 +56,13 @@ class Job:
     @property
     def identity(self) -> list[Any]:
         """All that a chunk's findings depend on besides its samples, for a digest."""
-        question = self.setting.norm, self.setting.float32, vars(self.setting.domain)
+        setting = self.setting
+        question = (
+            setting.norm,
+            setting.arithmetic,
+            setting.classifier.rule.model_dump(),
+            vars(setting.domain),
+        )
         return [
             importlib.metadata.version("certgsvd"),
             graph_digest(self.network.graph),
@@ -79,7 +86,7 @@ class Job:
     @torch.no_grad()
     def run(self, chunk: Chunk, progress: Progress = silent) -> Findings:
         x, labels, predicted = self.classified(chunk)
-        correct = (labels == predicted).nonzero()[:, 0]
+        correct = same(labels, predicted).nonzero()[:, 0]
         radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
         probes: list[list[Probe]] = [[] for _ in x]
         if len(correct):

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from certgsvd.bounds.ellipsoids.check import Evidence
 from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.certificate.schema import DecisionRule, RadiusClaim, SampleClaim, StoredProbe
 from certgsvd.errors import InputError
 from certgsvd.files import write_arrays
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 from certgsvd.options import Arithmetic, Engine, Verdict
+from certgsvd.robustness.classifier import same
 from certgsvd.robustness.routes import Probe
 
 
@@ -30,6 +31,11 @@ class Findings:
     attack_radius: Tensor
     counterexamples: Tensor
     probes: Sequence[Sequence[Probe]]
+
+    @property
+    def correct(self) -> Tensor:
+        """For each sample, whether the model gives it its label."""
+        return same(self.label, self.predicted)
 
     @staticmethod
     def joined(parts: Sequence["Findings"]) -> "Findings":
@@ -46,6 +52,7 @@ class Radii(Findings):
     """Sample i keeps its label within radius[i], on the domain, and loses it at attack_radius[i].
 
     A radius of 0 claims nothing. `evidence` proves the global constants that the probes may use.
+    Unless `labelled`, each label is the prediction. With several labels, each is a row of 0 and 1.
     """
 
     network: Network
@@ -55,7 +62,10 @@ class Radii(Findings):
     arithmetic: Arithmetic
     engine: Engine
     evidence: Evidence | None
+    rule: DecisionRule
+    labelled: bool
     eps: float | None = None
+    eps_only: bool = False
     notes: tuple[str, ...] = ()
 
     @property
@@ -74,13 +84,13 @@ class Radii(Findings):
 
     @property
     def accuracy(self) -> float:
-        return float((self.label == self.predicted).double().mean())
+        return float(self.correct.double().mean())
 
     def status(self, eps: float) -> list[str]:
-        """For each sample: misclassified, certified, falsified or unknown."""
+        """For each sample: misclassified, certified, falsified or unknown. auto_LiRPA gives unchecked."""
         eps = float(eps)  # NumPy and torch would round the radii to a narrower eps's type.
         cases = zip(
-            (self.label != self.predicted).tolist(),
+            (~self.correct).tolist(),
             self.radius.tolist(),
             self.attack_radius.tolist(),
             strict=True,
@@ -88,7 +98,7 @@ class Radii(Findings):
         return [
             "misclassified"
             if wrong
-            else "certified"
+            else ("certified" if self.certified else "unchecked")
             if proved >= eps and proved > 0
             else "falsified"
             if broken <= eps and broken < math.inf
@@ -101,18 +111,22 @@ class Radii(Findings):
 
     def attacked_accuracy(self, eps: float) -> float:
         """The share that no attack broke within `eps`: nothing sound can certify more."""
-        return sum(status in ("certified", "unknown") for status in self.status(eps)) / len(self.radius)
+        return sum(status not in ("misclassified", "falsified") for status in self.status(eps)) / len(
+            self.radius
+        )
 
     def verdict(self, eps: float, share: float) -> Verdict:
         """Whether at least that share of the samples is robust within `eps`."""
         share = float(share)
+        if not 0 < share <= 1:
+            raise InputError(f"a share must lie above 0 and at most at 1, not {share}")
         if self.certified and self.certified_accuracy(eps) >= share:
             return "proved"
         return "refuted" if self.attacked_accuracy(eps) < share else "not proved"
 
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
-        found = (self.attack_radius.isfinite() & (self.label == self.predicted)).nonzero()[:, 0]
+        found = (self.attack_radius.isfinite() & self.correct).nonzero()[:, 0]
         points = _narrowest(self.counterexamples[found])
         write_arrays(path, x=points, y=self.label[found], index=found, distance=self.attack_radius[found])
 
@@ -140,7 +154,12 @@ class Radii(Findings):
             for slot, probe in enumerate(probes):
                 tensors |= {f"probes/{row}/{slot}/{key}": value for key, value in probe.parameters.items()}
         claim = RadiusClaim(
-            norm="2" if self.norm == 2 else "inf", arithmetic=self.arithmetic.value, samples=samples
+            norm="2" if self.norm == 2 else "inf",
+            arithmetic=self.arithmetic.value,
+            samples=samples,
+            rule=self.rule,
+            labelled=self.labelled,
+            eps_only=self.eps_only,
         )
         details = {"eps": self.eps, "notes": list(self.notes)}
         return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)

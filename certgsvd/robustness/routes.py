@@ -44,7 +44,7 @@ def crown_margins(
         setting.graph,
         setting.region(x, radii),
         setting.classifier.margins(labels),
-        float32=setting.float32,
+        arithmetic=setting.arithmetic,
         slopes=slopes,
         balls=None if slopes is None else setting.balls,
         work=REFINEMENT_WORK,
@@ -106,7 +106,7 @@ ROUTES: dict[str, Route] = {
 @torch.no_grad()
 def proved_radii(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Sequence[Probe]]) -> Tensor:
     """The radius that each sample's probes prove together: for every rival class, the best of them."""
-    best = x.new_zeros(len(x), setting.classifier.classes - 1)
+    best = x.new_zeros(len(x), setting.classifier.margin_count)
     for route, check in ROUTES.items():
         pairs = [
             (sample, probe) for sample, own in enumerate(probes) for probe in own if probe.route == route

@@ -49,7 +49,7 @@ ROUNDS = {
 
 
 def crown_is_affordable(setting: Setting) -> bool:
-    return setting.classifier.classes * pass_cost(setting.graph) <= MOST_CROWN_WORK
+    return (setting.classifier.margin_count + 1) * pass_cost(setting.graph) <= MOST_CROWN_WORK
 
 
 def ellipsoid_cost(setting: Setting) -> Cost | None:
@@ -67,7 +67,7 @@ class Search:
 
     def __init__(self, setting: Setting, x: Tensor, labels: Tensor, eps: float | None) -> None:
         self.setting, self.x, self.labels, self.eps = setting, x, labels, eps
-        self.ledger = Ledger(x, setting.classifier.classes - 1)
+        self.ledger = Ledger(x, setting.classifier.margin_count)
         self.specs = setting.classifier.margins(labels)
         self.room = (self.specs @ evaluate(setting.graph, x)[..., None])[..., 0] - setting.least_margin
         # A counterexample's distance, where one is known.
@@ -123,7 +123,7 @@ class Search:
         deep = plan.slope_steps * refinement_cost(setting.graph) <= plan.deep_work
         task = setting.graph, setting.region(self.x[samples], radii), self.specs[samples]
         options: dict[str, Any] = {
-            "float32": setting.float32,
+            "arithmetic": setting.arithmetic,
             "balls": setting.balls,
             "work": REFINEMENT_WORK,
             "deep": deep,

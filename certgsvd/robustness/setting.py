@@ -15,7 +15,7 @@ from certgsvd.graph.domain import Domain
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.ops import PRODUCTS
 from certgsvd.lirpa.region import Region
-from certgsvd.options import Progress, silent
+from certgsvd.options import Arithmetic, Progress, silent
 from certgsvd.robustness.classifier import Classifier
 
 # What one sample may spend on refining ranges in one pass. Stored radii rely on it, so it never shrinks.
@@ -39,7 +39,7 @@ class Constants:
     ) -> "Constants | None":
         """None for a model that has no global bound."""
         if any(isinstance(node.op, PRODUCTS) for node in graph.nodes):
-            return None  # their rules rest on magnitudes that float32 execution can exceed
+            return None  # their rules rest on magnitudes that an execution can exceed
         try:
             units = bound_units(graph, {}, progress)
         except UnsupportedModel:
@@ -49,12 +49,11 @@ class Constants:
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """`domain` is fitted on the graph's device. With `float32`, claims cover float32 execution too."""
+    """`domain` is fitted on the graph's device. Claims cover the classifier's arithmetic."""
 
     classifier: Classifier
     norm: float
     domain: Domain
-    float32: bool
     constants: Constants | None
     # Work that is the same for every sample.
     shared: dict[str, Tensor] = field(default_factory=dict)
@@ -65,14 +64,23 @@ class Setting:
 
     @property
     def least_margin(self) -> float:
-        return self.classifier.least_margin(self.float32)
+        return self.classifier.least_margin
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.classifier.arithmetic
+
+    @property
+    def rounds(self) -> bool:
+        """Whether claims cover an execution that rounds."""
+        return self.arithmetic != Arithmetic.REAL
 
     @property
     def chunk_size(self) -> int:
         return self.chunk_size_on(self.graph.device.type)
 
     def chunk_size_on(self, device_type: str) -> int:
-        entries = self.graph.input.size + self.classifier.classes**2
+        entries = self.graph.input.size + (self.classifier.margin_count + 1) ** 2
         return min(CHUNK_SAMPLES[device_type], max(CHUNK_ENTRIES // entries, 1))
 
     def region(self, x: Tensor, radii: Tensor) -> Region:

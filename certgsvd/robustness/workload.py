@@ -25,7 +25,7 @@ def sample_work(setting: Setting, effort: Effort) -> float:
     rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
     work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: len(effort.rungs)])
     if search.crown_is_affordable(setting):
-        margins, refinement = setting.classifier.classes * pass_cost(graph), refinement_cost(graph)
+        margins, refinement = (setting.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
         work += MOST_PROBES * (margins + min(refinement, REFINEMENT_WORK))
         for plan in rounds:
             deep = plan.slope_steps * refinement <= plan.deep_work

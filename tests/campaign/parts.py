@@ -34,10 +34,11 @@ from certgsvd.lirpa.propagation import margin_bounds
 from certgsvd.lirpa.region import Region
 from certgsvd.options import Effort, Method, silent
 from certgsvd.rigor.ball import Ball
-from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.outputs import usual_rule
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
 from certgsvd.robustness.setting import Setting
 from tests.campaign import exact, radii, slopes
+from tests.nets import classifier_of
 from tests.robustness.single_routes import best_radii, proved_at, setting_of
 
 MOST_GSVD_OUTPUTS = 16
@@ -200,12 +201,13 @@ def _public_gsvd(s):
     return _of_gsvd(s, svd)
 
 
-def _hold_radii(s, names, x, labels, found, norm, float32):
+def _hold_radii(s, names, x, labels, found, norm, arithmetic):
     s.kinds.add("positive radius" if found.any() else "radii of 0")
+    runtimes = () if arithmetic == "real" else s.runtimes
     for name, sample, label, radius in zip(names, x, labels.tolist(), found.tolist(), strict=True):
-        claim = radii.Claim(f"radius by {name}", sample, label, radius, norm, s.runtimes if float32 else ())
+        claim = radii.Claim(f"radius by {name}", sample, label, radius, norm, runtimes)
         radii.hold(s.case, claim)
-        s.case.tally.counts["radius", f"L{norm} {'float32' if float32 else 'real'}"] += radius > 0
+        s.case.tally.counts["radius", f"L{norm} {arithmetic}"] += radius > 0
 
 
 def _public_radius(s):
@@ -213,8 +215,9 @@ def _public_radius(s):
     x, norm, arithmetic = radii.samples(case), case.pick(2, math.inf), case.pick("float32", "float32", "real")
     if len(x):
         options = {"norm": norm, "arithmetic": arithmetic, "effort": s.effort("radius()")}
+        options |= usual_rule(s.graph).model_dump()
         result = certgsvd.radius(s.network, x, domain=case.domain, **options)
-        _hold_radii(s, result.method, x, result.label, result.radius, norm, arithmetic == "float32")
+        _hold_radii(s, result.method, x, result.label, result.radius, norm, arithmetic)
         s.verify(result)
     return []
 
@@ -222,12 +225,12 @@ def _public_radius(s):
 def _one_route(s, routes):
     """With no attack to cap the radius, and no better route to hide this one."""
     case, route = s.case, s.case.pick(*routes)
-    norm, float32 = 2 if route == ANCHORED else case.pick(2, math.inf), case.pick(True, True, False)
+    norm, arithmetic = 2 if route == ANCHORED else case.pick(2, math.inf), case.pick(*["float32"] * 2, "real")
     x, domain = radii.samples(case), case.domain.fitted(case.spec.shape)
     if route == CROWN:
-        setting = Setting(Classifier.of(s.graph), norm, domain, float32, None)
+        setting = Setting(classifier_of(s.graph, arithmetic), norm, domain, None)
     else:
-        setting = setting_of(s.network, norm, float32, domain)
+        setting = setting_of(s.network, norm, arithmetic, domain)
     if setting.constants is None and route in (CONSTANTS, ANCHORED):
         route = CROWN
     x = x[-2:-1] if route == ANCHORED else x
@@ -239,7 +242,7 @@ def _one_route(s, routes):
                 found = _on_a_ladder(setting, batch, labels, ceilings)
             else:
                 found = best_radii(setting, route, batch, labels, ceilings, 2 if route == ANCHORED else 5)
-            _hold_radii(s, [route] * len(x), x, labels, found, norm, float32)
+            _hold_radii(s, [route] * len(x), x, labels, found, norm, arithmetic)
     return []
 
 
@@ -252,13 +255,13 @@ def _on_a_ladder(setting, x, labels, ceilings):
 
 def _output_ranges(s):
     """The bounds behind CROWN's radii, which a change of class tests only beside a boundary."""
-    case, float32, norm = s.case, s.case.pick(True, True, True, False), s.case.pick(2, math.inf)
+    case, arithmetic, norm = s.case, s.case.pick(*["float32"] * 3, "real"), s.case.pick(2, math.inf)
     x, reach = case.points(4).float().double(), torch.tensor([0, 0, 1e-4, 0.3], dtype=torch.float64)
     rows = torch.eye(s.network.output_size, dtype=torch.float64)[: slopes.MOST_OUTPUTS]
     region = Region(x.view(-1, *case.spec.shape), reach, norm)
     specs = torch.cat([rows, -rows]).expand(len(x), -1, -1)
-    low, negated_high = margin_bounds(s.graph, region, specs, float32=float32).chunk(2, 1)
-    radii.hold_ranges(case, x, reach, norm, (low, -negated_high), s.runtimes if float32 else ())
+    low, negated_high = margin_bounds(s.graph, region, specs, arithmetic=arithmetic).chunk(2, 1)
+    radii.hold_ranges(case, x, reach, norm, (low, -negated_high), () if arithmetic == "real" else s.runtimes)
     s.kinds.add("output range")
     return []
 

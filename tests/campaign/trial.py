@@ -98,7 +98,7 @@ def _excuse(case, message):
         return "a product on all inputs"
     if ("differs from the original" in message or "NaN or infinity" in message) and _float32_fails(case):
         return "float32 overflows on ordinary inputs"
-    if "read by its sign" in message and _keeps_its_sign(case):
+    if "ever crosses" in message and _keeps_its_sign(case):
         return "one output that never changes sign"
     return None
 

@@ -15,14 +15,14 @@ from tests.lirpa.zoo import ZOO, graph_of
 from tests.nets import build, mlp
 
 
-def errors_at(graph, x):
+def errors_at(graph, x, arithmetic="float32"):
     ranges = {node.index: (value, value) for node, value in walk(graph, VALUE_RULES, x.double())}
-    return [execution_error(graph, node, ranges) for node in graph.nodes]
+    return [execution_error(graph, node, ranges, arithmetic) for node in graph.nodes]
 
 
-def output_error(graph, x):
+def output_error(graph, x, arithmetic="float32"):
     """The errors of a linear chain, carried to its output."""
-    total, *errors = errors_at(graph, x)
+    total, *errors = errors_at(graph, x, arithmetic)
     for node, error in zip(graph.nodes[1:], errors, strict=True):
         total = linear.forward(linear.absolute(node), total) + error
     return total.flatten(1)
@@ -45,7 +45,7 @@ def test_each_node_s_float32_result_is_within_its_error(name, scale):
     ranges = {index: (value, value) for index, value in executed.items()}
     for node in graph.nodes[1:]:
         exact = VALUE_RULES[type(node.op)](node, *(executed[index] for index in node.inputs))
-        error = execution_error(graph, node, ranges)
+        error = execution_error(graph, node, ranges, "float32")
         assert ((executed[node.index] - exact).abs() <= error).all()
         assert error.max() < 1e-3 * (1 + scale) * (1 + exact.abs().max())
 

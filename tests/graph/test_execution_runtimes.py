@@ -104,6 +104,6 @@ def test_fused_attention_stays_within_the_ranges(scale, causal):
 
     graph, x = build((3, 1, 600, 3), body).graph, scale * torch.randn(1, 3, 1, 600, 3)
     region = Region(x.double(), torch.zeros(1).double(), math.inf)
-    low, high = node_ranges(graph, region, float32=True, work=0)[graph.output.index]
+    low, high = node_ranges(graph, region, arithmetic="float32", work=0)[graph.output.index]
     executed = F.scaled_dot_product_attention(*x.unbind(1), is_causal=causal)
     assert ((low <= executed) & (executed <= high)).all() and (high - low).max() < 0.5 * scale + 1e-9

@@ -79,7 +79,7 @@ def test_a_coefficient_that_underflows_on_the_way_back():
         (1,), lambda b, x: b.dense(relu(b, b.dense(x, floats([[1e300]]))), floats([[1e-200]]))
     ).graph
     region = Region(floats([[1.0]]), floats([0.5]), math.inf)
-    assert margin_bounds(graph, region, floats([[[1e-200]]]), float32=False) <= 0.5e-100
+    assert margin_bounds(graph, region, floats([[[1e-200]]]), arithmetic="real") <= 0.5e-100
 
 
 def test_a_circular_kernel_may_read_one_entry_twice():
@@ -89,7 +89,7 @@ def test_a_circular_kernel_may_read_one_entry_twice():
         return layers.conv(b, x, torch.ones(1, 1, 2), None, **options)
 
     graph, region = build((1, 1, 2), body).graph, Region(torch.zeros(1, 1, 1, 2).double(), floats([1.0]), 2)
-    assert (node_ranges(graph, region, float32=False, work=0)[graph.output.index][1] >= 2).all()
+    assert (node_ranges(graph, region, arithmetic="real", work=0)[graph.output.index][1] >= 2).all()
 
 
 def pooled(b, x):
@@ -119,8 +119,8 @@ def test_a_large_error_at_any_one_node_is_paid_in_full(name, monkeypatch):
     ]
     monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges: allowed[node.index])
     region, specs = Region(randn(len(erring), 4), 0 * sizes, math.inf), specs_of(graph, len(erring))
-    ranges = node_ranges(graph, region, float32=True, work=math.inf)
-    bounds = margin_bounds(graph, region, specs, float32=True)
+    ranges = node_ranges(graph, region, arithmetic="float32", work=math.inf)
+    bounds = margin_bounds(graph, region, specs, arithmetic="float32")
 
     def error(node):
         return allowed[node.index] * randn(*allowed[node.index].shape).sign()
@@ -151,7 +151,7 @@ def test_a_ball_offset_pays_for_the_errors_before_it(erring, monkeypatch):
     region, balls = Region(torch.zeros(1, 16).double(), floats([1.0]), 2), {3: floats(1.0)}
     shapes, specs = slope_shapes(graph, 1, 2), torch.ones(1, 1, 1)
     bounds = [
-        margin_bounds(graph, region, specs, float32=True, balls=balls, slopes=slopes)
+        margin_bounds(graph, region, specs, arithmetic="float32", balls=balls, slopes=slopes)
         for tuning in range(-40, 41, 10)
         for slopes in [
             {key: torch.full((1, *shape), tuning, dtype=torch.int8) for key, shape in shapes.items()}
@@ -184,19 +184,19 @@ def test_a_tangent_s_remainder_is_reached_where_the_first_output_is_level(body, 
     graph = build((1,), lambda b, x: body(b, b.dense(x, floats(direction)[:, None], floats(point)))).graph
     region, specs = Region(floats([[0.0]]), floats([1e-3]), math.inf), specs_of(graph, 1)
     values = specs[0] @ evaluate(graph, floats([[-1e-3], [1e-3]])).T
-    assert (values >= margin_bounds(graph, region, specs, float32=False).T).all()
+    assert (values >= margin_bounds(graph, region, specs, arithmetic="real").T).all()
 
 
 def test_a_product_s_plane_allows_for_a_long_sum_that_cancels():
     graph = build((64, 64), lambda b, x: b.matmul(x, x)).graph
     region = Region(floats([1.0, -1.0]).repeat(1, 64, 32), floats([0.0]), 2)
     with Erring(1):
-        assert margin_bounds(graph, region, torch.eye(1, 64 * 64)[None], float32=False) <= 0
+        assert margin_bounds(graph, region, torch.eye(1, 64 * 64)[None], arithmetic="real") <= 0
 
 
 def test_a_margin_s_own_sum_is_rounded_down():
     graph, x, specs = build((3,), lambda b, x: x).graph, randn(1, 3), randn(1, 40, 3)
-    bounds = margin_bounds(graph, Region(x, floats([0.0]), 2), specs, float32=False)
+    bounds = margin_bounds(graph, Region(x, floats([0.0]), 2), specs, arithmetic="real")
     assert (rational(bounds) <= rational(specs) @ rational(x[0])).all()
 
 
@@ -259,13 +259,13 @@ def test_a_row_norm_is_for_one_weighted_sum_in_a_euclidean_ball():
     )
     for graph, norm in ((once, math.inf), (twice, 2)):
         region = Region(torch.zeros(1, *graph.input.shape).double(), floats([1.0]), norm)
-        assert node_ranges(graph, region, float32=False, work=0)[graph.output.index][1] >= 4
+        assert node_ranges(graph, region, arithmetic="real", work=0)[graph.output.index][1] >= 4
 
 
 def test_a_ball_offset_is_for_a_euclidean_ball_around_a_point_of_the_domain():
     graph = mlp([torch.eye(16), -torch.ones(1, 16)]).graph
     cube = Region(torch.zeros(1, 16).double(), floats([1.0]), math.inf)
-    assert margin_bounds(graph, cube, torch.ones(1, 1, 1), float32=False, balls={1: floats(1.0)}) <= -16
+    assert margin_bounds(graph, cube, torch.ones(1, 1, 1), arithmetic="real", balls={1: floats(1.0)}) <= -16
     corner = Region(floats([[0.9, 0.9]]), floats([1.0]), 2, Domain(center=[0, 0], within=1).fitted((2,)))
     assert offsets.ball_radii(corner, floats(1.0), floats([[0.0]]), 1e-13) == math.inf
 

@@ -17,9 +17,8 @@ from certgsvd.graph.domain import Domain
 from certgsvd.lirpa import propagation
 from certgsvd.lirpa.auto import INSTALL_COMMAND, AutoLirpa, compatibility
 from certgsvd.lirpa.region import Region
-from certgsvd.robustness.classifier import Classifier
 from tests.conftest import require
-from tests.nets import build, mlp, random_layers
+from tests.nets import build, classifier_of, mlp, random_layers
 
 NORMS = [2, math.inf]
 # auto_LiRPA computes in float32 and rounds to nearest.
@@ -116,7 +115,7 @@ def test_our_checked_crown_agrees_with_it_or_beats_it(installed, name):
     for norm in NORMS:
         region, specs = problem(network, norm)
         theirs = engine.margin_bounds(region, specs)
-        ours = propagation.margin_bounds(network.graph, region, specs, float32=False)
+        ours = propagation.margin_bounds(network.graph, region, specs, arithmetic="real")
         assert theirs.dtype == torch.float64 and theirs.isfinite().all()
         assert (ours >= theirs - ITS_ROUNDING).all()
         assert (ours <= attacked(network, region, specs)).all()
@@ -170,10 +169,10 @@ def test_a_trained_model_gains_from_our_crown_and_from_optimising(installed, cor
     graph = certgsvd.load(corpus / "mnist_256x4.onnx").graph
     with np.load(corpus / "mnist.npz") as data:
         x = torch.from_numpy(data["x"][:2]).double().view(2, *graph.input.shape)
-        specs = Classifier.of(graph).margins(torch.from_numpy(data["y"][:2]))
+        specs = classifier_of(graph).margins(torch.from_numpy(data["y"][:2]))
     region = Region(x, x.new_full((2,), 0.015), math.inf)
     plain, optimised = (AutoLirpa(graph, choice).margin_bounds(region, specs) for choice in (False, True))
-    assert (propagation.margin_bounds(graph, region, specs, float32=False) >= plain - ITS_ROUNDING).all()
+    assert (propagation.margin_bounds(graph, region, specs, arithmetic="real") >= plain - ITS_ROUNDING).all()
     assert (optimised >= plain - ITS_ROUNDING).all() and (optimised - plain).max() > 0.01
 
 
@@ -193,8 +192,8 @@ def test_its_rounding_is_unsound_where_ours_is_not(installed):
     least = float(network(1.5 * one))
     assert least == pytest.approx(-0.45)
     assert float(AutoLirpa(network.graph, False).margin_bounds(region, specs)) == pytest.approx(1.05)
-    for float32 in (False, True):
-        assert float(propagation.margin_bounds(network.graph, region, specs, float32=float32)) <= least
+    for arithmetic in ("real", "float32"):
+        assert float(propagation.margin_bounds(network.graph, region, specs, arithmetic=arithmetic)) <= least
 
 
 def test_an_overflow_is_no_bound(installed):

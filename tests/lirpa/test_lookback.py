@@ -44,9 +44,9 @@ def test_bounds_hold_when_the_way_back_ends_at_once(name):
     specs = specs_of(graph, len(region))
     attacked, values = attack(graph, region, specs)
     for slopes in (None, random_slopes(graph, region, specs)):
-        assert (margin_bounds(graph, region, specs, float32=False, slopes=slopes) <= values).all()
+        assert (margin_bounds(graph, region, specs, arithmetic="real", slopes=slopes) <= values).all()
     points = torch.cat([attacked, moved_by(region, 3 * torch.randn(20, *region.centers.shape).double())])
-    ranges = node_ranges(graph, region, float32=False, work=math.inf)
+    ranges = node_ranges(graph, region, arithmetic="real", work=math.inf)
     for node, value in walk(graph, VALUE_RULES, points.flatten(0, 1)):
         (low, high), value = ranges[node.index], value.unflatten(0, points.shape[:2])
         assert ((low <= value) & (value <= high)).all(), node.index
@@ -68,7 +68,7 @@ def test_float32_errors_do_not_compound_from_one_horizon_to_the_next():
     region, specs = region_of(graph, [1e-5], math.inf), specs_of(graph, 1)
     values = attack(graph, region, specs)[1]
     full, short = (
-        values - margin_bounds(replace(graph, lookback=lookback), region, specs, float32=True)
+        values - margin_bounds(replace(graph, lookback=lookback), region, specs, arithmetic="float32")
         for lookback in (None, 2)
     )
     assert (short >= 0).all() and (short <= 2 * full).all()
@@ -85,9 +85,9 @@ def test_a_sum_s_box_holds_its_own_error_and_none_of_the_slack_before_it():
 
 def test_a_box_at_the_end_of_many_skips_holds_each_error_once():
     graph = residual(100).graph
-    ranges = node_ranges(graph, region_of(graph, [1e-30], math.inf), float32=True, work=0)
+    ranges = node_ranges(graph, region_of(graph, [1e-30], math.inf), arithmetic="float32", work=0)
     sums = [node for node in graph.nodes if isinstance(node.op, Add)]
-    errors = sum(execution_error(graph, node, ranges) for node in sums)
+    errors = sum(execution_error(graph, node, ranges, "float32") for node in sums)
     low, high = ranges[graph.output.index]
     assert (2 * errors <= high - low).all() and (high - low).max() <= 20 * errors.max()
 

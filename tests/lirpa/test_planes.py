@@ -38,7 +38,9 @@ def test_no_descent_passes_a_bound(name, norm, work):
     specs = mixed_specs(graph, 40)
     values = zoo.attack(graph, region, specs)[1]
     for slopes in (None, random_slopes(graph, region, specs)):
-        assert (margin_bounds(graph, region, specs, float32=False, slopes=slopes, work=work) <= values).all()
+        assert (
+            margin_bounds(graph, region, specs, arithmetic="real", slopes=slopes, work=work) <= values
+        ).all()
 
 
 @pytest.mark.parametrize("name", oracles.CASES)
@@ -51,7 +53,9 @@ def test_rounding_is_covered_in_exact_arithmetic(name, scale, shift):
     centers = shift + scale * torch.randn(3, *oracles.SHAPE, dtype=torch.float64)
     region = Region(centers, scale * centers.new_tensor([0, 1e-14, 1e-3]), math.inf)
     specs = zoo.specs_of(graph, 3)
-    bounds = margin_bounds(graph, region, specs, float32=False, slopes=random_slopes(graph, region, specs))
+    bounds = margin_bounds(
+        graph, region, specs, arithmetic="real", slopes=random_slopes(graph, region, specs)
+    )
     assert scale > 1e100 or bounds.isfinite().all()
     steps = region.radii.view(3, 1, 1, 1) * torch.randn(centers.shape).sign()
     for points in (
@@ -70,7 +74,7 @@ def test_a_bound_s_gap_is_of_second_order(name, norm):
     graph, radius = oracles.graph_of(name), 1e-3
     centers = torch.tensor([1.0, -1.0, 0.3]).double() + torch.randn(1, *oracles.SHAPE) / 5
     region, specs = Region(centers, centers.new_tensor([radius]), norm), mixed_specs(graph, 1)
-    gaps = zoo.attack(graph, region, specs, 2)[1] - margin_bounds(graph, region, specs, float32=False)
+    gaps = zoo.attack(graph, region, specs, 2)[1] - margin_bounds(graph, region, specs, arithmetic="real")
     assert (gaps <= 12 * radius**2 * specs.abs().sum(2)).all()
 
 
@@ -79,15 +83,15 @@ def test_a_finite_mask_costs_no_more_than_an_infinite_one(depth):
     shift = torch.where(oracles.KEEP, 0, -depth)
     finite = build(oracles.SHAPE, lambda b, x: b.softmax(b.affine(x, shift=shift), -1)).graph
     region, specs = zoo.region_of(finite, [0.05], math.inf), mixed_specs(finite, 1)
-    bounds = margin_bounds(finite, region, specs, float32=True)
-    expected = margin_bounds(oracles.graph_of("masked softmax"), region, specs, float32=True)
+    bounds = margin_bounds(finite, region, specs, arithmetic="float32")
+    expected = margin_bounds(oracles.graph_of("masked softmax"), region, specs, arithmetic="float32")
     assert (bounds <= zoo.attack(finite, region, specs)[1]).all() and (bounds >= expected - 1e-3).all()
 
 
 def test_a_square_s_tangent_is_exact_from_below():
     graph = build((1,), lambda b, x: b.add(b.multiply(x, x), b.affine(x, scale=-2.0))).graph
     region = Region(torch.ones(1, 1).double(), torch.tensor([0.5]).double(), math.inf)
-    low, negated_high = margin_bounds(graph, region, zoo.specs_of(graph, 1), float32=False)[0]
+    low, negated_high = margin_bounds(graph, region, zoo.specs_of(graph, 1), arithmetic="real")[0]
     assert -1 - 1e-9 < low <= -1 and -0.75 <= -negated_high < -0.75 + 1e-9
 
 
@@ -100,9 +104,9 @@ def test_a_searched_plane_reaches_mccormick_s():
 
     graph, specs = build((2,), body).graph, torch.ones(1, 1, 1)
     region = Region.of_domain(Domain(0, 1).fitted((2,)))
-    slopes = optimise_slopes(graph, region, specs, float32=False, steps=6)
-    assert margin_bounds(graph, region, specs, float32=False) < -1.49
-    assert -1.001 < margin_bounds(graph, region, specs, float32=False, slopes=slopes) <= -1
+    slopes = optimise_slopes(graph, region, specs, arithmetic="real", steps=6)
+    assert margin_bounds(graph, region, specs, arithmetic="real") < -1.49
+    assert -1.001 < margin_bounds(graph, region, specs, arithmetic="real", slopes=slopes) <= -1
 
 
 @pytest.mark.parametrize("model", [zoo.transformer(4, 8, 2), zoo.lstm(4, 8)], ids=["transformer", "lstm"])
@@ -111,7 +115,7 @@ def test_a_sequence_model_s_bound_is_near_an_attack_s(model, norm, radius):
     graph = build(*model).graph
     region, specs = zoo.region_of(graph, [radius] * 3, norm), zoo.specs_of(graph, 3)
     bounds, (points, values) = (
-        margin_bounds(graph, region, specs, float32=True),
+        margin_bounds(graph, region, specs, arithmetic="float32"),
         zoo.attack(graph, region, specs),
     )
     at_center = zoo.attack(graph, replace(region, radii=0 * region.radii), specs, 0)[1]

@@ -71,13 +71,13 @@ def test_bounds_hold_at_attacked_and_random_points(name, norm, domain):
     region = region_of(graph, [0, 1e-4, 0.05, 2.0], norm, domain)
     specs = specs_of(graph, len(region))
     attacked, values = attack(graph, region, specs)
-    plain = margin_bounds(graph, region, specs, float32=False)
+    plain = margin_bounds(graph, region, specs, arithmetic="real")
     assert (plain <= values).all()
     assert (plain[0] >= values[0] - 1e-7).all()
     slopes = random_slopes(graph, region, specs)
-    assert (margin_bounds(graph, region, specs, float32=False, slopes=slopes) <= values).all()
+    assert (margin_bounds(graph, region, specs, arithmetic="real", slopes=slopes) <= values).all()
     points = torch.cat([attacked, moved_by(region, 3 * torch.randn(20, *region.centers.shape).double())])
-    ranges = node_ranges(graph, region, float32=False, work=math.inf)
+    ranges = node_ranges(graph, region, arithmetic="real", work=math.inf)
     for node, value in walk(graph, VALUE_RULES, points.flatten(0, 1)):
         low, high = ranges[node.index]
         value = value.unflatten(0, points.shape[:2])
@@ -89,7 +89,7 @@ def test_small_regions_are_bounded_to_first_order(name):
     graph = graph_of(name)
     region, specs = region_of(graph, [1e-6], math.inf), specs_of(graph, 1)
     values, at_center = attack(graph, region, specs, 1)[1], specs[0] @ evaluate(graph, region.centers)[0]
-    bounds = margin_bounds(graph, region, specs, float32=False)
+    bounds = margin_bounds(graph, region, specs, arithmetic="real")
     assert (at_center - bounds <= 1.01 * (at_center - values) + 1e-9).all()
 
 
@@ -100,7 +100,7 @@ def test_bounds_hold_when_every_node_errs_as_much_as_float32_may(name):
     graph = graph_of(name)
     region, specs = region_of(graph, [0.0] * 6, math.inf), specs_of(graph, 1)[0][:, None]
     exact = {node.index: (v, v) for node, v in walk(graph, VALUE_RULES, region.centers)}
-    allowed = [0.99 * execution_error(graph, node, exact) for node in graph.nodes]
+    allowed = [0.99 * execution_error(graph, node, exact, "float32") for node in graph.nodes]
 
     def margins(errors):
         rules = {
@@ -113,8 +113,8 @@ def test_bounds_hold_when_every_node_errs_as_much_as_float32_may(name):
     zeros = [torch.zeros_like(error).requires_grad_() for error in allowed]
     signs = torch.autograd.grad(margins(zeros).sum(), zeros)
     worst = margins([-error * sign.sign() for error, sign in zip(allowed, signs, strict=True)])
-    assert (margin_bounds(graph, region, specs, float32=True) <= worst).all()
-    assert (margin_bounds(graph, region, specs, float32=False) > worst).all()
+    assert (margin_bounds(graph, region, specs, arithmetic="float32") <= worst).all()
+    assert (margin_bounds(graph, region, specs, arithmetic="real") > worst).all()
 
 
 @pytest.mark.parametrize("norm", [2, math.inf])
@@ -129,7 +129,7 @@ def test_plain_bounds_match_textbook_crown(norm):
             for c, r in zip(region.centers, region.radii, strict=True)
         ]
     )
-    bounds = margin_bounds(graph, region, specs_of(graph, 4), float32=False)
+    bounds = margin_bounds(graph, region, specs_of(graph, 4), arithmetic="real")
     assert (bounds >= expected - 1e-4).all()
     assert (bounds - expected).median().abs() < 1e-9
 
@@ -138,11 +138,11 @@ def test_cancelling_weights_do_not_hide_a_sign_change():
     weights = [torch.tensor([[1.0], [1e4], [1e4]]), torch.tensor([[-1.0, 1e4, -1e4]])]
     graph = mlp(weights, [torch.zeros(3), torch.tensor([1.05]).double()]).graph
     region = Region(torch.ones(1, 1).double(), torch.tensor([0.5]).double(), math.inf)
-    low, negated_high = margin_bounds(graph, region, specs_of(graph, 1), float32=False)[0]
+    low, negated_high = margin_bounds(graph, region, specs_of(graph, 1), arithmetic="real")[0]
     assert -0.451 < low <= -0.45 - 4e-8 and 0.55 - 5e-8 <= -negated_high < 0.551
     ends = torch.tensor([[0.5], [1.0], [1.5]])
     executed = evaluate(graph.to(dtype=torch.float32), ends)
-    low, negated_high = margin_bounds(graph, region, specs_of(graph, 1), float32=True)[0]
+    low, negated_high = margin_bounds(graph, region, specs_of(graph, 1), arithmetic="float32")[0]
     assert low <= min(executed.min(), -0.45) and -negated_high >= max(executed.max(), 1.05)
 
 
@@ -151,7 +151,7 @@ def test_our_own_rounding_is_covered_in_exact_arithmetic(scale):
     first, second = (weight * scale for weight in random_layers(3, 30, 2)[0])
     graph = mlp([first, second]).graph
     region = region_of(graph, [2.0**-50], math.inf)
-    bounds = margin_bounds(graph, region, specs_of(graph, 1), float32=False)[0]
+    bounds = margin_bounds(graph, region, specs_of(graph, 1), arithmetic="real")[0]
     assert bounds.isfinite().all()
     exact = np.vectorize(Fraction, otypes=[object])
     for signs in itertools.product((-1, 1), repeat=3):
@@ -162,18 +162,18 @@ def test_our_own_rounding_is_covered_in_exact_arithmetic(scale):
 
 @pytest.mark.parametrize(("scale", "float32"), [(1e200, False), (1e15, True)])
 @pytest.mark.parametrize("norm", [2, math.inf])
-def test_an_overflow_proves_nothing(scale, float32, norm):
+def test_an_overflow_proves_nothing(scale, arithmetic, norm):
     graph = mlp([weight * scale for weight in random_layers(3, 5, 5, 2)[0]]).graph
     region = region_of(graph, [0.1], norm)
-    assert (margin_bounds(graph, region, specs_of(graph, 1), float32=float32) == -math.inf).all()
-    low, high = node_ranges(graph, region, float32=float32, work=1e6)[graph.output.index]
+    assert (margin_bounds(graph, region, specs_of(graph, 1), arithmetic=arithmetic) == -math.inf).all()
+    low, high = node_ranges(graph, region, arithmetic=arithmetic, work=1e6)[graph.output.index]
     assert (low == -math.inf).all() and (high == math.inf).all()
 
 
 def test_a_nan_margin_proves_nothing():
     graph = graph_of("relu")
     specs = specs_of(graph, 1) * math.nan
-    assert (margin_bounds(graph, region_of(graph, [0.1], 2), specs, float32=True) == -math.inf).all()
+    assert (margin_bounds(graph, region_of(graph, [0.1], 2), specs, arithmetic="float32") == -math.inf).all()
 
 
 @pytest.mark.parametrize("name", ["residual", "odd 1d", "odd 2d", "3d"])
@@ -181,10 +181,10 @@ def test_a_nan_margin_proves_nothing():
 def test_receptive_fields_change_nothing(name, norm, domain, monkeypatch):
     graph = graph_of(name)
     region = region_of(graph, [0.3], norm, domain)
-    sparse = node_ranges(graph, region, float32=True, work=math.inf)
+    sparse = node_ranges(graph, region, arithmetic="float32", work=math.inf)
     monkeypatch.setattr(windows, "DENSE_FROM", 0)
     torch.testing.assert_close(
-        sparse, node_ranges(graph, region, float32=True, work=math.inf), rtol=0, atol=1e-9
+        sparse, node_ranges(graph, region, arithmetic="float32", work=math.inf), rtol=0, atol=1e-9
     )
 
 
@@ -207,7 +207,7 @@ def test_a_sample_s_bound_is_independent_of_batch_and_chunks(name, monkeypatch):
 def test_running_out_of_memory_shrinks_the_chunk(monkeypatch):
     graph = graph_of("relu")
     region, specs, whole = region_of(graph, [0.1] * 7, 2), specs_of(graph, 7), propagation.propagate
-    expected = margin_bounds(graph, region, specs, float32=True)
+    expected = margin_bounds(graph, region, specs, arithmetic="float32")
 
     def cramped(graph, region, *rest):
         if len(region) > 2:
@@ -215,7 +215,7 @@ def test_running_out_of_memory_shrinks_the_chunk(monkeypatch):
         return whole(graph, region, *rest)
 
     monkeypatch.setattr(propagation, "propagate", cramped)
-    torch.testing.assert_close(margin_bounds(graph, region, specs, float32=True), expected)
+    torch.testing.assert_close(margin_bounds(graph, region, specs, arithmetic="float32"), expected)
 
 
 def test_more_work_narrows_the_ranges():
@@ -223,7 +223,7 @@ def test_more_work_narrows_the_ranges():
     region, last = region_of(graph, [0.02], math.inf), graph.output.index - 3
     widths = []
     for work in (0, refinement_cost(graph) / 50, refinement_cost(graph)):
-        low, high = node_ranges(graph, region, float32=False, work=work)[last]
+        low, high = node_ranges(graph, region, arithmetic="real", work=work)[last]
         widths.append((high - low).sum())
     assert widths[0] > widths[1] > widths[2]
 
@@ -234,7 +234,7 @@ def test_a_linear_map_on_a_whole_domain_has_its_closed_form():
 
     def lowest(domain):
         return margin_bounds(
-            graph, Region.of_domain(domain.fitted((50,))), specs_of(graph, 1), float32=False
+            graph, Region.of_domain(domain.fitted((50,))), specs_of(graph, 1), arithmetic="real"
         )[0, :3]
 
     torch.testing.assert_close(lowest(Domain(low, high)), weight.relu() @ low + weight.clamp(max=0) @ high)
@@ -245,13 +245,16 @@ def test_a_linear_map_on_a_whole_domain_has_its_closed_form():
 
 
 @pytest.mark.parametrize(("kind", "slope"), [("relu", 1), ("tanh", 1), ("sigmoid", 0.25), ("gelu", 1.13)])
-@pytest.mark.parametrize("float32", [False, True])
-def test_ball_offsets_are_sound_and_tighter(kind, slope, float32):
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_ball_offsets_are_sound_and_tighter(kind, slope, arithmetic):
     weights, biases = random_layers(60, 60, 60, 2)
     graph = mlp(weights, biases, kind).graph
     region, specs = region_of(graph, [0.3, 1.0, 3.0], 2), specs_of(graph, 3)
-    options = {"float32": float32, "balls": product_balls(graph, weights, slope)}
-    values, plain = attack(graph, region, specs, 15)[1], margin_bounds(graph, region, specs, float32=float32)
+    options = {"arithmetic": arithmetic, "balls": product_balls(graph, weights, slope)}
+    values, plain = (
+        attack(graph, region, specs, 15)[1],
+        margin_bounds(graph, region, specs, arithmetic=arithmetic),
+    )
     bounds = margin_bounds(graph, region, specs, **options)
     assert (bounds <= values).all()
     assert ((values - bounds)[1] < 0.8 * (values - plain)[1]).all()
@@ -269,7 +272,7 @@ def test_a_ball_offset_reaches_the_exact_bound_of_a_sum_of_relus():
     options = {"float32": False, "balls": product_balls(graph, weights)}
     slopes = optimise_slopes(graph, region, specs, steps=30, **options)
     assert -4.02 < margin_bounds(graph, region, specs, slopes=slopes, **options) <= -4
-    assert margin_bounds(graph, region, specs, float32=False) < -9.9
+    assert margin_bounds(graph, region, specs, arithmetic="real") < -9.9
 
 
 @pytest.mark.parametrize("name", ["relu", "leaky_relu", "tanh", "gelu", "odd 1d", "lstm"])
@@ -278,14 +281,15 @@ def test_optimised_slopes_beat_plain_crown(name, deep):
     graph = graph_of(name)
     region, specs = region_of(graph, [0.6, 0.6], math.inf), specs_of(graph, 2)
     with torch.no_grad():
-        slopes = optimise_slopes(graph, region, specs, float32=True, steps=4, deep=deep)
-    plain = margin_bounds(graph, region, specs, float32=True).amin(1)
-    tuned = margin_bounds(graph, region, specs, float32=True, slopes=slopes)
+        slopes = optimise_slopes(graph, region, specs, arithmetic="float32", steps=4, deep=deep)
+    plain = margin_bounds(graph, region, specs, arithmetic="float32").amin(1)
+    tuned = margin_bounds(graph, region, specs, arithmetic="float32", slopes=slopes)
     assert (tuned <= attack(graph, region, specs)[1]).all()
     assert (tuned.amin(1) >= plain - 1e-3).all() and (tuned.amin(1) - plain).sum() > 1e-3
-    again = optimise_slopes(graph, region, specs, float32=True, steps=1, start=slopes, deep=deep)
+    again = optimise_slopes(graph, region, specs, arithmetic="float32", steps=1, start=slopes, deep=deep)
     assert (
-        margin_bounds(graph, region, specs, float32=True, slopes=again).amin(1) >= tuned.amin(1) - 1e-3
+        margin_bounds(graph, region, specs, arithmetic="float32", slopes=again).amin(1)
+        >= tuned.amin(1) - 1e-3
     ).all()
 
 
@@ -295,7 +299,7 @@ def test_a_linear_classifier_s_searched_radius_is_its_closed_form():
     region = region_of(graph, [0.1, 0.1], 2)
     outputs = evaluate(graph, region.centers)
     specs = (outputs.sign() * torch.tensor([[1], [-1]]))[..., None]
-    radii, _ = optimise_radii(graph, region, specs, float32=True, steps=5)
+    radii, _ = optimise_radii(graph, region, specs, arithmetic="float32", steps=5)
     exact = outputs[0, 0].abs() / weight.norm()
     assert 0.99 * exact < radii[0] < exact and radii[1] == 0
 
@@ -314,7 +318,7 @@ def test_slopes_of_the_wrong_form_are_refused(damage):
     region, specs = region_of(graph, [0.1], math.inf), specs_of(graph, 1)
     slopes = random_slopes(graph, region, specs)
     with pytest.raises(ProofFailure):
-        margin_bounds(graph, region, specs, float32=True, slopes=damage(slopes, next(iter(slopes))))
+        margin_bounds(graph, region, specs, arithmetic="float32", slopes=damage(slopes, next(iter(slopes))))
 
 
 @pytest.mark.parametrize(
@@ -340,9 +344,9 @@ def test_cuda_agrees_with_the_cpu(name, norm, domain):
     there = Region(
         region.centers.cuda(), region.radii.cuda(), norm, region.domain.fitted(graph.input.shape, cuda)
     )
-    for slopes in (None, optimise_slopes(graph.to(cuda), there, specs.cuda(), float32=True, steps=2)):
-        found = margin_bounds(graph.to(cuda), there, specs.cuda(), float32=True, slopes=slopes)
-        expected = margin_bounds(graph, region, specs, float32=True, slopes=slopes)
+    for slopes in (None, optimise_slopes(graph.to(cuda), there, specs.cuda(), arithmetic="float32", steps=2)):
+        found = margin_bounds(graph.to(cuda), there, specs.cuda(), arithmetic="float32", slopes=slopes)
+        expected = margin_bounds(graph, region, specs, arithmetic="float32", slopes=slopes)
         torch.testing.assert_close(found.cpu(), expected, rtol=1e-8, atol=1e-8)
 
 
@@ -353,8 +357,8 @@ def test_optimised_radii_reach_auto_lirpa_s(corpus):
     specs = torch.stack([(identity[y] - identity)[torch.arange(10) != y] for y in data["y"][:5].tolist()])
     centers = torch.tensor(data["x"][:5]).double().reshape(5, *graph.input.shape)
     start = Region(centers, torch.full((5,), 0.02).double(), math.inf)
-    radii, slopes = optimise_radii(graph, start, specs, float32=True, steps=20)
+    radii, slopes = optimise_radii(graph, start, specs, arithmetic="float32", steps=20)
     assert radii.mean() >= 0.99 * reference["crown_optimized_mean_radius"]["inf"]
     region = Region(centers, radii, math.inf)
-    assert (margin_bounds(graph, region, specs, float32=True, slopes=slopes) > 0).all()
+    assert (margin_bounds(graph, region, specs, arithmetic="float32", slopes=slopes) > 0).all()
     assert (attack(graph, region, specs)[1] > 0).all()

@@ -31,6 +31,6 @@ def test_slopes_are_found_and_prove_a_bound(op, norm):
 
     network, x = build((2, 2), body), torch.randn(1, 2, 2, dtype=torch.float64)
     task = network.graph, Region(x, x.new_full((1,), 0.01), norm), torch.eye(2, dtype=torch.float64)[None]
-    slopes = optimise_slopes(*task, float32=True, steps=2)
-    lost = network(x) - margin_bounds(*task, float32=True, slopes=slopes)
+    slopes = optimise_slopes(*task, arithmetic="float32", steps=2)
+    lost = network(x) - margin_bounds(*task, arithmetic="float32", slopes=slopes)
     assert ((lost > 0) & (lost < 1)).all()

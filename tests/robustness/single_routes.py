@@ -7,18 +7,18 @@ from certgsvd.graph.domain import EVERYWHERE
 from certgsvd.lirpa.search import optimise_slopes
 from certgsvd.options import Effort, Method, silent
 from certgsvd.robustness.anchored import Anchored
-from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, Probe, proved_radii
 from certgsvd.robustness.setting import Constants, Setting
+from tests.nets import classifier_of
 
 
-def setting_of(network, norm, float32=True, domain=EVERYWHERE, method=Method.BLOCKS):
-    classifier = Classifier.of(network.graph)
+def setting_of(network, norm, arithmetic="float32", domain=EVERYWHERE, method=Method.BLOCKS):
+    classifier = classifier_of(network.graph, arithmetic)
     constants = Constants.of(
         classifier.graph,
         lambda units: upper_bound(classifier.graph, units, {}, method, Effort.FAST, 0, silent)[0],
     )
-    return Setting(classifier, norm, domain.fitted(network.input_shape), float32, constants)
+    return Setting(classifier, norm, domain.fitted(network.input_shape), constants)
 
 
 def probes_at(setting, route, x, labels, radii):
@@ -26,7 +26,7 @@ def probes_at(setting, route, x, labels, radii):
     parameters = [{} for _ in x]
     if route == OPTIMISED:
         task = setting.graph, setting.region(x, radii), setting.classifier.margins(labels)
-        slopes = optimise_slopes(*task, float32=setting.float32, steps=3, balls=setting.balls)
+        slopes = optimise_slopes(*task, arithmetic=setting.arithmetic, steps=3, balls=setting.balls)
         parameters = [{key: value[row] for key, value in slopes.items()} for row in range(len(x))]
     if route == ANCHORED:
         parameters = [_multipliers(setting, *case) for case in zip(x, labels, radii.tolist(), strict=True)]

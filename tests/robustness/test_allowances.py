@@ -12,10 +12,9 @@ from certgsvd.graph.evaluate import VALUE_RULES
 from certgsvd.lirpa import propagation
 from certgsvd.rigor.ball import Ball
 from certgsvd.robustness import anchored, constants
-from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.counterexamples import distances_to
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, Probe, proved_radii
-from tests.nets import build, mlp
+from tests.nets import build, classifier_of, mlp
 from tests.rigor.exact import floats
 from tests.rigor.worst_case import lossy
 from tests.robustness.single_routes import probes_at, proved_at, setting_of
@@ -35,7 +34,7 @@ def rising(b, x):
 @each_route
 @pytest.mark.parametrize("erring", range(7))
 def test_a_large_error_at_any_one_node_is_paid_in_full(route, erring, monkeypatch):
-    def error_of(graph, node, ranges):
+    def error_of(graph, node, ranges, arithmetic=None):
         low, high = ranges[node.inputs[0] if node.inputs else 0]
         size = torch.maximum(-low, high).amax(1, keepdim=True)
         return (0.2 * (node.index == erring) * (1 + size / 8)).expand(-1, node.size)
@@ -63,7 +62,7 @@ def test_a_margin_that_only_float64_s_rounding_makes_positive_proves_nothing(rou
     network = build((1,), lambda b, x: b.affine(lossy(b, x), scale=-1.0, shift=2.0**-55))
     x = floats([[1.0]])
     assert network(x) > 0
-    assert not proved_at(setting_of(network, 2, float32=False), route, x, FIRST + 1, floats([1e-9]))
+    assert not proved_at(setting_of(network, 2, arithmetic="real"), route, x, FIRST + 1, floats([1e-9]))
 
 
 @each_route
@@ -71,13 +70,13 @@ def test_logits_must_stay_apart_through_a_float32_sigmoid(route):
     network = build((1,), lambda b, x: b.activation(x, "sigmoid"))
     x = floats([[1e-9]])
     assert x.float().sigmoid() == 0.5
-    assert proved_at(setting_of(network, 2, float32=False), route, x, FIRST + 1, x[0] / 2)
+    assert proved_at(setting_of(network, 2, arithmetic="real"), route, x, FIRST + 1, x[0] / 2)
     assert not proved_at(setting_of(network, 2), route, x, FIRST + 1, x[0] / 2)
 
 
 def test_a_softmax_over_each_row_stays_in_the_logits():
     """The largest logit is in the first row, and the largest share in the second."""
-    classifier = Classifier.of(build((2, 2), lambda b, x: b.softmax(x, -1)).graph)
+    classifier = classifier_of(build((2, 2), lambda b, x: b.softmax(x, -1)).graph)
     assert classifier.predict(floats([[[9.0, 9.0], [0.0, 1.0]]])) == 3
 
 
@@ -88,7 +87,7 @@ def test_an_ellipsoid_proves_no_radius_in_the_maximum_norm():
 
 
 def test_the_anchored_sector_holds_every_secant_within_reach():
-    setting = setting_of(mlp([torch.ones(1, 1)] * 2), 2, float32=False)
+    setting = setting_of(mlp([torch.ones(1, 1)] * 2), 2, arithmetic="real")
     problem = anchored.Anchored(setting, floats([-1.0]), 2.0)
     sector = problem.sector(problem.relaxation.dense_stages[-1].sector.op, floats([1.0]))
     assert 0.5 <= sector.center + sector.radius <= 0.501
@@ -98,7 +97,7 @@ def test_samples_do_not_share_the_steepness_before_a_pool():
     def body(b, x):
         return b.max_over(b.activation(x, "relu"), torch.tensor([[0, 1]]), (1,))
 
-    setting = setting_of(build((1, 1, 2), body), 2, float32=False)
+    setting = setting_of(build((1, 1, 2), body), 2, arithmetic="real")
     dead, alive = (anchored.Anchored(setting, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
     assert dead.trace() < 1e-9 and alive.trace() >= 2
 
@@ -126,7 +125,7 @@ def test_the_balls_are_the_inner_nodes_constants():
 
 
 def test_a_margin_that_overflows_gives_no_radius():
-    setting = setting_of(mlp([floats([[1e200]])] * 2), 2, float32=False)
+    setting = setting_of(mlp([floats([[1e200]])] * 2), 2, arithmetic="real")
     assert proved_at(setting, CONSTANTS, floats([[1.0]]), FIRST + 1, floats([2.0])) == 0
 
 
@@ -150,7 +149,7 @@ def test_one_sample_s_errors_stay_out_of_the_shared_matrix():
 
 def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
     monkeypatch.setattr(
-        anchored, "execution_error", lambda graph, node, ranges: floats([[0.75 * (node.index == 0)]])
+        anchored, "execution_error", lambda graph, node, *_: floats([[0.75 * (node.index == 0)]])
     )
     problem = anchored.Anchored(
         setting_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0
@@ -160,5 +159,5 @@ def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
 
 
 def test_an_overflowed_logit_makes_no_counterexample():
-    classifier, x = Classifier.of(mlp([floats([[1e200]])] * 2).graph), floats([[-1.0]])
+    classifier, x = classifier_of(mlp([floats([[1e200]])] * 2).graph), floats([[-1.0]])
     assert distances_to(classifier, x, FIRST, -x, 2, EVERYWHERE) == math.inf

@@ -11,9 +11,8 @@ from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.options import Effort
 from certgsvd.robustness import attack as attack_module
-from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.counterexamples import confirmed
-from tests.nets import build, mlp, random_layers
+from tests.nets import build, classifier_of, mlp, random_layers
 
 both_norms = pytest.mark.parametrize("norm", [2, math.inf])
 
@@ -29,7 +28,7 @@ def in_float32(network):
 
 def run(network, x, norm, domain=EVERYWHERE, labels=None, effort=Effort.FAST, indices=None):
     """An attack whose points are checked here, without the product's own check."""
-    classifier, domain = Classifier.of(network.graph), domain.fitted(network.input_shape)
+    classifier, domain = classifier_of(network.graph), domain.fitted(network.input_shape)
     labels = classifier.predict(x) if labels is None else labels
     settings = {"norm": norm, "domain": domain, "effort": effort, "seed": 0}
     indices = range(len(x)) if indices is None else indices
@@ -167,7 +166,7 @@ def test_a_sample_keeps_its_random_start_in_any_batch(monkeypatch):
 
 def check(network, points, norm=2, domain=EVERYWHERE):
     x, labels = doubles([[1.0, 0.1]]).expand(len(points), 2), torch.zeros(len(points), dtype=torch.long)
-    return confirmed(network, Classifier.of(network.graph), x, labels, points, norm, domain.fitted((2,)))
+    return confirmed(network, classifier_of(network.graph), x, labels, points, norm, domain.fitted((2,)))
 
 
 @both_norms

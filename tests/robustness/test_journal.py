@@ -13,7 +13,7 @@ from certgsvd.cli import app
 from certgsvd.robustness import setting, workload
 from certgsvd.robustness.job import Job
 from certgsvd.robustness.journal import Journal
-from tests.nets import mlp, random_layers
+from tests.nets import classifier_of, mlp, random_layers
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -146,8 +146,8 @@ def test_a_file_in_the_way_is_refused_before_the_work(radius, worked, tmp_path):
 
 def test_chunks_shrink_as_the_work_grows():
     def size(width, effort):
-        classifier = setting.Classifier.of(mlp(*random_layers(width, width, width, width, 10)).graph)
-        question = setting.Setting(classifier, 2.0, certgsvd.Domain(), True, None)
+        classifier = classifier_of(mlp(*random_layers(width, width, width, width, 10)).graph)
+        question = setting.Setting(classifier, 2.0, certgsvd.Domain(), None)
         return workload.chunk_size(question, workload.Effort(effort), "cpu")
 
     assert size(8, "fast") >= size(512, "fast") > size(512, "balanced") > size(512, "thorough") >= 1

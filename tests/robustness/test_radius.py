@@ -102,7 +102,7 @@ def test_only_the_constants_reach_through_a_deep_orthogonal_network():
         return builder.dense(x, torch.full((1, 16), 0.25), None)
 
     network, x = build((16,), body), randn(1, 16)
-    radii, margin = fast(network, x), network(x)[:, 0]
+    radii, margin = fast(network, x, threshold=0), network(x)[:, 0]
     assert radii.method == [CONSTANTS] and 0.99 * margin <= radii.radius < radii.attack_radius
     assert proved_at(setting_of(network, 2), CROWN, x, radii.label, margin / 10) == 0
 

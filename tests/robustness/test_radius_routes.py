@@ -89,7 +89,9 @@ def worst_margins(setting, x, labels, radii, steps=4):
         step = radii[:, None] * (1 - 1e-12) * steepest(slopes[0].flatten(1), setting.norm)
         points, seen = x - step.view_as(x), {i: (v.detach(), v.detach()) for i, v in enumerate(values)}
         # The allowance was taken at the step before, so a hundredth of it is left unused.
-        errors = [-0.99 * slopes[n.index].sign() * execution_error(graph, n, seen) for n in graph.nodes]
+        errors = [
+            -0.99 * slopes[n.index].sign() * execution_error(graph, n, seen, "float32") for n in graph.nodes
+        ]
     return margins.view(len(labels), -1).amin(1)
 
 
@@ -106,11 +108,11 @@ def test_a_linear_classifier_gets_its_closed_form(route, norm):
 
 
 @each_route
-@pytest.mark.parametrize("float32", [False, True])
-def test_no_radius_reaches_the_exact_distance(route, norm, float32):
-    torch.manual_seed(float32)
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_no_radius_reaches_the_exact_distance(route, norm, arithmetic):
+    torch.manual_seed(arithmetic == "float32")
     network, x, labels, exact = planar_case(norm, 3)
-    radii = best_radii(setting_of(network, norm, float32), route, x, labels, 1.3 * exact, 4)
+    radii = best_radii(setting_of(network, norm, arithmetic), route, x, labels, 1.3 * exact, 4)
     assert (radii < exact).all() and (radii > 0).any()
 
 
@@ -121,7 +123,7 @@ def test_a_planted_needle_is_not_missed(route, norm):
     network = mlp(weights, [-0.3 + 1e-6 * torch.arange(-1.0, 2).double(), torch.ones(1)])
     x, labels = torch.zeros(1, 1).double(), torch.ones(1).long()
     assert network(x + 0.3) < 0 < network(x + 0.31)
-    assert 0 < best_radii(setting_of(network, norm, float32=False), route, x, labels, 1.1, 5) < 0.3
+    assert 0 < best_radii(setting_of(network, norm, arithmetic="real"), route, x, labels, 1.1, 5) < 0.3
 
 
 @each_route
@@ -133,7 +135,7 @@ def test_cancelling_weights_hide_nothing(route, norm):
     radii = x.new_tensor([0.5, 0.05, 0.04])
     # A float32 sum can lose the whole margin, even at the sample itself.
     assert not proved_at(setting_of(network, norm), route, x, labels, radii).any()
-    exactly = proved_at(setting_of(network, norm, float32=False), route, x, labels, radii)
+    exactly = proved_at(setting_of(network, norm, arithmetic="real"), route, x, labels, radii)
     assert (exactly < 0.05).all() and (exactly[2] == 0.04 or route in (CONSTANTS, ANCHORED))
 
 
@@ -167,7 +169,13 @@ def test_each_kind_of_layer_withstands_a_descent(route, name):
     network = build(*ZOO[name])
     setting, x = setting_of(network, 2), torch.rand(1, *network.input_shape).double()
     labels = setting.classifier.predict(x)
-    radius = proved_at(dataclasses.replace(setting, float32=False), route, x, labels, x.new_ones(1))
+    radius = proved_at(
+        dataclasses.replace(setting, classifier=dataclasses.replace(setting.classifier, arithmetic="real")),
+        route,
+        x,
+        labels,
+        x.new_ones(1),
+    )
     radius = best_radii(setting, route, x, labels, 2 * radius, 2)
     assert radius > 0 and worst_margins(setting, x, labels, radius) > 0
 
@@ -176,7 +184,7 @@ def test_each_kind_of_layer_withstands_a_descent(route, name):
 def test_a_tie_gets_nothing(route, norm):
     network = mlp([torch.eye(2), torch.tensor([[1.0, 0], [0, 1], [-1, -1]])])
     x, labels = torch.ones(2, 2).double(), torch.arange(2)
-    setting = setting_of(network, norm, float32=False)
+    setting = setting_of(network, norm, arithmetic="real")
     assert not proved_at(setting, route, x, labels, x.new_tensor([1e-300, 1e-3])).any()
 
 
