@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+import filelock
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
@@ -38,29 +39,43 @@ UNUSABLE = (
 class Journal:
     """A folder with a subfolder for each run, named by a digest of all that its results depend on.
 
-    As a context, it is cleared if all goes well. Otherwise it keeps what is finished, but no empty folder.
+    As a context, it shuts out other runs, and is cleared if all goes well. Otherwise it keeps what is
+    finished, but no empty folder.
     """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
         self.resumed = 0
         self._files: dict[int, Path] = {}
+        # The system releases it when a run is killed.
+        self._lock = filelock.FileLock(self.folder / "lock", blocking=False)
 
     def __enter__(self) -> Self:
-        self._make(self.folder)
+        with self._keeping():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise InputError(
+                    f"another run is using {self.folder}; wait for it to end, or give -o another name"
+                ) from None
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
         if failure is None:
             self.clear()
-        else:
-            self._remove_empty_folders()
+        # Removed while it is held, so that it is never another run's lock that goes.
+        with contextlib.suppress(OSError):
+            Path(self._lock.lock_file).unlink()
+        self._lock.release()
+        self._remove_empty_folders()
 
     def resume(self, job: Job, chunks: Sequence[Chunk]) -> dict[int, Findings]:
         """Start on that run, and return its sound chunks by their first samples."""
         key = digest([job.identity, [vars(chunk) for chunk in chunks]]).removeprefix("sha256:")[:32]
         self._files = {chunk.first: self.folder / key / f"{chunk.first}.safetensors" for chunk in chunks}
-        self._make(self.folder / key)
+        with self._keeping():
+            (self.folder / key).mkdir(parents=True, exist_ok=True)
         for file in filter(Path.exists, self._files.values()):
             check_writable(file)
         found = {}
@@ -99,9 +114,10 @@ class Journal:
             with contextlib.suppress(OSError):
                 folder.rmdir()
 
-    def _make(self, folder: Path) -> None:
+    @contextlib.contextmanager
+    def _keeping(self) -> Iterator[None]:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            yield
         except OSError as error:
             raise InputError(
                 f"cannot keep finished samples in {self.folder} ({error.strerror}); use another name"

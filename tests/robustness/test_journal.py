@@ -137,6 +137,23 @@ def test_only_the_runs_own_files_are_removed(radius, worked, tmp_path):
     assert before - set(tmp_path.rglob("*")) == own
 
 
+def test_a_second_run_with_the_same_output_is_refused_and_touches_nothing(tmp_path, worked, monkeypatch):
+    files = EXAMPLES / "fashion_mlp.onnx", EXAMPLES / "fashion_samples.npz"
+    output, save, seconds = tmp_path / "same.cert", Journal.save, []
+    command = ["radius", *map(str, files), "--limit", "4", "--effort", "fast", "-o", str(output)]
+
+    def save_then_start_another(journal, chunk, found):
+        save(journal, chunk, found)
+        before = set(tmp_path.rglob("*"))
+        seconds.append(CliRunner().invoke(app, command))
+        assert set(tmp_path.rglob("*")) == before
+
+    monkeypatch.setattr(Journal, "save", save_then_start_another)
+    assert CliRunner().invoke(app, command).exit_code == 0 and worked == [0, 2]
+    assert [(second.exit_code, "another run" in second.stderr) for second in seconds] == [(2, True)] * 2
+    assert list(tmp_path.iterdir()) == [output]
+
+
 def test_a_file_in_the_way_is_refused_before_the_work(radius, worked, tmp_path):
     (tmp_path / "kept").write_text("mine")
     with pytest.raises(certgsvd.InputError, match="cannot keep finished samples"):
