@@ -1,7 +1,8 @@
 """Assertions for pytest, decided as `certgsvd check` decides them.
 
 Each raises AssertionError unless its requirement is proved, and InputError for bad input. `options` are
-`domain`, `effort` (the most to spend), `device` and `seed`, and for radii `norm` and `arithmetic`.
+`domain`, `effort` (the most to spend), `device` and `seed`, and for radii `norm`, `arithmetic`, `task`,
+`threshold`, `raw_pixels` and `ignore_labels`, which samples without labels `y` need.
 """
 
 from pathlib import Path
@@ -54,7 +55,8 @@ def assert_config(config: str | Path | None = None) -> list[run.Result]:
 
 
 def _assert(network: Network, x: Any, y: Any, options: dict[str, Any], **limits: Any) -> Decision:
-    work = {key: options.pop(key) for key in ("domain", "effort", "device", "seed") if key in options}
+    keys = "domain", "effort", "device", "seed", "raw_pixels"
+    work = {key: options.pop(key) for key in keys if key in options}
     wanted = requirement(options | limits)
     decision = decide(wanted, Candidate(network, x, y, **work))
     if decision.verdict != "proved":

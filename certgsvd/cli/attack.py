@@ -63,5 +63,14 @@ def attack(
             notes.append(f"The detector was not tested{', so nothing was drawn' if plot else ''}: {error}.")
     if plot and detection:
         certgsvd.plot_roc(detection, plot)
+    notes.append(_rule(search.threshold))
+    if samples.y is None:
+        notes.append("No labels were used, so each sample's prediction is attacked, right or wrong.")
     parts = attacks, detection, notes
     return Outcome(black_box.attack_document(*parts), black_box.attack_display(*parts))
+
+
+def _rule(threshold: float | None) -> str:
+    if threshold is None:
+        return "The class is the largest output, or the sign of a single one."
+    return f"The class is 1 where the output exceeds {threshold}."

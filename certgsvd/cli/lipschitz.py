@@ -24,14 +24,16 @@ def lipschitz(
     output: CertificatePath = None,
 ) -> Outcome:
     """Bracket the L2 Lipschitz constant, block by block."""
+    from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, terminal
 
     if limit is not None and not 0 <= limit < float("inf"):
         raise InputError(f"--max must be a finite number, 0 or more, not {limit}")
     network = model.load()
-    bound = certgsvd.lipschitz(
-        network, domain=where.domain(network, reading), method=method, **vars(work), progress=progress
-    )
+    domain = where.domain(network, reading)
+    if limit is not None:
+        vacuity.require_two_points(domain.fitted(network.input_shape))
+    bound = certgsvd.lipschitz(network, domain=domain, method=method, **vars(work), progress=progress)
     if output:
         bound.save(output)
     document = documents.of_bound(bound, limit)

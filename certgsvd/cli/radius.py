@@ -10,7 +10,7 @@ from certgsvd.cli.outputs import CertificatePath, CounterexamplesPath
 from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
 from certgsvd.errors import InputError
-from certgsvd.options import Arithmetic, Engine, Progress
+from certgsvd.options import Arithmetic, Engine, Progress, Task
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,18 @@ class Question:
     eps_only: Annotated[bool, Option("--eps-only", help="Look for no radius beyond --eps: far quicker.")] = (
         False
     )
-    arithmetic: Annotated[Arithmetic, Option(help="float32 also covers the deployed model's rounding.")] = (
-        Arithmetic.FLOAT32
-    )
+    arithmetic: Annotated[
+        Arithmetic | None,
+        Option(
+            help="Whose rounding the radii cover. Default: that of the model's dtype. GPUs often use tf32."
+        ),
+    ] = None
+    task: Annotated[
+        Task | None, Option(help="classify: the outputs give one class. multilabel: each gives a label.")
+    ] = None
+    threshold: Annotated[
+        float | None, Option(metavar="T", help="A single output, or each label's, means 1 above this.")
+    ] = None
     engine: Annotated[Engine, Option(help="auto-lirpa has no rounding control.")] = Engine.NATIVE
 
 
@@ -37,6 +46,9 @@ def radius(
     min_certified: Annotated[
         float | None, Option(metavar="SHARE", help="Exit with 1 unless this share is certified at --eps.")
     ] = None,
+    ignore_labels: Annotated[
+        bool, Option("--ignore-labels", help="Ask only that predictions are stable, right or wrong.")
+    ] = False,
     counterexamples: CounterexamplesPath = None,
     output: CertificatePath = None,
     ray: Annotated[
@@ -47,18 +59,28 @@ def radius(
 
     With -o FILE, finished samples are kept in FILE.journal until the end, and a rerun resumes from there.
     """
+    from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, terminal
+    from certgsvd.robustness.analysis import check_norm
     from certgsvd.robustness.journal import Journal
 
-    if min_certified is not None and (question.eps is None or not 0 <= min_certified <= 1):
-        raise InputError("--min-certified takes a share from 0 to 1, and needs --eps")
+    if min_certified is not None and (question.eps is None or not 0 < min_certified <= 1):
+        raise InputError("--min-certified takes a share above 0 and at most 1, and needs --eps")
     if (min_certified is not None or output) and question.engine is not Engine.NATIVE:
         raise InputError("--min-certified and -o need a proof, which --engine auto-lirpa does not give")
     network = model.load()
     samples, domain = data.read(network, reading), where.domain(network, reading)
+    labels = None if ignore_labels else samples.y
+    if min_certified is not None and question.eps is not None:
+        if not ignore_labels:
+            vacuity.require_labels(labels, "--ignore-labels")
+        vacuity.require_room(question.eps, domain.fitted(network.input_shape), check_norm(question.norm))
     with Journal(f"{output}.journal") if output else contextlib.nullcontext() as journal:
         running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
-        radii = certgsvd.radius(network, samples.x, samples.y, **vars(question), domain=domain, **running)
+        # The data's reader has asked about the scale already.
+        radii = certgsvd.radius(
+            network, samples.x, labels, **vars(question), domain=domain, raw_pixels=True, **running
+        )
         if output:
             radii.save(output)
         if counterexamples:

@@ -14,12 +14,13 @@ from typing import Annotated, Any
 import typer
 
 from certgsvd.cli import streams
+from certgsvd.cli.groups import Data, Where
 from certgsvd.cli.interrupts import Interrupts
 from certgsvd.cli.outputs import Written
 from certgsvd.errors import users_cause
 from certgsvd.files import check_apart
 from certgsvd.options import progress_bar
-from certgsvd.reporting.text import printable
+from certgsvd.reporting.text import omissions, printable
 
 NOT_PROVED, BAD_INPUT, OWN_FAULT = 1, 2, 3
 
@@ -56,7 +57,7 @@ def command(run: Callable[..., Outcome]) -> Callable[..., None]:
     def checked(**values: Any) -> Outcome:
         written = {name: mark.check(values[name]) for name, mark in outputs.items() if values[name]}
         check_apart(written.values(), _paths_in(values[name] for name in own if name not in outputs))
-        return run(**values | written)
+        return _with_omissions(run(**values | written), values.values())
 
     @functools.wraps(run)
     def typer_command(as_json: bool, **values: Any) -> None:
@@ -68,6 +69,19 @@ def command(run: Callable[..., Outcome]) -> Callable[..., None]:
     typer_command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     typer_command.__annotations__ = {p.name: p.annotation for p in parameters}
     return typer_command
+
+
+def _with_omissions(outcome: Outcome, values: Iterable[Any]) -> Outcome:
+    """Whatever the command, its answer ends with what its options left out of the files."""
+    from rich.console import Group
+
+    groups = {type(value): vars(value) for value in values if isinstance(value, Where | Data)}
+    notes = omissions(groups.get(Where, {}).get("vnnlib"), groups.get(Data, {}).get("limit"))
+    if not notes:
+        return outcome
+    document = outcome.document | {"notes": [*outcome.document.get("notes", ()), *notes]}
+    display = Group(outcome.display, "", *map(printable, notes))
+    return dataclasses.replace(outcome, document=document, display=display)
 
 
 def _paths_in(values: Iterable[Any]) -> Iterator[Path]:

@@ -4,34 +4,52 @@ from decimal import Decimal
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from certgsvd.certificate.digest import digest
 from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import LipschitzClaim, RadiusClaim
 from certgsvd.errors import InputError, InvalidCertificate
 from certgsvd.gate.candidate import Candidate
+from certgsvd.gate.question import Question
 from certgsvd.gate.requirements import RadiusBaseline
+from certgsvd.options import Task
+from certgsvd.reporting.scope import normalisation
+from certgsvd.reporting.stored import Details
 
 Claim = TypeVar("Claim", LipschitzClaim, RadiusClaim)
+
+# The note by which a certificate of the gate is known to be a weak baseline. Stored ones hold these words.
+STOPPED_EARLY = "The search stopped once a requirement was decided, so a better figure may be provable."
 
 
 def stored_bound(path: str, candidate: Candidate) -> Decimal:
     return Decimal(_read(path, LipschitzClaim, candidate)[1].upper)
 
 
-def stored_radii(
-    wanted: RadiusBaseline, candidate: Candidate, x: Tensor, labels: Tensor | None
-) -> list[float]:
-    path = wanted.radius_baseline
+def stored_radii(wanted: RadiusBaseline, candidate: Candidate, question: Question) -> list[float]:
+    path, x, labels = wanted.radius_baseline, question.x, question.labels
     certificate, claim = _read(path, RadiusClaim, candidate)
     _same(claim.norm == wanted.norm, path, f"norm ({claim.norm}, not {wanted.norm})")
-    _same(claim.arithmetic == wanted.arithmetic, path, f"arithmetic ({claim.arithmetic})")
+    arithmetic = question.arithmetic
+    _same(claim.arithmetic == arithmetic, path, f"arithmetic ({claim.arithmetic}, not {arithmetic})")
+    # A certificate that records no rule took the largest output, or the sign of a single logit.
+    plain = question.rule.task == Task.CLASSIFY and question.threshold is None
+    _same(claim.rule == question.rule if claim.rule else plain, path, f"decision rule (here {question.rule})")
     _same(len(claim.samples) == len(x), path, f"data set ({len(claim.samples)} samples, not {len(x)})")
     stored = certificate.tensors.get("samples")
     _same(stored is not None and torch.equal(stored.double(), x), path, "data set (the samples differ)")
+    made = f"question (it was made {'with' if claim.labelled else 'without'} labels)"
+    _same(claim.labelled in (None, labels is not None), path, made)
     expected = [sample.predicted for sample in claim.samples] if labels is None else labels.tolist()
     _same([sample.label for sample in claim.samples] == expected, path, "data set (the labels differ)")
+    # A search that aims at one eps leaves the radii short of what can be proved elsewhere.
+    eps = Details.readable_part(certificate.document.details).eps
+    if eps not in (None, wanted.eps):
+        figure = f"the share at eps {wanted.eps}" if wanted.eps else "the mean radius"
+        raise InputError(
+            f"the baseline {path} was made to decide eps {eps}, so it understates {figure}; give the "
+            f"requirement eps = {eps}, or write the baseline again with no eps"
+        )
     return [sample.radius for sample in claim.samples]
 
 
@@ -49,8 +67,15 @@ def _read(path: str, kind: type[Claim], candidate: Candidate) -> tuple[Certifica
         raise InputError(f"the baseline {path} is a {claim.kind} certificate; give a {wanted} certificate")
     sizes = tuple(subject.input_shape), subject.outputs
     _same(sizes == (network.input_shape, network.output_size), path, "input shape or number of outputs")
-    own = candidate.domain.fitted(network.input_shape)
+    same_units = normalisation(subject.mean, subject.std) == normalisation(network.mean, network.std)
+    _same(same_units, path, f"normalisation (mean {subject.mean or 0} and std {subject.std or 1})")
+    own = candidate.fitted_domain
     _same(digest(vars(domain)) == digest(vars(own)), path, f"domain ({domain.description})")
+    if STOPPED_EARLY in Details.readable_part(certificate.document.details).notes:
+        raise InputError(
+            f"the baseline {path} proves only what an earlier requirement asked, so a worse model could "
+            f"pass; write one with certgsvd {claim.kind} -o"
+        )
     return certificate, claim
 
 

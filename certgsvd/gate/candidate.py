@@ -15,7 +15,7 @@ from certgsvd.options import Effort, Method, Progress, choose, silent
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """`effort` is the most that one requirement may take."""
+    """`effort` is the most that one requirement may take. One may override `task` and `threshold`."""
 
     network: Network
     x: Any = None
@@ -25,12 +25,16 @@ class Candidate:
     device: str = "auto"
     seed: int = 0
     progress: Progress = silent
+    task: str | None = None
+    threshold: float | None = None
+    raw_pixels: bool = False
     _bounds: dict[tuple[Method, Effort], LipschitzBound] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(entry: Entry, progress: Progress = silent) -> "Candidate":
         """Paths are read from the current folder."""
-        options = entry.model_dump(include={"weights", "input_shape", "mean", "std", "trust_pickle", "input"})
+        loading = {"weights", "input_shape", "mean", "std", "trust_pickle", "untrained", "input"}
+        options = entry.model_dump(include=loading)
         output = None if entry.output_name is None else str(entry.output_name)
         network = load(entry.model, **options, fixed=entry.fix, output=output)
         x = y = None
@@ -40,7 +44,13 @@ class Candidate:
             x, y = samples.x, samples.y
         options = entry.model_dump(include={"box", "center", "within", "vnnlib", "scale", "layout"})
         domain = read_domain(network.input_shape, **options).fitted(network.input_shape)
-        return Candidate(network, x, y, domain, entry.effort, entry.device, entry.seed, progress)
+        options = entry.model_dump(include={"effort", "device", "seed", "task", "threshold"})
+        # The data's reader has asked about the scale already.
+        return Candidate(network, x, y, domain, progress=progress, raw_pixels=True, **options)
+
+    @property
+    def fitted_domain(self) -> Domain:
+        return self.domain.fitted(self.network.input_shape)
 
     @property
     def efforts(self) -> list[Effort]:

@@ -11,7 +11,17 @@ from pydantic import BeforeValidator, Field
 from certgsvd.errors import InputError
 from certgsvd.files import Limit, reading
 from certgsvd.frontends.sources import model_files
-from certgsvd.gate.requirements import BACKSLASHES, KINDS, Positive, Table, Text, refuse_unknown, validated
+from certgsvd.gate.requirements import (
+    BACKSLASHES,
+    KINDS,
+    OnRadii,
+    Positive,
+    Table,
+    TaskName,
+    Text,
+    refuse_unknown,
+    validated,
+)
 
 OWN_FILE, PROJECT_FILE = "certgsvd.toml", "pyproject.toml"
 LIMIT = Limit(2**22, "is it the configuration file?")
@@ -34,9 +44,12 @@ class Entry(Table):
     mean: Numbers | None = None
     std: Numbers | None = None
     trust_pickle: bool = False
+    untrained: bool = False
     input: Text | None = None
     fix: dict[str, Text] | None = None
     output_name: Text | Annotated[int, Field(ge=0)] | None = None
+    task: TaskName | None = None
+    threshold: float | None = None
 
     data: Text | None = None
     label_column: str | int | None = None
@@ -61,7 +74,9 @@ class Entry(Table):
 def entry(table: Any) -> Entry:
     if not isinstance(table, dict):
         raise InputError("it must be a table; start it with a line such as [models.NAME]")
-    if misplaced := [key for key in KINDS if key in table]:
+    if misplaced := [
+        key for key in (*KINDS, *OnRadii.model_fields) if key in table.keys() - Entry.model_fields
+    ]:
         raise InputError(f"{misplaced[0]} belongs in a requirement: require = [{{ {misplaced[0]} = ... }}]")
     found = validated(Entry, table)
     if not found.require:

@@ -7,39 +7,54 @@ from decimal import MAX_EMAX, ROUND_FLOOR, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
-from torch import Tensor
-
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.errors import InputError
-from certgsvd.gate import baselines, requirements
+from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
-from certgsvd.graph.labels import as_labels
+from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
+from certgsvd.reporting.scope import Scope, diameter
 from certgsvd.rigor.scalar import text_down, text_up
-from certgsvd.robustness.analysis import checked_samples, radius
+from certgsvd.robustness.analysis import radius
 from certgsvd.robustness.result import Findings, Radii
+
+# A bracket whose ends are within this ratio leaves more effort nothing to gain.
+TIGHT = 1.01
 
 
 @dataclass(frozen=True, eq=False)
 class Decision:
-    """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried."""
+    """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
+
+    `finding` gives the figures, and `scope` what they are about.
+    """
 
     verdict: Verdict
-    message: str
+    finding: str
+    scope: str
     lower: float
     upper: float
     limit: float
     effort: Effort
     evidence: LipschitzBound | Radii
 
+    @property
+    def message(self) -> str:
+        return f"{self.finding} {self.scope}"
+
 
 @dataclass
 class Tally:
-    """Brackets the mean radius or, with `eps`, the robust share, of samples that arrive in chunks."""
+    """Brackets the mean radius or, with `eps`, the robust share, of samples that arrive in chunks.
+
+    In the mean, a radius counts up to the domain's diameter `across`, past which it says nothing more.
+    """
 
     size: int
     eps: float | None
     least: Fraction
+    across: float = math.inf
+    labelled: bool = True
     seen: int = 0
     proved: Fraction = Fraction(0)
     possible: Fraction | float = Fraction(0)
@@ -47,12 +62,14 @@ class Tally:
     def add(self, found: Findings) -> bool:
         """Whether that decides it."""
         self.seen += len(found.radius)
-        self.proved += _total(found.radius.tolist(), self.eps)
+        self.proved += _total(found.radius.tolist(), self.eps, self.across)
         attacks = found.attack_radius.tolist()
         if self.eps:
             self.possible += sum(attack > self.eps for attack in attacks)
+        elif min(max(attacks), self.across) == math.inf:
+            self.possible = math.inf
         else:
-            self.possible += math.inf if math.inf in attacks else _total(attacks, None)
+            self.possible += _total(attacks, None, self.across)
         return self.verdict != "not proved"
 
     @property
@@ -74,13 +91,15 @@ class Tally:
         if self.eps:
             said = (
                 f"{self.proved} of {self.size} samples are certified and {self.seen - self.possible} are "
-                f"misclassified or falsified; it takes {math.ceil(self.least * self.size)} certified."
+                f"{'misclassified or ' * self.labelled}falsified; "
+                f"it takes {math.ceil(self.least * self.size)} certified."
             )
         else:
             most = f" and at most {text_up(self.upper)}" if self.upper < math.inf else ""
+            rounded = text_down if self.verdict == "proved" else text_up
             said = (
                 f"The mean radius is at least {text_down(self.lower)}{most}; "
-                f"the limit is {float(self.least):.6g}."
+                f"the limit is {rounded(self.least)}."
             )
         return said + f" The first {self.seen} of {self.size} samples decided it." * (self.seen < self.size)
 
@@ -90,40 +109,47 @@ def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     if decision.verdict != "not proved":
         return decision
     advice = "" if decision.effort is Effort.THOROUGH else " A higher effort may decide it."
-    return replace(decision, message=f"{decision.message} It is not refuted either.{advice}")
+    return replace(decision, finding=f"{decision.finding} It is not refuted either.{advice}")
 
 
 def _bound_at_most(limit: Decimal, candidate: Candidate) -> Decision:
     verdict: Verdict
+    domain = candidate.fitted_domain
+    vacuity.require_two_points(domain)
     for method, effort in [(Method.BLOCKS, Effort.FAST), *((Method.ELLIPSOID, e) for e in candidate.efforts)]:
         bound = candidate.bound(method, effort)
         steeper = Decimal(bound.lower) > limit
         verdict = "proved" if bound.exact_upper.value <= limit else "refuted" if steeper else "not proved"
         if verdict != "not proved":
             break
-    message = (
+    if (method, effort) != (Method.ELLIPSOID, candidate.effort) and bound.upper > TIGHT * bound.lower:
+        bound = replace(bound, notes=(*bound.notes, baselines.STOPPED_EARLY))
+    # Rounded like the figure that decides, so that the two never seem to contradict the verdict.
+    rounded = text_up if verdict == "proved" else text_down
+    finding = (
         f"The Lipschitz constant is at most {bound.exact_upper}, and a witness shows at least "
-        f"{text_down(bound.lower)}; the limit is {limit:.6g}."
+        f"{text_down(bound.lower)}; the limit is {rounded(limit)}."
     )
-    return Decision(verdict, message, bound.lower, bound.upper, float(limit), effort, bound)
+    scope = f"The constant is for {domain.description}, in exact arithmetic."
+    return Decision(verdict, finding, scope, bound.lower, bound.upper, float(limit), effort, bound)
 
 
-def _radii_at_least(
-    least: Fraction, eps: float | None, terms: requirements.OnRadii, candidate: Candidate
-) -> Decision:
-    x, labels = _samples(terms, candidate)
-    question = {"norm": terms.norm, "arithmetic": terms.arithmetic, **candidate.options}
+def _radii_at_least(least: Fraction, eps: float | None, question: Question, candidate: Candidate) -> Decision:
+    x, domain, norm = question.x, candidate.fitted_domain, float(question.norm)
+    vacuity.require_room(eps or float(least), domain, norm)
     for effort in candidate.efforts:
-        tally = Tally(len(x), eps, least)
+        tally = Tally(len(x), eps, least, diameter(domain, norm), question.labels is not None)
         radii = radius(
             candidate.network,
             x,
-            labels,
+            question.labels,
             eps=eps,
             eps_only=bool(eps),
             effort=effort,
             enough=tally.add,
-            **question,
+            raw_pixels=candidate.raw_pixels,
+            **question.options,
+            **candidate.options,
         )
         if tally.verdict != "not proved":
             break
@@ -131,22 +157,17 @@ def _radii_at_least(
         note = f"These are the first {tally.seen} of {len(x)} samples, which decided a requirement."
         radii = replace(radii, notes=(*radii.notes, note))
     lower, upper = float(tally.lower), float(tally.upper)
-    return Decision(tally.verdict, str(tally), lower, upper, float(least), effort, radii)
+    if effort != candidate.effort and upper > TIGHT * lower:
+        radii = replace(radii, notes=(*radii.notes, baselines.STOPPED_EARLY))
+    scope = str(Scope.of(radii))
+    if not eps and tally.across < math.inf:
+        scope += f" A radius counts up to the domain's diameter, {tally.across:.6g}."
+    return Decision(tally.verdict, str(tally), scope, lower, upper, float(least), effort, radii)
 
 
-def _samples(terms: requirements.OnRadii, candidate: Candidate) -> tuple[Tensor, Tensor | None]:
-    if candidate.x is None:
-        raise InputError('this requirement needs samples; add data = "FILE" to the model\'s table')
-    network = candidate.network
-    x = checked_samples(candidate.x, network, candidate.domain.fitted(network.input_shape))
-    if terms.ignore_labels or candidate.y is None:
-        return x, None
-    return x, as_labels(candidate.y, len(x), network.output_size)
-
-
-def _total(radii: Iterable[float], eps: float | None) -> Fraction:
-    """The exact sum of the radii or, with `eps`, how many reach it."""
-    return sum((Fraction(radius >= eps if eps else radius) for radius in radii), Fraction(0))
+def _total(radii: Iterable[float], eps: float | None, most: float) -> Fraction:
+    """The exact sum of the radii, each counted up to `most`, or with `eps` how many reach it."""
+    return sum((Fraction(radius >= eps if eps else min(radius, most)) for radius in radii), Fraction(0))
 
 
 def _typed(number: float) -> Decimal:
@@ -168,24 +189,28 @@ def _lipschitz_baseline(wanted: requirements.LipschitzBaseline, candidate: Candi
 
 
 def _radius_baseline(wanted: requirements.RadiusBaseline, candidate: Candidate) -> Decision:
-    stored = baselines.stored_radii(wanted, candidate, *_samples(wanted, candidate))
-    least = _total(stored, wanted.eps) / len(stored) * (1 - Fraction(_typed(wanted.tolerance)))
+    question = Question.of(wanted, candidate)
+    stored = baselines.stored_radii(wanted, candidate, question)
+    across = diameter(candidate.fitted_domain, float(wanted.norm))
+    least = _total(stored, wanted.eps, across) / len(stored) * (1 - Fraction(_typed(wanted.tolerance)))
     if not least:
         raise InputError(
             f"the baseline {wanted.radius_baseline} certifies no sample here, so every model would pass; "
             "use a smaller eps or another baseline"
         )
-    return _radii_at_least(least, wanted.eps, wanted, candidate)
+    return _radii_at_least(least, wanted.eps, question, candidate)
 
 
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), candidate),
     requirements.MinCertified: lambda r, candidate: _radii_at_least(
-        _share(r.min_certified), r.eps, r, candidate
+        _share(r.min_certified), r.eps, Question.of(r, candidate), candidate
     ),
-    requirements.MinRadius: lambda r, candidate: _radii_at_least(Fraction(1), r.min_radius, r, candidate),
+    requirements.MinRadius: lambda r, candidate: _radii_at_least(
+        Fraction(1), r.min_radius, Question.of(r, candidate), candidate
+    ),
     requirements.MinMeanRadius: lambda r, candidate: _radii_at_least(
-        Fraction(_typed(r.min_mean_radius)), None, r, candidate
+        Fraction(_typed(r.min_mean_radius)), None, Question.of(r, candidate), candidate
     ),
     requirements.LipschitzBaseline: _lipschitz_baseline,
     requirements.RadiusBaseline: _radius_baseline,

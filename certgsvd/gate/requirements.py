@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
 
 from certgsvd.errors import InputError
+from certgsvd.options import Arithmetic, Task
 from certgsvd.reporting.claims import NORM_NAMES
 
 BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"
@@ -26,6 +27,9 @@ Norm = Annotated[
     Literal["2", "inf"],
     BeforeValidator(lambda norm: "2" if norm == 2 else "inf" if norm == math.inf else norm),
 ]
+# Strict validation would take only the members themselves, not their names.
+ArithmeticName = Annotated[Arithmetic, Strict(False)]
+TaskName = Annotated[Task, Strict(False)]
 
 
 class Table(BaseModel):
@@ -48,16 +52,23 @@ class LipschitzBaseline(Table):
 
 
 class OnRadii(Table):
-    """With `ignore_labels`, the prediction is the label."""
+    """With `ignore_labels`, the prediction is the label. What is None follows the model."""
 
     norm: Norm = "2"
-    arithmetic: Literal["float32", "real"] = "float32"
+    arithmetic: ArithmeticName | None = None
+    task: TaskName | None = None
+    threshold: float | None = None
     ignore_labels: bool = False
 
     @property
     def terms(self) -> str:
-        unusual = ", real arithmetic" * (self.arithmetic == "real") + ", labels ignored" * self.ignore_labels
-        return f"({NORM_NAMES[self.norm]}{unusual})"
+        given = {
+            f"{self.arithmetic} arithmetic": self.arithmetic,
+            f"{self.task}": self.task,
+            f"threshold {self.threshold}": self.threshold is not None,
+            "labels ignored": self.ignore_labels,
+        }
+        return f"({', '.join([NORM_NAMES[self.norm], *filter(given.get, given)])})"
 
 
 class MinCertified(OnRadii):

@@ -15,8 +15,11 @@ from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.config import Entry, entry, files_named, find_config, read_models
 from certgsvd.gate.decide import decide
-from certgsvd.gate.requirements import requirement
+from certgsvd.gate.requirements import OnRadii, requirement
 from certgsvd.options import Effort, Progress, Verdict, silent
+from certgsvd.reporting.scope import units
+from certgsvd.reporting.text import omissions
+from certgsvd.robustness.result import Radii
 
 # What the model's own code, or ours, may raise.
 FAILURES = (Exception, SystemExit)
@@ -24,7 +27,10 @@ FAILURES = (Exception, SystemExit)
 
 @dataclass(frozen=True)
 class Result:
-    """One requirement's outcome. `own_fault` marks an error that is a bug in certgsvd."""
+    """One requirement's outcome. `own_fault` marks an error that is a bug in certgsvd.
+
+    `arithmetic`, `rule` and `labelled` are those of a requirement on radii.
+    """
 
     model: str
     requirement: str
@@ -38,6 +44,11 @@ class Result:
     certificate: str | None = None
     seconds: float = 0.0
     own_fault: bool = False
+    domain: str | None = None
+    arithmetic: str | None = None
+    rule: str | None = None
+    labelled: bool | None = None
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.model}: {self.requirement}: {self.verdict}: {self.message}"
@@ -54,28 +65,42 @@ def check(
     try:
         path = find_config(config)
         models = read_models(path)
-        if folder:
-            _prepare(folder, models, path)
+        earlier = _prepare(folder, models, path) if folder else set()
     except (InputError, OSError) as error:
         return [Result(str(config or "."), "configuration", "error", str(error))]
     with contextlib.chdir(path.parent):
-        return [
+        results = [
             result
             for number, (name, table) in enumerate(models.items(), 1)
             for result in _of_model(name, table, folder and folder / _stem(number, name), progress)
         ]
+    return _without_stale(earlier, results)
 
 
-def _prepare(folder: Path, models: dict[str, Any], config: Path) -> None:
-    """Refuse, before any work, certificates that cannot be written or would replace a baseline."""
+def _without_stale(earlier: set[Path], results: list[Result]) -> list[Result]:
+    """Remove the certificates that would pass for this run's. After an error they are kept, and named."""
+    stale = sorted(earlier - {Path(result.certificate) for result in results if result.certificate})
+    if stale and any(result.verdict == "error" for result in results):
+        note = f"These certificates are from an earlier run: {', '.join(path.name for path in stale)}."
+        return [replace(r, notes=(*r.notes, note)) if r.verdict == "error" else r for r in results]
+    for path in stale:
+        path.unlink(missing_ok=True)
+    return results
+
+
+def _prepare(folder: Path, models: dict[str, Any], config: Path) -> set[Path]:
+    """These models' earlier certificates. Refuses any that cannot be written or would replace a baseline."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write certificates in {folder}: {error.strerror}; name a folder") from error
-    for number, name in enumerate(models, 1):
-        stem = _stem(number, name)
-        earlier = folder.glob(f"{stem}-*.cert")
-        check_apart(map(check_writable, {folder / f"{stem}-1.cert", *earlier}), files_named(config))
+    stems = [_stem(number, name) for number, name in enumerate(models, 1)]
+    # A model's number changes with its place in the file.
+    own = re.compile(rf"\d+-({'|'.join(stem.partition('-')[2] for stem in stems)})-\d+\.cert")
+    earlier = {path for path in folder.iterdir() if own.fullmatch(path.name)}
+    first = {folder / f"{stem}-1.cert" for stem in stems}
+    check_apart(map(check_writable, first | earlier), files_named(config))
+    return earlier
 
 
 def _stem(number: int, name: str) -> str:
@@ -93,10 +118,12 @@ def _of_model(name: str, table: Any, stem: Path | None, progress: Progress) -> I
     except FAILURES as error:
         yield _failed(name, step, error)
         return
+    network, limit = candidate.network, settings.limit if settings.data else None
+    notes = (*units(network.mean, network.std), *omissions(settings.vnnlib, limit))
     for position, wanted in enumerate(settings.require, 1):
         started, file = time.monotonic(), stem and Path(f"{stem}-{position}.cert")
         result = _of_requirement(name, f"requirement {position}", wanted, candidate, file)
-        yield replace(result, seconds=time.monotonic() - started)
+        yield replace(result, notes=notes, seconds=time.monotonic() - started)
 
 
 def _of_requirement(
@@ -111,10 +138,16 @@ def _of_requirement(
     except FAILURES as error:
         return _failed(name, title, error)
     figures = found.lower, found.upper, found.limit, found.effort
-    assumptions = candidate.network.graph.assumptions
-    return Result(
-        name, title, found.verdict, found.message, *figures, assumptions, str(file) if file else None
-    )
+    evidence, assumptions = found.evidence, candidate.network.graph.assumptions
+    scope: dict[str, Any] = {"domain": evidence.domain.description}
+    if isinstance(evidence, Radii):
+        scope |= {
+            "arithmetic": evidence.arithmetic,
+            "rule": str(evidence.rule),
+            "labelled": evidence.labelled,
+        }
+    certificate = str(file) if file else None
+    return Result(name, title, found.verdict, found.message, *figures, assumptions, certificate, **scope)
 
 
 def _failed(name: str, title: str, error: BaseException) -> Result:
@@ -127,6 +160,6 @@ def _failed(name: str, title: str, error: BaseException) -> Result:
 
 def _with_keys(message: str) -> str:
     """The message, naming the file's keys in place of the command line's options."""
-    for key in Entry.model_fields:
+    for key in Entry.model_fields | OnRadii.model_fields:
         message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}(?![\w-])", f"'{key}'", message)
     return message

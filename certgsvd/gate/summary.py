@@ -35,7 +35,7 @@ def for_terminal(results: Sequence[Result]) -> RenderableType:
             line(f"{result.verdict:<12}{result.model}: {result.requirement}", STYLES[result.verdict])
         )
         lines.append(Padding(line(result.message), (0, 0, 0, 12), expand=False))
-    return Group(*lines, *map(line, _assumptions(results)), line(headline(results), "bold"))
+    return Group(*lines, *map(line, _remarks(results)), line(headline(results), "bold"))
 
 
 def as_document(results: Sequence[Result]) -> dict[str, Any]:
@@ -48,17 +48,19 @@ def as_document(results: Sequence[Result]) -> dict[str, Any]:
 
 def as_junit(results: Sequence[Result]) -> bytes:
     return junit.document(
-        [junit.Case(r.model, r.requirement, r.verdict, r.message, r.seconds) for r in results]
+        [junit.Case(r.model, r.requirement, r.verdict, r.message, r.seconds, _remarks([r])) for r in results]
     )
 
 
 def as_markdown(results: Sequence[Result]) -> str:
     rows = [[r.verdict, r.model, r.requirement, r.message] for r in results]
     grid = table(Table("", ["Verdict", "Model", "Requirement", "Finding"], rows, text_columns=4))
-    assumed = [f"- {escaped(sentence)}" for sentence in _assumptions(results)]
-    lines = ["", f"### certgsvd check. {headline(results)}", "", grid, "", *assumed]
+    remarks = [f"- {escaped(sentence)}" for sentence in _remarks(results)]
+    lines = ["", f"### certgsvd check. {headline(results)}", "", grid, "", *remarks]
     return "\n".join(lines) + "\n"
 
 
-def _assumptions(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(f"Assumed of {r.model}: {said}" for r in results for said in r.assumptions))
+def _remarks(results: Sequence[Result]) -> list[str]:
+    notes = [f"Note on {r.model}: {said}" for r in results for said in r.notes]
+    assumed = [f"Assumed of {r.model}: {said}" for r in results for said in r.assumptions]
+    return list(dict.fromkeys([*notes, *assumed]))

@@ -13,6 +13,8 @@ LOOSE_GAP, USELESS_GAP = 10, 1000
 ASTRONOMICAL = 10**6
 LOOSE_RADII = 5
 NOTABLE_SHARE = 0.1
+# The arithmetics whose products keep 11 significant bits or fewer, where float32's keep 24.
+COARSE = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}
 
 LOCAL = "a smaller domain (--box, or --center with --within)"
 RETRAINING = "training with spectral normalisation or weight decay"
@@ -57,12 +59,17 @@ class Spectrum:
 
 @dataclass(frozen=True)
 class Reach:
-    """The radius and the attack's distance, infinite where it failed, of each correctly classified sample."""
+    """The radius and the attack's distance, infinite where it failed, of each sample not misclassified."""
 
     pairs: Sequence[tuple[float, float]]
     eps: float | None
-    float32: bool
+    arithmetic: str
     has_box: bool = False
+    labelled: bool = True
+
+    @property
+    def samples(self) -> str:
+        return "correctly classified samples" if self.labelled else "samples"
 
 
 def advise(result: Bracket | Spectrum | Reach) -> Advice | None:
@@ -113,15 +120,21 @@ def _on_reach(reach: Reach) -> Advice | None:
         )
     box = [] if reach.has_box else ["--box, if the inputs have a range"]
     remedies = ["--effort thorough", *box, "training the model for robustness"]
+    if coarse := COARSE.get(reach.arithmetic):
+        remedies[:0] = [
+            f"--arithmetic real, to see whether {coarse}'s rounding is the cause",
+            "running the model in full float32, and certifying that",
+        ]
     # Once a sample is decided at eps, the search stops widening its radius, which then says nothing here.
     still_open = [(proved, broken) for proved, broken in reach.pairs if eps is None or proved < eps < broken]
     zeros = sum(not proved for proved, _ in still_open)
     if zeros >= NOTABLE_SHARE * total:
-        rounding = ["--arithmetic real, to see whether float32's rounding is the cause"] * reach.float32
-        return Advice(
-            f"{zeros} of {total} correctly classified samples have radius 0: nothing is proved about them.",
-            rounding + remedies,
-        )
+        problem = f"{zeros} of {total} {reach.samples} have radius 0: nothing is proved about them."
+        if coarse:
+            problem += f" {coarse} rounds so coarsely that it can use up a sample's whole margin."
+        elif reach.arithmetic == "float32":
+            remedies.insert(0, "--arithmetic real, to see whether float32's rounding is the cause")
+        return Advice(problem, remedies)
     if len(still_open) < NOTABLE_SHARE * total:
         return None
     ratios = [broken / proved for proved, broken in still_open if proved and math.isfinite(broken / proved)]
@@ -133,7 +146,7 @@ def _on_reach(reach: Reach) -> Advice | None:
         )
     if eps is not None:
         return Advice(
-            f"At eps {eps}, {len(still_open)} of {total} correctly classified samples are neither certified "
+            f"At eps {eps}, {len(still_open)} of {total} {reach.samples} are neither certified "
             "nor falsified, so the model may be more robust than is proved.",
             remedies,
         )

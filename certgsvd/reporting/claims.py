@@ -1,15 +1,18 @@
 """A certificate's claim in plain words."""
 
 import math
+from collections.abc import Sequence
 from decimal import Decimal
 
 from certgsvd.certificate.file import Certificate
 from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim
+from certgsvd.reporting.scope import Scope, units
+from certgsvd.reporting.text import clipped
 from certgsvd.rigor.scalar import text_down, text_up
 from certgsvd.robustness.result import mean_down
 
 NORM_NAMES = {"2": "L2", "inf": "L∞"}
-ARITHMETIC_NAMES = {"float32": "exact and float32 arithmetic", "real": "exact arithmetic only"}
+LABEL_SHOWN = 40
 
 
 def norm_key(norm: float) -> str:
@@ -19,6 +22,13 @@ def norm_key(norm: float) -> str:
 
 def attack_text(distance: float | None, digits: int = 6) -> str:
     return text_up(distance, digits) if distance is not None and math.isfinite(distance) else "none found"
+
+
+def label_text(label: int | Sequence[int]) -> str:
+    """A class, or of a multilabel row the set of the labels that are 1."""
+    if isinstance(label, int):
+        return str(label)
+    return clipped(f"{{{', '.join(str(place) for place, on in enumerate(label) if on)}}}", LABEL_SHOWN)
 
 
 def statement(certificate: Certificate) -> str:
@@ -34,12 +44,11 @@ def statement(certificate: Certificate) -> str:
         largest = text_up(float(certificate.tensor("sigma", subject.outputs)[0]))
         said = f"On {where}, f(x) = f(x₀) + UΣv(x) with ‖v(x)‖ = ‖x − x₀‖ and σ₁ = {largest}."
     else:
-        radii = [sample.radius for sample in claim.samples]
+        radii, scope = [sample.radius for sample in claim.samples], Scope.stored(certificate, claim)
         said = (
-            f"On {where}, in {ARITHMETIC_NAMES[claim.arithmetic]}, {sum(map(bool, radii))} of {len(radii)} "
-            f"samples keep their label within their {NORM_NAMES[claim.norm]} radius. "
-            f"The mean over all is {text_down(mean_down(radii))}."
+            f"{sum(map(bool, radii))} of {len(radii)} samples keep their {scope.kept} within their "
+            f"{NORM_NAMES[claim.norm]} radius. The mean over all is {text_down(mean_down(radii))}. "
+            f"{' '.join(scope.sentences(radii))}"
         )
-    if subject.mean or subject.std:
-        said += f" Inputs are normalised first, with mean {subject.mean or 0} and std {subject.std or 1}."
-    return " ".join([said, *(f"Assumed: {sentence}" for sentence in subject.assumptions)])
+    assumed = [f"Assumed: {sentence}" for sentence in subject.assumptions]
+    return " ".join([said, *units(subject.mean, subject.std), *assumed])

@@ -9,6 +9,7 @@ from certgsvd.certificate.digest import digest
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
 from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
+from certgsvd.reporting.scope import normalisation
 from certgsvd.reporting.stored import Checkpoint, Stored
 from certgsvd.rigor.scalar import UpperBound, text_down, text_up
 
@@ -24,7 +25,7 @@ def chapter(checkpoints: Sequence[Checkpoint]) -> Chapter:
         for stored in checkpoint.certificates:
             kinds[stored.claim.kind, getattr(stored.claim, "norm", "")].append((checkpoint.label, stored))
     sections = [
-        replace(COMPARISONS[kind](_told_apart(entries)), notes=_caveats(entries))
+        replace(COMPARISONS[kind](_told_apart(entries)), notes=_caveats(_told_apart(entries)))
         for (kind, _), entries in kinds.items()
         if len({label for label, _ in entries}) > 1
     ]
@@ -49,6 +50,10 @@ def _caveats(entries: Entries) -> list[str]:
     notes = [f"Not like for like: these certificates differ in their {', '.join(differing)}."] * bool(
         differing
     )
+    if entries[0][1].claim.kind == "radius":
+        scopes = [(label, str(stored.scope)) for label, stored in entries]
+        shared = len({scope for _, scope in scopes}) == 1
+        notes += [scopes[0][1]] if shared else [f"{label}: {scope}" for label, scope in scopes]
     if len(entries) > MOST_CURVES and entries[0][1].claim.kind != "lipschitz":
         notes.append(f"The plot shows the first {MOST_CURVES} of {len(entries)} certificates.")
     return notes
@@ -56,13 +61,16 @@ def _caveats(entries: Entries) -> list[str]:
 
 def _setting(stored: Stored) -> dict[str, object]:
     certificate, claim = stored.certificate, stored.claim
-    domain = certificate.domain
+    domain, subject = certificate.domain, certificate.document.model
     samples = certificate.tensors["samples"].double().flatten() if claim.kind == "radius" else None
     ends = [end if end is None else end.flatten() for end in (domain.low, domain.high, domain.center)]
     return {
         "domain": digest([*ends, domain.within]),
         "samples": digest([samples]),
-        "labels": [sample.label for sample in getattr(claim, "samples", ())],
+        "normalisation": normalisation(subject.mean, subject.std),
+        "labels": claim.kind == "radius" and stored.scope.labelled and [s.label for s in claim.samples],
+        "decision rule": getattr(claim, "rule", None),
+        "eps": (stored.details.eps, bool(getattr(claim, "eps_only", None))),
         "arithmetic": getattr(claim, "arithmetic", None),
         "slack": getattr(claim, "slack", None),
     }
@@ -105,16 +113,22 @@ def _gsvd(entries: Entries) -> Section:
 
 def _radius(entries: Entries) -> Section:
     levels = sorted({stored.details.eps for _, stored in entries if stored.details.eps is not None})
+    labelled = all(stored.scope.labelled for _, stored in entries)
     rows = [
         (
             label,
-            stored.share(len(stored.correct)),
+            *[stored.share(len(stored.correct))] * labelled,
             stored.mean_radius,
             *(stored.share(stored.certified_at(eps)) for eps in levels),
         )
         for label, stored in entries
     ]
-    headings = ("Checkpoint", "Accuracy", "Mean radius", *(f"Certified at {eps}" for eps in levels))
+    headings = (
+        "Checkpoint",
+        *["Accuracy"] * labelled,
+        "Mean radius",
+        *(f"Certified at {eps}" for eps in levels),
+    )
     curves = [(stored, (label, i), ("", i)) for i, (label, stored) in enumerate(entries[:MOST_CURVES])]
     title = f"{NORM_NAMES[entries[0][1].claim.norm]} robustness"
     return Section(title, plot=accuracy_plot(curves), table=Table("Radii", headings, rows, 1))

@@ -50,7 +50,7 @@ def bias_display(bias: Bias, model: str, certified: bool, labelled: bool) -> Ren
         "",
         line("Each class's mean share of the energy ‖v‖², measured on these samples:"),
         table(
-            ("class" if labelled else "predicted", "samples", "null space", "leading direction"),
+            ("class" if labelled else "largest output", "samples", "null space", "leading direction"),
             rows[:CLASSES_SHOWN],
         ),
         *(line(note) for note, applies in notes.items() if applies),

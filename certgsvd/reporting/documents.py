@@ -8,7 +8,9 @@ from torch import Tensor
 
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+from certgsvd.graph.network import Network
 from certgsvd.reporting.claims import norm_key
+from certgsvd.reporting.scope import diameter
 from certgsvd.robustness.result import Radii
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
@@ -27,6 +29,10 @@ def records(columns: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+def _model(network: Network) -> dict[str, Any]:
+    return {"model": network.name, "mean": network.mean, "std": network.std}
+
+
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any]:
     blocks = [
         {
@@ -40,7 +46,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         for block in bound.blocks
     ]
     return {
-        "model": bound.network.name,
+        **_model(bound.network),
         "upper": finite(bound.upper),
         "upper_log10": finite(bound.upper_log10),
         "lower": bound.lower,
@@ -63,7 +69,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
 
 def of_gsvd(svd: GSVD) -> dict[str, Any]:
     return {
-        "model": svd.network.name,
+        **_model(svd.network),
         "sigma": svd.sigma.tolist(),
         "slack": svd.slack,
         "construction": svd.construction,
@@ -88,24 +94,33 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
     decision: dict[str, Any] = {}
     if radii.eps is not None:
         columns["status"] = radii.status(radii.eps)
+        certified, unbroken = radii.certified_accuracy(radii.eps), radii.attacked_accuracy(radii.eps)
         decision = {
             "eps": radii.eps,
-            "certified_accuracy": radii.certified_accuracy(radii.eps),
-            "attacked_accuracy": radii.attacked_accuracy(radii.eps),
+            "eps_only": radii.eps_only,
+            "certified_share": certified,
+            "unbroken_share": unbroken,
+            "certified_accuracy": certified if radii.labelled else None,
+            "attacked_accuracy": unbroken if radii.labelled else None,
         }
         if min_certified is not None:
             decision |= {"min_certified": min_certified, "verdict": radii.verdict(radii.eps, min_certified)}
     return {
-        "model": radii.network.name,
+        **_model(radii.network),
         "norm": norm_key(radii.norm),
         "certified": radii.certified,
         "engine": str(radii.engine),
         "arithmetic": str(radii.arithmetic),
-        "accuracy": radii.accuracy,
+        "task": str(radii.rule.task),
+        "threshold": radii.rule.threshold,
+        "rule": str(radii.rule),
+        "labelled": radii.labelled,
+        "accuracy": radii.accuracy if radii.labelled else None,
         "mean_radius": radii.mean_radius,
         **decision,
         "samples": records(columns),
         "domain": radii.domain.description,
+        "domain_diameter": finite(diameter(radii.domain, radii.norm)),
         "notes": list(radii.notes),
         "assumptions": list(radii.network.graph.assumptions),
     }

@@ -16,6 +16,7 @@ class Case:
     verdict: str
     message: str
     seconds: float
+    remarks: Sequence[str] = ()
 
 
 def document(cases: Sequence[Case]) -> bytes:
@@ -42,9 +43,10 @@ def _element(case: Case) -> ElementTree.Element:
     # XML cannot hold most control characters, even escaped, so they are spelt out.
     suite, name, message = map(printable, (case.suite, case.name, case.message))
     element = ElementTree.Element("testcase", classname=suite, name=name, time=f"{case.seconds:.3f}")
+    text = "\n".join([message, *map(printable, case.remarks)])
     if case.verdict == "proved":
-        ElementTree.SubElement(element, "system-out").text = message
+        ElementTree.SubElement(element, "system-out").text = text
     else:
         tag = "error" if case.verdict == "error" else "failure"
-        ElementTree.SubElement(element, tag, type=case.verdict, message=message).text = message
+        ElementTree.SubElement(element, tag, type=case.verdict, message=message).text = text
     return element

@@ -65,8 +65,11 @@ def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int
             Series(proved_label, x, (certified / count).tolist(), proved_colour),
             Series(attack_label, x, (unbroken / count).tolist(), attack_colour, dashed=True),
         ]
-    caption = "The true robust accuracy lies between the certified curve and the attack's, dashed, above it."
+    labelled = all(stored.scope.labelled for stored, *_ in curves)
+    title = "Accuracy against radius" if labelled else "Share of samples against radius"
+    truth = "robust accuracy" if labelled else "robust share"
+    caption = f"The true {truth} lies between the certified curve and the attack's, dashed, above it."
     if first.details.eps is not None:
         caption += " The search aimed at eps, so more may be provable at other radii."
     x_label = f"{NORM_NAMES[first.claim.norm]} radius"
-    return Plot("accuracy", "Accuracy against radius", caption, x_label, "", series, eps=first.details.eps)
+    return Plot("accuracy", title, caption, x_label, "", series, eps=first.details.eps)

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 from certgsvd.certificate.schema import SampleClaim
 from certgsvd.reporting.advice import advise
-from certgsvd.reporting.claims import NORM_NAMES, attack_text
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import FOUND, PROVED, accuracy_plot, growth_plot, spectrum_plot, spectrum_series
@@ -97,26 +97,28 @@ def _gsvd(stored: Stored) -> Section:
 
 def _radius(stored: Stored) -> Section:
     norm, count, eps = NORM_NAMES[stored.claim.norm], len(stored.claim.samples), stored.details.eps
-    figures = [
-        Figure("Mean radius", stored.mean_radius, "misclassified samples count as 0"),
-        Figure("Accuracy", stored.share(len(stored.correct)), f"{len(stored.correct)} of {count} samples"),
-    ]
+    labelled, correct = stored.scope.labelled, len(stored.correct)
+    over = "misclassified samples count as 0" if labelled else f"over {count} samples"
+    figures = [Figure("Mean radius", stored.mean_radius, over)]
+    if labelled:
+        remark = f"{correct} of {count} samples{stored.scope.predicted_in}"
+        figures.append(Figure("Accuracy", stored.share(correct), remark))
     if eps is not None:
         certified, broken = stored.certified_at(eps), sum(attack <= eps for _, attack in stored.reach.pairs)
-        remark = f"{broken} falsified, {len(stored.correct) - certified - broken} unknown"
+        remark = f"{broken} falsified, {correct - certified - broken} unknown"
         figures.append(Figure(f"Certified at {eps}", stored.share(certified), remark))
     weakest = sorted(stored.correct.items(), key=lambda item: item[1].radius)[:ROWS_SHOWN]
     rows = [
         (
             str(index),
             s.probes[0].route if s.probes else "none",
-            str(s.label),
+            label_text(s.label),
             text_down(s.radius, 4),
             attack_text(s.attack_radius, 4),
         )
         for index, s in weakest
     ]
-    headings = ("Sample", "Route", "Label", "Radius", "Attack")
+    headings = ("Sample", "Route", stored.scope.kept.capitalize(), "Radius", "Attack")
     return Section(
         f"{norm} robustness",
         figures=figures,
@@ -133,7 +135,8 @@ def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> lis
         if (image := as_image(tensors["samples"][index])) is not None:
             attack = None if claim.attack_radius is None else as_image(tensors["counterexamples"][index])
             caption = f"radius {text_down(claim.radius, 4)}, attack {attack_text(claim.attack_radius, 4)}"
-            exhibits.append(Exhibit(f"Sample {index}, label {claim.label}", caption, image, attack))
+            title = f"Sample {index}, {stored.scope.kept} {label_text(claim.label)}"
+            exhibits.append(Exhibit(title, caption, image, attack))
     return exhibits
 
 

@@ -16,6 +16,7 @@ from certgsvd.certificate.schema import DecimalText, GSVDClaim, LipschitzClaim, 
 from certgsvd.errors import InputError, InvalidCertificate
 from certgsvd.reporting.advice import Bracket, Reach, Spectrum
 from certgsvd.reporting.claims import statement
+from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.text import clipped, percent
 from certgsvd.rigor.scalar import text_down
 from certgsvd.robustness.result import mean_down
@@ -93,8 +94,12 @@ class Stored:
         return Spectrum(self.certificate.tensors["sigma"].tolist(), self.claim.construction)
 
     @cached_property
+    def scope(self) -> Scope:
+        return Scope.stored(self.certificate, self.claim)
+
+    @cached_property
     def correct(self) -> dict[int, SampleClaim]:
-        """The correctly classified samples, by their index."""
+        """The samples that are not misclassified, by their index."""
         return {index: s for index, s in enumerate(self.claim.samples) if s.label == s.predicted}
 
     @cached_property
@@ -104,7 +109,7 @@ class Stored:
             for s in self.correct.values()
         ]
         has_box = self.certificate.domain.low is not None
-        return Reach(pairs, self.details.eps, self.claim.arithmetic == "float32", has_box)
+        return Reach(pairs, self.details.eps, self.claim.arithmetic, has_box, bool(self.scope.labelled))
 
     @property
     def mean_radius(self) -> str:

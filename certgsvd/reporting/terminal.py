@@ -10,8 +10,10 @@ from rich.text import Text
 
 from certgsvd.bounds.result import LipschitzBound
 from certgsvd.decomposition.certified import GSVD
+from certgsvd.graph.network import Network
 from certgsvd.reporting.advice import Advice, Bracket, Reach, Spectrum, advise
-from certgsvd.reporting.claims import ARITHMETIC_NAMES, NORM_NAMES, attack_text, norm_key
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
+from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import ROWS_SHOWN, printable
 from certgsvd.rigor.scalar import text_down, text_up
 from certgsvd.robustness.result import Radii
@@ -44,13 +46,13 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
     return paragraphs(
         [
             line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
-            line(f"On {where}, the output moves at most {upper} times as far as the input."),
+            line(f"On {where}, the exact output moves at most {upper} times as far as the input."),
             line(f"A pair of inputs moves it {lower} times as far{gap}."),
         ],
         _advice(advise(bracket)),
         [line(f"Method: {bound.method}. Block rules alone give {bound.block_bound} = {formula}")],
         first_rows(("Costliest blocks", "op", "bound", "decades"), rows, text_columns=2),
-        remarks(bound.notes, bound.assumptions),
+        _remarks_on(bound.network, bound.notes),
         [] if limit is None else [_verdict(f"--max {limit}", bound.verdict(limit))],
     )
 
@@ -70,31 +72,40 @@ def of_gsvd(svd: GSVD) -> RenderableType:
         ],
         _advice(advise(Spectrum(sigma, svd.construction))),
         first_rows(("i", "σ", "mostly output"), rows),
-        remarks(svd.notes, svd.network.graph.assumptions),
+        _remarks_on(svd.network, svd.notes),
     )
 
 
 def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
-    norm, method = NORM_NAMES[norm_key(radii.norm)], radii.method
+    norm, method, scope = NORM_NAMES[norm_key(radii.norm)], radii.method, Scope.of(radii)
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
-    correct = sorted((radii.label == radii.predicted).nonzero()[:, 0].tolist(), key=proved.__getitem__)
+    correct = sorted(radii.correct.nonzero()[:, 0].tolist(), key=proved.__getitem__)
     rows = [
-        (str(i), method[i], str(labels[i]), text_down(proved[i]), attack_text(broken[i])) for i in correct
+        (str(i), method[i], label_text(labels[i]), text_down(proved[i]), attack_text(broken[i]))
+        for i in correct
     ]
     pairs = [(proved[i], broken[i]) for i in correct]
-    reach = Reach(pairs, radii.eps, radii.arithmetic == "float32", radii.domain.low is not None)
-    kind = "certified" if radii.certified else "uncertified"
+    reach = Reach(pairs, radii.eps, radii.arithmetic, radii.domain.low is not None, radii.labelled)
+    kind = "certified" if radii.certified else "unchecked"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
-    covers = f"on {radii.domain.description}, in {ARITHMETIC_NAMES[radii.arithmetic]}"
+    accuracy = (
+        f"{len(correct)} of {len(labels)} samples are classified correctly{scope.predicted_in}{others}."
+    )
+    keeping = sum(map(bool, proved)) * radii.certified
+    said = {
+        accuracy: radii.labelled,
+        f"{keeping} of {len(labels)} samples keep their {scope.kept} within their radius.": keeping,
+        "The search aimed at eps, so larger radii may be provable.": radii.certified and radii.eps,
+    }
     return paragraphs(
         [
             line(f"{radii.network.name}: mean {kind} {norm} radius {text_down(radii.mean_radius)}", "bold"),
-            line(f"{len(correct)} of {len(labels)} samples are classified correctly{others}."),
-            *[line(f"Each keeps its class within its radius, {covers}.")] * (radii.certified and any(proved)),
+            *(line(sentence) for sentence, applies in said.items() if applies),
+            *map(line, scope.sentences(proved if radii.certified else ())),
         ],
-        _advice(advise(reach)),
-        first_rows(("Least robust", "route", "label", "radius", "attack"), rows, text_columns=2),
-        remarks(radii.notes, radii.network.graph.assumptions),
+        _advice(advise(reach)) if radii.certified else [],
+        first_rows(("Least robust", "route", scope.kept, "radius", "attack"), rows, text_columns=2),
+        _remarks_on(radii.network, radii.notes),
         [] if radii.eps is None else _decision(radii, radii.eps, min_certified),
     )
 
@@ -128,6 +139,10 @@ def _advice(advice: Advice | None) -> list[Text]:
 
 def _verdict(requirement: str, verdict: str) -> Text:
     return line(f"{requirement}: {verdict}", "green" if verdict == "proved" else "red")
+
+
+def _remarks_on(network: Network, notes: Sequence[str]) -> list[Text]:
+    return remarks([*units(network.mean, network.std), *notes], network.graph.assumptions)
 
 
 def remarks(notes: Sequence[str], assumptions: Sequence[str]) -> list[Text]:

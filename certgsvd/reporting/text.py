@@ -14,6 +14,19 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
 
 
+def omissions(vnnlib: object, limit: int | None) -> list[str]:
+    """What the options of those names leave out of the files that were given."""
+    notes = []
+    if vnnlib:
+        notes.append(
+            f"Only the input box of {vnnlib} was used. Its output constraints were ignored, "
+            "so this neither proves nor refutes its property."
+        )
+    if limit:
+        notes.append(f"The limit of {limit} leaves out any later samples of the data file.")
+    return notes
+
+
 def percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
     return f"{1000 * part // whole / 10:g}%"

@@ -147,7 +147,7 @@ def _read(file: Path, chunk: Chunk) -> Findings:
     ]
     if len(probes) != len(chunk.x):
         raise ProofFailure("the chunk is of another size")
-    classes = (tensors[name].long().view(len(probes)) for name in ("label", "predicted"))
+    classes = (tensors[name].long() for name in ("label", "predicted"))
     radii = (tensors[name].double().view(len(probes)) for name in ("radius", "attack_radius"))
     return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), probes)  # type: ignore[call-arg, arg-type]
 
@@ -160,11 +160,11 @@ def _proved_again(job: Job, chunk: Chunk, found: Findings) -> Findings:
     distances = distances_to(
         setting.classifier, x, labels, found.counterexamples, setting.norm, setting.domain
     ).cpu()
-    correct = (labels == predicted).cpu()
+    if not (torch.equal(found.label, labels.cpu()) and torch.equal(found.predicted, predicted.cpu())):
+        raise ProofFailure("the chunk has other labels or predictions")
+    correct = found.correct
     holds = (
-        (found.label == labels.cpu())
-        & (found.predicted == predicted.cpu())
-        & (found.radius >= 0)
+        (found.radius >= 0)
         & (found.radius <= radii.where(correct, 0))
         & (found.attack_radius >= distances.where(correct, 0) * (1 - 1e-9))
         & (found.attack_radius <= torch.where(correct, math.inf, 0))

@@ -97,3 +97,7 @@ def test_names_cannot_steer_the_terminal(run, tmp_path):
     model.write_bytes(EXAMPLE.read_bytes())
     shown = run("lipschitz", model, *FAST).stdout
     assert "[bold]\\x1b[2J" in shown and "\x1b" not in shown
+
+
+def test_a_limit_on_a_single_point_is_refused(refused):
+    assert "single point" in refused("lipschitz net.onnx --box 1 1 --max 1")

@@ -56,10 +56,14 @@ def test_counterexamples_and_certificate(answer, run, job, tmp_path):
     assert "2 of 3 samples" in answer("verify", tmp_path / "c", tmp_path / "model.onnx")["reason"]
 
 
-def test_auto_lirpa_is_not_called_certified(answer, job):
+def test_auto_lirpa_is_not_called_certified(answer, run, job):
     require(importlib.util.find_spec("auto_LiRPA"), "auto_LiRPA is missing")
     found = answer(*job(), "--limit", 1, "--engine", "auto-lirpa")
     assert not found["certified"] and found["mean_radius"] == pytest.approx(0.4, rel=0.01)
+    found = answer(*job(), *EPS, "--engine", "auto-lirpa")
+    assert column(found, "status")[0] == "unchecked" and found["certified_accuracy"] == 0
+    shown = run(*job(), *EPS, "--engine", "auto-lirpa").stdout
+    assert "1 unchecked" in shown and "certified" not in shown
 
 
 @pytest.mark.parametrize(
@@ -71,6 +75,8 @@ def test_auto_lirpa_is_not_called_certified(answer, job):
         ({"y": [0, -1, 0, 0]}, (), "label"),
         ({}, ("--min-certified", 0.5), "--eps"),
         ({}, (*EPS, "--min-certified", 50), "share"),
+        ({}, (*EPS, "--min-certified", 0), "above 0"),
+        ({}, ("--eps", 8, "--min-certified", 0.25, "--box", 0, 1), "only 1 across"),
         ({}, ("--eps", "nan"), "--eps"),
         ({}, ("--engine", "auto-lirpa"), "need a proof"),
     ],

@@ -55,6 +55,11 @@ def test_verdicts_match_the_exact_answer(gate, requirement, verdict):
         (PASSING.replace("models", "model"), "did you mean 'models'"),
         (PASSING + "[tool.certgsvd.models.other]", "both"),
         (HEAD + "max_lipschitz = 3", "belongs in a requirement"),
+        (PASSING + "ignore_labels = true", "belongs in a requirement"),
+        (PASSING + 'task = "regress"', "multilabel"),
+        (PASSING + "threshold = nan", "finite"),
+        (PASSING + "box = [1, 1]", "single point"),
+        (requiring('min_radius = 1, arithmetic = "half"'), "bfloat16"),
         (requiring("max_lipschitz = 3, eps = 1"), "does not go with"),
         (requiring("max_lipschitz = nan"), "finite"),
         (requiring("max_lipschitz = inf"), "finite"),
@@ -184,6 +189,7 @@ def test_a_baseline_for_another_question_is_an_error(gate, folder, baselines):
     claim = stored.document.claim.model_copy(update={"upper": "1000"})
     Certificate(stored.document.model_copy(update={"claim": claim}), stored.tensors).write(folder / "edited")
     np.savez(folder / "moved.npz", x=SAMPLES + 1, y=LABELS)
+    np.savez(folder / "relabelled.npz", x=SAMPLES, y=1 - LABELS)
     radii = 'radius_baseline = "radii.cert"'
     cases = {
         requiring('lipschitz_baseline = "radii.cert"'): "is a radius certificate",
@@ -195,7 +201,13 @@ def test_a_baseline_for_another_question_is_an_error(gate, folder, baselines):
         requiring(radii) + "box = [0, 9]": "another domain",
         requiring(f'{radii}, norm = "inf"'): "another norm",
         requiring(f'{radii}, arithmetic = "real"'): "another arithmetic",
-        requiring(f"{radii}, ignore_labels = true"): "labels differ",
+        requiring(f"{radii}, ignore_labels = true"): "made with labels",
+        requiring(radii).replace("data.npz", "relabelled.npz"): "labels differ",
+        requiring(
+            f'{radii}, task = "multilabel", threshold = 0, ignore_labels = true'
+        ): "another decision rule",
+        requiring(radii) + "mean = 0.5": "another normalisation",
+        requiring('lipschitz_baseline = "bound.cert"') + "std = [2, 2]": "another normalisation",
         requiring(f"{radii}, eps = 9"): "every model would pass",
         requiring(radii) + "limit = 3": "another data set",
         requiring(radii).replace("data.npz", "moved.npz"): "samples differ",

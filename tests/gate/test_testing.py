@@ -17,7 +17,7 @@ def test_assertions_pass_and_give_the_bracket(network, folder):
     assert found.lower <= 2 <= found.upper <= 2.1
     found.evidence.save(folder / "bound.cert")
     testing.assert_no_regression(network, folder / "bound.cert", tolerance=0.01)
-    testing.assert_certified(network, SAMPLES, eps=0.49, norm=math.inf)
+    testing.assert_certified(network, SAMPLES, eps=0.49, norm=math.inf, ignore_labels=True)
     found = testing.assert_mean_radius(network, SAMPLES, LABELS, at_least=0.74, norm="inf")
     assert found.lower <= 0.75 <= found.upper
 
@@ -43,6 +43,12 @@ def test_bad_input_is_no_pass(network):
         testing.assert_lipschitz(network, math.nan)
     with pytest.raises(certgsvd.InputError, match="did you mean 'norm'"):
         testing.assert_certified(network, SAMPLES, eps=0.1, nrom="inf")
+
+
+def test_whole_pixels_must_be_meant(network):
+    with pytest.raises(certgsvd.InputError, match="raw_pixels"):
+        testing.assert_certified(network, [[255.0, 0.0]], [0], eps=1)
+    testing.assert_certified(network, [[255.0, 0.0]], [0], eps=1, raw_pixels=True)
 
 
 def test_a_whole_file(folder):

@@ -71,6 +71,14 @@ def test_slopes_multipliers_and_wrong_labels_come_back(radius, worked, norm):
     assert worked == [0, 0] and same(*runs)
 
 
+def test_rows_of_labels_come_back(radius, worked):
+    rule = {"task": "multilabel", "threshold": 0}
+    labels = radius(journal=None, **rule).predicted
+    labels[0, 1] ^= 1
+    runs = [radius(y=labels, **rule) for _ in range(2)]
+    assert worked == [0, 0] and same(*runs) and runs[1].correct.tolist() == [False, True]
+
+
 def test_another_question_uses_no_chunk(radius, worked):
     first = radius()
     changes = [
@@ -83,6 +91,8 @@ def test_another_question_uses_no_chunk(radius, worked):
         {"arithmetic": "real"},
         {"domain": certgsvd.Domain(-9, 9)},
         {"seed": 1},
+        {"task": "multilabel", "threshold": 0},
+        {"task": "multilabel", "threshold": 0.01},
     ]
     for change in changes:
         radius(**change)

@@ -1,0 +1,50 @@
+"""A requirement's question about radii, with all that it left to the model settled."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from certgsvd.certificate.schema import DecisionRule
+from certgsvd.errors import InputError
+from certgsvd.gate import vacuity
+from certgsvd.gate.candidate import Candidate
+from certgsvd.gate.requirements import OnRadii
+from certgsvd.graph.labels import as_labels
+from certgsvd.options import Arithmetic, Task
+from certgsvd.robustness.analysis import checked_samples
+from certgsvd.robustness.defaults import arithmetic_for, rule_for
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """`task` and `threshold` are as they were given, and `rule` is what they come to."""
+
+    x: Tensor
+    labels: Tensor | None
+    norm: str
+    arithmetic: Arithmetic
+    task: str | None
+    threshold: float | None
+    rule: DecisionRule
+
+    @staticmethod
+    def of(terms: OnRadii, candidate: Candidate) -> "Question":
+        if candidate.x is None:
+            raise InputError('this requirement needs samples; add data = "FILE" to the model\'s table')
+        network, y = candidate.network, None if terms.ignore_labels else candidate.y
+        x = checked_samples(candidate.x, network, candidate.fitted_domain)
+        if not terms.ignore_labels:
+            vacuity.require_labels(y, "the requirement's ignore_labels")
+        task = terms.task or candidate.task
+        threshold = candidate.threshold if terms.threshold is None else terms.threshold
+        rule = rule_for(network, task, threshold, x, y is not None)
+        multilabel = rule.task == Task.MULTILABEL
+        labels = None if y is None else as_labels(y, len(x), network.output_size, multilabel=multilabel)
+        arithmetic = arithmetic_for(network, terms.arithmetic)
+        return Question(x, labels, terms.norm, arithmetic, task, threshold, rule)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As `radius` takes them."""
+        return {key: vars(self)[key] for key in ("norm", "arithmetic", "task", "threshold")}
