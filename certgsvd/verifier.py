@@ -197,6 +197,9 @@ def _samples(
         "names a class that the model lacks",
     )
     labels, predicted = torch.tensor(decisions, device=x.device).unbind(1)
+    require_each(
+        same(labels, predicted) | (claim.labelled is not False), "has a label, though none were given"
+    )
     radii, attacks = x.new_tensor(
         [(s.radius, math.inf if s.attack_radius is None else s.attack_radius) for s in samples]
     ).T

@@ -119,7 +119,7 @@ def test_float16_overflows_inside_a_sum_that_cancels():
 
 def test_float16_overflows_in_a_folded_weight():
     graph = build((1,), lambda b, x: b.affine(b.dense(x, torch.tensor([[300.0]])), scale=300.0)).graph
-    assert output_error(graph, torch.tensor([[1e-3]]), "float16") == math.inf
+    assert output_error(graph, torch.tensor([[1e-6]]), "float16") == math.inf
 
 
 def test_float16_overflows_in_the_squares_of_a_norm():
