@@ -16,6 +16,7 @@ from certgsvd.errors import ProofFailure
 from certgsvd.graph.cost import pass_cost
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.ops import Reshape
+from certgsvd.rigor.machine import repeatable
 
 MOST_LAYERS = 48
 COLUMNS, STEPS = 8, 16
@@ -32,6 +33,7 @@ class Layer:
     witness: float | None
 
 
+@repeatable()
 @torch.no_grad()
 def growth(graph: Graph, units: list[Unit], ranges: Ranges, proof: Proof, witness: Witness) -> list[Layer]:
     """One entry for each of some tensors that every path goes through, ending with the output."""

@@ -121,7 +121,7 @@ def _within(x: Magnitude, box: Interval | None, groups: Groups | None = None) ->
 def _bounded(node: Node[Any], own: Magnitude, axis: int, radius: UpperBound, signed: bool) -> Magnitude:
     shape = [1 if i == axis % len(node.shape) else length for i, length in enumerate(node.shape)]
     ids = torch.arange(math.prod(shape), device=own.low.device).view(shape).expand(node.shape)
-    limit = own.low.new_tensor(float(radius))
+    limit = own.low.new_full((), float(radius))
     return _within(own, (-limit if signed else 0 * limit, limit), Groups(ids, radius))
 
 

@@ -13,7 +13,7 @@ from certgsvd.graph import activations, ops
 from certgsvd.graph.activations import Interval
 from certgsvd.graph.graph import Graph, Node
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import down, norm_down, up
+from certgsvd.rigor.rounding import divided, down, norm_down, up
 from certgsvd.rigor.scalar import ONE, UpperBound
 
 # For some nodes, by index: a box, of the node's shape, that holds its values on the domain.
@@ -64,7 +64,7 @@ def normalize_gains(node: Node[ops.Normalize], box: Interval | None) -> Tensor:
         if node.op.centered:
             rows = rows - rows.row_mean()
         length = norm_down(rows.least_magnitude)[..., None].nan_to_num(0, 0, 0)
-        spread = down(down(length.square()) / node.shape[-1]).clamp(min=0)
+        spread = down(divided(down(length.square()), node.shape[-1])).clamp(min=0)
     return up(1 / down(down(spread + node.op.eps).clamp(min=0).sqrt()).clamp(min=0))
 
 

@@ -15,7 +15,7 @@ from certgsvd.graph.enclose_wide import enclose_wide
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.graph import Graph, Node, rule_for, walk_to_output
 from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import down, norm_down, norm_up
+from certgsvd.rigor.rounding import divided, down, norm_down, norm_up
 from certgsvd.rigor.wide import BITS, MOST_DIGITS, Wide
 
 Enclosure = TypeVar("Enclosure", Ball, Wide)
@@ -81,7 +81,7 @@ def _missing_digits(rise: Ball, size: Tensor) -> int:
 
 
 def _digits_against(radius_bits: Tensor, size: Tensor) -> int:
-    digits = (WANTED_BITS + radius_bits - size.log2()) / BITS
+    digits = divided(WANTED_BITS + radius_bits - size.log2(), BITS)
     return math.ceil(digits.nan_to_num(MOST_DIGITS).clamp(0, MOST_DIGITS))
 
 

@@ -171,7 +171,7 @@ def _best_in_float64(graph: Graph, domain: Domain, probe: Probes, count: int) ->
     """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
     if count == 0:
         return None
-    pairs = _pairs(domain, probe, torch.logspace(0, -30, count, base=2).to(probe.points))
+    pairs = _pairs(domain, probe, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(probe.points))
     slope, top = slopes_down(enclosed_rise(graph, pairs), pairs).max(0)
     return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
 

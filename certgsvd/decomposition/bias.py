@@ -13,6 +13,7 @@ from certgsvd.errors import InputError
 from certgsvd.graph.domain import as_batch
 from certgsvd.graph.labels import as_labels
 from certgsvd.options import Progress, silent
+from certgsvd.rigor.machine import repeatable
 
 BATCH = 256
 
@@ -44,6 +45,7 @@ class Bias:
         return float(self.sigma[0] / self.sigma[1]) if len(self.sigma) > 1 else math.inf
 
 
+@repeatable()
 @torch.no_grad()
 def bias(svd: Decomposition | SVDNet, x: Any, y: Any = None, *, progress: Progress = silent) -> Bias:
     """Measure the spectrum and the classes' energy. `y` numbers any groups; it defaults to the prediction."""

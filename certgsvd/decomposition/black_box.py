@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from certgsvd.frontends.pytorch.modules import BATCH_NORMS, DROPOUTS
 from certgsvd.graph.domain import as_batch
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
+from certgsvd.rigor.machine import callers_device
 
 # One call to the model takes at most this many input entries.
 CALL_ENTRIES = 2**18
@@ -34,6 +36,7 @@ class BlackBox:
         self.function, self.queries = function, 0
         self.assumptions: tuple[str, ...] = ()
         self._convert: Callable[[Tensor], Any] = lambda x: x
+        self._surroundings = nullcontext if isinstance(function, Network | BlackBox) else callers_device
         if isinstance(function, Network | BareModel):
             self.name, self.shape = function.name, function.input_shape
             self.assumptions = (function.graph if isinstance(function, Network) else function).assumptions
@@ -64,7 +67,9 @@ class BlackBox:
         self.queries += len(x)
         try:
             # Copies both ways, since the function may write to its input or reuse its output.
-            outputs = self.function(self._convert(x.reshape(len(x), *self.shape).clone()))
+            inputs = self._convert(x.reshape(len(x), *self.shape).clone())
+            with self._surroundings():
+                outputs = self.function(inputs)
             outputs = outputs if isinstance(outputs, Tensor) else torch.tensor(np.array(outputs, dtype=float))
         except (CertgsvdError, MemoryError):
             raise

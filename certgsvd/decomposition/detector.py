@@ -11,6 +11,7 @@ from certgsvd.decomposition.decision import Decision
 from certgsvd.decomposition.estimation import ANCHOR_QUERIES, estimate, head_shares
 from certgsvd.decomposition.lift import Decomposition
 from certgsvd.errors import InputError
+from certgsvd.rigor.machine import repeatable
 
 FOLDS, LEAST_PERTURBED = 5, 10
 # Distances are computed for about this many pairs at a time.
@@ -66,6 +67,7 @@ class Detection:
     queries: int
 
 
+@repeatable()
 @torch.no_grad()
 def detection(
     function: Any, x: Any, perturbed: Any, index: Any, *, threshold: float | None = None, seed: int = 0

@@ -15,6 +15,7 @@ from certgsvd.decomposition.lift import Decomposition
 from certgsvd.errors import InputError
 from certgsvd.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK, Progress, silent
+from certgsvd.rigor.machine import repeatable
 
 # The anchor is evaluated once for the gains, and once for the lift.
 ANCHOR_QUERIES = 2
@@ -65,6 +66,7 @@ def head_shares(svd: Decomposition, x: Any) -> Tensor:
     return torch.where(length > 0, head / torch.where(length > 0, length, 1), 0)
 
 
+@repeatable()
 def estimate(
     function: Any,
     x: Any,

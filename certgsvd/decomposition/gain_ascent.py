@@ -12,7 +12,7 @@ from certgsvd.graph.domain import Domain
 from certgsvd.options import Progress
 
 # The step lengths that a round tries, as shares of ‖x − x₀‖.
-STEPS = 2.0 ** torch.tensor([1.5, 0, -1.5, -3, -5, -7], dtype=torch.float64)
+STEPS = 2.0 ** torch.tensor([1.5, 0, -1.5, -3, -5, -7], dtype=torch.float64, device="cpu")
 MOST_ROUNDS, LEAST_QUERY_ROUNDS, LEAST_DIRECTIONS = 60, 6, 16
 # Nearer to the anchor than this share of the data's distance, a quotient would measure rounding.
 NEAREST = 1e-3

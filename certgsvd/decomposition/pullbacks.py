@@ -13,6 +13,7 @@ from certgsvd.decomposition.svdnet import SVDNet, as_decomposition
 from certgsvd.errors import InputError
 from certgsvd.files import write_arrays
 from certgsvd.graph.domain import as_batch
+from certgsvd.rigor.machine import repeatable
 
 MOST_ROWS = MOST_COLUMNS = 64
 BATCH = 256
@@ -52,6 +53,7 @@ class Pullbacks:
         write_arrays(path, **{name: getattr(self, name).flatten(0, 1) for name in names})
 
 
+@repeatable()
 @torch.no_grad()
 def null_samples(
     svd: Decomposition | SVDNet, x: Any, samples: Any, *, columns: int = 8, refine: int = 0, seed: int = 0
@@ -68,7 +70,8 @@ def null_samples(
     if len(x) < columns:
         raise InputError(f"{columns} columns need as many samples, and there are {len(x)}; lower --columns")
     nearest = distances.argsort(dim=1, stable=True)[:, : max(columns - 1, int(NEIGHBOURHOOD * len(x)))]
-    draw = torch.rand(nearest.shape, generator=torch.Generator().manual_seed(seed)).argsort(1)
+    generator = torch.Generator().manual_seed(seed)
+    draw = torch.rand(nearest.shape, generator=generator, dtype=torch.float32).argsort(1)
     donors = torch.cat([samples[:, None], nearest.gather(1, draw[:, : columns - 1])], 1)
     own = svd.lift(x[samples]).repeat_interleave(columns, 0)
     borrowed = svd.null_space(svd.lift(x[donors.flatten()]))
@@ -77,6 +80,7 @@ def null_samples(
     return _decoded(svd, svd.row_space(own) + null, x, refine, x[samples], None)
 
 
+@repeatable()
 @torch.no_grad()
 def interpolate(
     svd: Decomposition | SVDNet, x: Any, pairs: Any, *, columns: int = 8, refine: int = 0, hold: bool = False

@@ -23,6 +23,7 @@ from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.labels import as_labels
 from certgsvd.graph.network import Network
 from certgsvd.options import ATTACK_QUERIES, Progress, silent
+from certgsvd.rigor.machine import repeatable
 from certgsvd.rigor.rounding import norm_up, up
 
 LEAST_QUERIES = 50
@@ -95,6 +96,7 @@ class Attacks:
         )
 
 
+@repeatable()
 @torch.no_grad()
 def guided_attack(
     function: Any,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.graph.ops import Activation
-from certgsvd.rigor.rounding import LIBM_ERROR, TINY, UNIT, down, up
+from certgsvd.rigor.rounding import LIBM_ERROR, TINY, UNIT, divided, down, up
 
 Interval = tuple[Tensor, Tensor]
 
@@ -128,12 +128,12 @@ def _elu_image(low: Tensor, high: Tensor, alpha: Tensor) -> Interval:
 
 
 def _hardswish(x: Tensor) -> Tensor:
-    return x * ((x + 3).clamp(0, 6) / 6)
+    return x * divided((x + 3).clamp(0, 6), 6)
 
 
 def _hardswish_slopes(low: Tensor, high: Tensor) -> Interval:
-    least = (low.clamp(-3, 3) / 3 + 0.5 - 8 * UNIT).clamp(min=-0.5)
-    most = (high.clamp(-3, 3) / 3 + 0.5 + 8 * UNIT).clamp(max=1.5)
+    least = (divided(low.clamp(-3, 3), 3) + 0.5 - 8 * UNIT).clamp(min=-0.5)
+    most = (divided(high.clamp(-3, 3), 3) + 0.5 + 8 * UNIT).clamp(max=1.5)
     for slope, reaches, stays in ((0.0, low < -3, high <= -3), (1.0, high > 3, low >= 3)):
         least = torch.where(stays, slope, torch.where(reaches, least.clamp(max=slope), least))
         most = torch.where(stays, slope, torch.where(reaches, most.clamp(min=slope), most))
@@ -141,11 +141,11 @@ def _hardswish_slopes(low: Tensor, high: Tensor) -> Interval:
 
 
 def _normal_cdf(x: Tensor) -> Tensor:
-    return torch.erfc(-x / math.sqrt(2)) / 2
+    return torch.erfc(divided(-x, math.sqrt(2))) / 2
 
 
 def _gelu_derivative(x: Tensor) -> Tensor:
-    return _normal_cdf(x) + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
+    return _normal_cdf(x) + divided(x * (-x * x / 2).exp(), math.sqrt(2 * math.pi))
 
 
 def _tanh_gate(x: Tensor) -> Tensor:

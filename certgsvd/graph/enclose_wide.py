@@ -126,8 +126,8 @@ def _sigmoid(x: Wide) -> Wide:
 
 
 def _gelu_tanh(x: Wide) -> Wide:
-    root = tabulated(lambda n: mpmath.sqrt(n / mpmath.pi), x.rad.new_tensor(8.0), x.precision)
-    cubic = tabulated(lambda n: n / 10**6, x.rad.new_tensor(44715.0), x.precision)
+    root = tabulated(lambda n: mpmath.sqrt(n / mpmath.pi), x.rad.new_full((), 8.0), x.precision)
+    cubic = tabulated(lambda n: n / 10**6, x.rad.new_full((), 44715.0), x.precision)
     return x * _sigmoid(root * (x + cubic * x * x * x))
 
 

@@ -21,6 +21,7 @@ from certgsvd.graph.ops import (
     Normalize,
     Softmax,
 )
+from certgsvd.rigor.rounding import mean
 
 
 def windows_of(node: Node[MaxPool], x: Tensor) -> Tensor:
@@ -30,8 +31,8 @@ def windows_of(node: Node[MaxPool], x: Tensor) -> Tensor:
 
 def _normalize(node: Node[Normalize], x: Tensor) -> Tensor:
     if node.op.centered:
-        x = x - x.mean(-1, keepdim=True)
-    return x / (x.square().mean(-1, keepdim=True) + node.op.eps).sqrt()
+        x = x - mean(x)
+    return x / (mean(x.square()) + node.op.eps).sqrt()
 
 
 def masked(op: Softmax, x: Tensor) -> Tensor:

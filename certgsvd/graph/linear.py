@@ -3,14 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certgsvd.graph import convolutions
 from certgsvd.graph.graph import Node, rule_for
 from certgsvd.graph.ops import Add, Affine, Concat, Conv, ConvTranspose, Dense, Gather, Reshape, Shape
 from certgsvd.rigor.ball import Ball
@@ -18,6 +19,9 @@ from certgsvd.rigor.rounding import gamma, inflate
 
 # Adding eps, dividing, and two for torch's square root, which is not always the nearest float.
 GAIN_ROUNDINGS = 4
+
+# Every pass asks for these counts, and counting makes a GPU wait.
+_COPIES: WeakKeyDictionary[Gather, int] = WeakKeyDictionary()
 
 
 def forward(node: Node[Any], *inputs: Tensor) -> Tensor:
@@ -94,18 +98,14 @@ def _with_rounding(ball: Ball, count: int) -> Tensor:
 
 def copies(node: Node[Gather]) -> int:
     """The most outputs that any one input is copied to."""
-    index = node.op.index
-    return int(torch.bincount(index[index >= 0], minlength=1).max())
+    if node.op not in _COPIES:
+        index = node.op.index
+        _COPIES[node.op] = int(torch.bincount(index[index >= 0], minlength=1).max())
+    return _COPIES[node.op]
 
 
 def _along(x: Tensor, matrix: Tensor, axis: int) -> Tensor:
     return (x.movedim(axis + 1, -1) @ matrix).movedim(-1, axis + 1)
-
-
-def _plain_sums(x: Tensor) -> AbstractContextManager[Any]:
-    # cuDNN may choose an FFT or Winograd algorithm, which the error bound does not cover.
-    checked_on_gpu = x.is_cuda and x.dtype == torch.float64
-    return torch.backends.cudnn.flags(enabled=False) if checked_on_gpu else nullcontext()
 
 
 def _reach(op: Conv | ConvTranspose, positions: Shape) -> list[int]:
@@ -134,18 +134,11 @@ def _correlate(op: Conv | ConvTranspose, x: Tensor, shape: Shape) -> Tensor:
         padding = op.padding
     else:
         images = _shifted(images, op.padding, reach)
-    convolve = (F.conv1d, F.conv2d, F.conv3d)[len(space) - 1]
-    with _plain_sums(x):
-        return convolve(images, op.weight, None, op.stride, padding, op.dilation, op.groups).view(
-            len(x), *shape
-        )
+    return convolutions.correlate(op, images, padding).view(len(x), *shape)
 
 
 def _spread(op: Conv | ConvTranspose, y: Tensor, shape: Shape) -> Tensor:
-    space = shape[2:]
-    transpose = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(space) - 1]
-    with _plain_sums(y):
-        images = transpose(y.flatten(0, 1), op.weight, None, op.stride, 0, 0, op.groups, op.dilation)
+    space, images = shape[2:], convolutions.spread(op, y.flatten(0, 1))
     if isinstance(op, Conv) and op.circular:
         for axis, size in enumerate(space, 2):
             target = _wrapped(images.shape[axis], op.padding[axis - 2], size, y)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certgsvd.graph import activations
 from certgsvd.graph.ops import Activation
-from certgsvd.rigor.rounding import TINY, gamma
+from certgsvd.rigor.rounding import TINY, divided, gamma
 
 # Ties between two choices are common (a blank background, a zero bias). Leaning to one side keeps
 # the choice, and so the bound, the same wherever the last bits of a sum differ.
@@ -85,7 +85,8 @@ def _on_grid(
     The `cells` cover the stretch that `bent(*parameters)` gives, outside which it is straight, or nearly.
     """
     reach = 0.25 if cells > 1 else 0.499
-    pivots = low.new_tensor([0.5, 0.5 - reach, 0.5 + reach] if tunable else [0.5]) - LEAN
+    shares = (0.5, 0.5 - reach, 0.5 + reach) if tunable else (0.5,)
+    pivots = torch.stack([low.new_full((), share) for share in shares]) - LEAN
     columns = [tensor.expand_as(low).reshape(-1).split(BLOCK) for tensor in (low, high, *op.parameters)]
     blocks = []
     for start, stop, *parameters in zip(*columns, strict=True):
@@ -103,8 +104,10 @@ def _on_grid(
 
 def _grid(low: Tensor, high: Tensor, bent: tuple[Tensor | float, Tensor | float], cells: int) -> Tensor:
     """Ascending points (cells + 3, entries), from low to high."""
-    start, stop = (torch.as_tensor(end).to(low).maximum(low).minimum(high) for end in bent)
-    inner = start + (stop - start) * (torch.arange(cells).to(low) / cells)[:, None]
+    ends = (end if isinstance(end, Tensor) else low.new_full((), end) for end in bent)
+    start, stop = (end.maximum(low).minimum(high) for end in ends)
+    shares = divided(torch.arange(cells, dtype=low.dtype, device=low.device), cells)
+    inner = start + (stop - start) * shares[:, None]
     return torch.cat([low[None], inner.minimum(stop), stop[None], high[None]])
 
 

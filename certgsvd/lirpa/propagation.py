@@ -31,7 +31,7 @@ from certgsvd.lirpa.slopes import MARGINS, Slopes, check_slopes, slope_shapes, t
 from certgsvd.lirpa.tangents import PROBE_RULES
 from certgsvd.lirpa.windows import plan_from, range_plan
 from certgsvd.options import Arithmetic
-from certgsvd.rigor.rounding import TINY, known_below
+from certgsvd.rigor.rounding import TINY, divided, known_below
 
 # Proved Lipschitz constants, on the domain, of nodes that feed activations: one number each.
 Balls = Mapping[int, Tensor]
@@ -193,8 +193,8 @@ def _refine(state: State, node: Node[Any], budget: Tensor) -> Tensor:
     for turn in (first, ~first):
         x = state.known[node.index]
         wanted = turn & _unsettled(state.graph, node, x).reshape(len(budget), -1).repeat(1, 2)
-        wanted &= wanted.cumsum(1) <= budget[:, None] / plan.cost
-        budget = budget - wanted.sum(1) * plan.cost
+        wanted &= wanted.cumsum(1) <= divided(budget[:, None], plan.cost)
+        budget = budget - wanted.sum(1).float() * plan.cost
         below, above = (-entry_bounds(state, plan, wanted)).view(len(budget), 2, *node.shape).unbind(1)
         state.known[node.index] = intervals.narrowed(x, below, above, state.rounding)
     return budget
@@ -207,10 +207,10 @@ def _probe(state: State, node: Node[Any], budget: Tensor) -> Tensor:
         return budget
     probes = PROBE_RULES[type(node.op)](node, state.known[node.inputs[0]])
     turns = torch.arange(1, 2 * math.prod(probes.shape) + 1, device=budget.device)
-    wanted = turns <= budget[:, None] / plan.cost
+    wanted = turns <= divided(budget[:, None], plan.cost)
     found = probe_bounds(state, plan, probes, wanted)
     state.known[node.index] = replace(state.known[node.index], probed=found)
-    return budget - wanted.sum(1) * plan.cost
+    return budget - wanted.sum(1).float() * plan.cost
 
 
 def _unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:

@@ -96,11 +96,8 @@ def max_pool(
         return table.flatten(1).gather(1, index)
 
     def best(scores: Tensor) -> Tensor:
-        lean = (
-            LEAN
-            * windows_of(node, x.size).amax(-1, keepdim=True)
-            * torch.linspace(0, 1, places.shape[2]).to(scores)
-        )
+        ramp = torch.linspace(0, 1, places.shape[2], dtype=torch.float32, device=scores.device)
+        lean = LEAN * windows_of(node, x.size).amax(-1, keepdim=True) * ramp
         choice = (windows_of(node, scores) - lean).flatten(1, -2).argmax(2, keepdim=True)
         return places.expand(len(scores), -1, -1).gather(2, choice)[..., 0]
 

@@ -249,7 +249,7 @@ def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, dee
         moves = grow and (deep or step % REFRESH == REFRESH // 2)
         if moves:
             # An overshoot shows that the power was too low.
-            power = (power * torch.where(excess * previous < 0, 1.4, 0.95).to(power)).clamp(1, STEEPEST)
+            power = torch.where(excess * previous < 0, power * 1.4, power * 0.95).clamp(1, STEEPEST)
             radii, previous = radii * _newton(excess, power).exp(), excess
         if moves or deep:
             state = _state(task, radii, tuning, entries)

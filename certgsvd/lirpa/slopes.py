@@ -17,6 +17,7 @@ from certgsvd.graph import ops
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.ops import Shape
 from certgsvd.lirpa.windows import Plan, plan_from, range_plan
+from certgsvd.rigor.rounding import divided
 
 Slopes = Mapping[str, Tensor]
 
@@ -67,7 +68,7 @@ def check_slopes(slopes: Slopes, shapes: Mapping[str, Shape], samples: int) -> N
 
 def decoded(stored: Tensor, dtype: torch.dtype) -> Tensor:
     """Parameters in [−1, 1]. The search passes its own, which are floats in that range already."""
-    return stored if stored.is_floating_point() else (stored.to(dtype) / STEPS).clamp(-1, 1)
+    return stored if stored.is_floating_point() else divided(stored.to(dtype), STEPS).clamp(-1, 1)
 
 
 def encoded(parameters: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from certgsvd.lirpa.intervals import Enclosure
 from certgsvd.lirpa.relaxations import Substitution, padding
 from certgsvd.lirpa.rows import Rows, dot
 from certgsvd.lirpa.windows import Window
-from certgsvd.rigor.rounding import LIBM_ERROR, TINY
+from certgsvd.rigor.rounding import LIBM_ERROR, TINY, divided, mean
 
 # Covers exp, and the rounding of any argument at which it does not underflow.
 EXP_ERROR = 64 * LIBM_ERROR
@@ -88,10 +88,6 @@ def _probe_reach(by_box: Tensor, probed: Tensor | None, blur: Tensor) -> Tensor:
     return best.relu() + blur
 
 
-def _mean(x: Tensor) -> Tensor:
-    return x.mean(-1, keepdim=True)
-
-
 def _inverse_root(square: Tensor) -> Tensor:
     """NaN where the sum of squares may have overflowed or underflowed."""
     return torch.where((square > LEAST_SQUARE) & square.isfinite(), square, math.nan).rsqrt()
@@ -99,12 +95,12 @@ def _inverse_root(square: Tensor) -> Tensor:
 
 def _common(op: ops.Normalize, x: Tensor) -> Tensor | float:
     """What centring takes away."""
-    return _mean(x) if op.centered else 0.0
+    return mean(x) if op.centered else 0.0
 
 
 def _gain_and_value(op: ops.Normalize, x: Enclosure) -> tuple[Tensor, Tensor]:
     centred = x.reference - _common(op, x.reference)
-    gain = _inverse_root(_mean(centred.square()) + op.eps)
+    gain = _inverse_root(mean(centred.square()) + op.eps)
     return gain, centred * gain
 
 
@@ -116,9 +112,9 @@ def _normalize_probes(node: Node[ops.Normalize], x: Enclosure) -> Linear:
     weight = weight + _common(op, weight)
     return Linear(
         (*node.shape[:-1], 2),
-        ((along - _common(op, along)) / length,),
-        lambda a, along: a[..., :1] * along + a[..., 1:] / length,
-        lambda sizes: torch.cat([_mean(weight * (sizes + _common(op, sizes))), _mean(sizes)], -1),
+        (divided(along - _common(op, along), length),),
+        lambda a, along: a[..., :1] * along + divided(a[..., 1:], length),
+        lambda sizes: torch.cat([mean(weight * (sizes + _common(op, sizes))), mean(sizes)], -1),
     )
 
 
@@ -127,11 +123,11 @@ def _normalize(node: Node[ops.Normalize], x: Enclosure, probed: Tensor | None, r
     op, probes, reach = node.op, _normalize_probes(node, x), _reach(x, rounding)
     gain, value = _gain_and_value(op, x)
     size, blur = value.abs() + TINY, rounding * (x.size + _common(op, x.size)) + TINY
-    by_box = torch.cat([(probes.tables[0].abs() * reach).sum(-1, keepdim=True), _mean(reach)], -1)
-    growth, mean = _probe_reach(by_box, probed, probes.unsigned(blur) + TINY).split(1, -1)
+    by_box = torch.cat([(probes.tables[0].abs() * reach).sum(-1, keepdim=True), mean(reach)], -1)
+    growth, shift = _probe_reach(by_box, probed, probes.unsigned(blur) + TINY).split(1, -1)
     fall, rise = growth
-    moves = gain * (reach + blur + (mean.amax(0) if op.centered else 0.0))
-    square = torch.add(*(_mean((gain * part).square() + TINY).sqrt() for part in (reach, blur))).square()
+    moves = gain * (reach + blur + (shift.amax(0) if op.centered else 0.0))
+    square = torch.add(*(mean((gain * part).square() + TINY).sqrt() for part in (reach, blur))).square()
     # The gain changes by a factor between 1 − shrink and 1 + swell.
     swell, shrink = fall / (1 - fall).relu(), 1 - (1 + 2 * rise + square).rsqrt() + rounding
     most, least = torch.maximum(fall * swell, rise.square() / (1 + rise)), (square / 2).minimum(fall + shrink)
@@ -141,12 +137,12 @@ def _normalize(node: Node[ops.Normalize], x: Enclosure, probed: Tensor | None, r
 
     def adjoint(a: Tensor, gain: Tensor, value: Tensor) -> Tensor:
         a = a * gain
-        a = a - value * _mean(a * value)
+        a = a - value * mean(a * value)
         return a - _common(op, a)
 
     def unsigned(sizes: Tensor) -> Tensor:
         sizes = gain * (sizes + _common(op, sizes))
-        return sizes + size * _mean(size * sizes)
+        return sizes + size * mean(size * sizes)
 
     return Tangent(value, Linear(node.shape, (gain, value), adjoint, unsigned), below, above)
 

@@ -56,7 +56,7 @@ class Ball:
         return bound.masked_fill(self.mid.isinf(), math.nan)
 
     def is_finite(self) -> bool:
-        return bool(self.mid.isfinite().all() and self.rad.isfinite().all())
+        return bool(self.mid.isfinite().all() & self.rad.isfinite().all())
 
     def rearranged(self, move: Callable[[Tensor], Tensor]) -> Ball:
         """Apply a function that only moves, copies or drops entries."""
@@ -89,5 +89,5 @@ class Ball:
 
     def row_mean(self) -> Ball:
         """The mean along the last axis, which shrinks to length 1."""
-        share = self.mid.new_tensor(1 / self.mid.shape[-1])
+        share = self.mid.new_full((), 1 / self.mid.shape[-1])
         return self.sum(-1, keepdim=True) * Ball.between(down(share), up(share))

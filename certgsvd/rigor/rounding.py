@@ -1,8 +1,9 @@
 """Directed rounding and error bounds for float64 tensors (lemma `rounded-sums`).
 
-Two of torch's operations count as two roundings: `sqrt`, which may return either neighbour of
-the exact root (`up` and `down` still cover it), and `number / tensor`, which multiplies by the
-reciprocal (they do not, unless the number is 1).
+Some of torch's operations count as two roundings. `sqrt` may return either neighbour of the exact
+root, which `up` and `down` still cover. They do not cover a product with a rounded reciprocal: that is
+`number / tensor` unless the number is 1, and on CUDA also `tensor / number` and `tensor.mean()`,
+unless the divisor is a power of two. `divided` and `mean` really divide.
 """
 
 import math
@@ -30,12 +31,22 @@ def gamma(roundings: int, unit: float = UNIT) -> float:
 
 def up(rounded: Tensor) -> Tensor:
     """An upper bound on the exact result of the one operation that gave `rounded`."""
-    return torch.nextafter(rounded, rounded.new_tensor(math.inf))
+    return torch.nextafter(rounded, rounded.new_full((), math.inf))
 
 
 def down(rounded: Tensor) -> Tensor:
     """A lower bound on the exact result of the one operation that gave `rounded`."""
-    return torch.nextafter(rounded, rounded.new_tensor(-math.inf))
+    return torch.nextafter(rounded, rounded.new_full((), -math.inf))
+
+
+def divided(x: Tensor, number: float) -> Tensor:
+    """x/number, rounded once on every device."""
+    return x / x.new_full((), number)
+
+
+def mean(x: Tensor, axis: int = -1) -> Tensor:
+    """The sum along the axis, which shrinks to length 1, `divided` by the number of terms."""
+    return divided(x.sum(axis, keepdim=True), x.shape[axis])
 
 
 def known_below(bound: Tensor) -> Tensor:

@@ -56,7 +56,8 @@ class Wide:
         return Wide(tuple(digits), exponent, rad, precision)
 
     def constant(self, value: Tensor | float) -> Wide:
-        return Wide.of(torch.as_tensor(value, dtype=torch.float64, device=self.rad.device), self.precision)
+        exact = value.to(self.rad) if isinstance(value, Tensor) else self.rad.new_full((), value)
+        return Wide.of(exact, self.precision)
 
     @cached_property
     def _leading(self) -> Tensor:
@@ -173,7 +174,7 @@ def carried(sums: Iterable[Tensor], exponent: int, rad: Tensor, precision: int) 
 
 def _noise_exponent(rad: Tensor) -> int:
     """The exponent of an error that adds little to the radius. It affects only the tightness."""
-    return math.frexp(float(rad.mean()) + TINY)[1] - 4
+    return math.frexp(float(rad.sum()) / rad.numel() + TINY)[1] - 4
 
 
 def _power_of_two(exponent: int) -> float:

@@ -10,7 +10,7 @@ import mpmath
 import torch
 from torch import Tensor
 
-from certgsvd.rigor.rounding import inflate
+from certgsvd.rigor.rounding import inflate, mean
 from certgsvd.rigor.wide import BITS, Wide, carried
 
 # Series are expanded around the multiples of 2^−GRID_BITS.
@@ -26,7 +26,7 @@ def tabulated(function: Callable[[Any], Any], points: Tensor, precision: int) ->
         integers = [int(mpmath.ldexp(value, BITS * precision)) for value in values]
     sums = [[(n >> BITS * place) % (1 << BITS) for n in integers] for place in range(precision)]
     sums.append([n >> BITS * precision for n in integers])
-    digits = (torch.tensor(row, device=points.device).reshape(points.shape) for row in sums)
+    digits = torch.tensor(sums, device=points.device).view(-1, *points.shape).unbind()
     return carried(
         digits, -BITS * precision, torch.full_like(points, 2.0 ** (1 - BITS * precision)), precision
     )
@@ -87,7 +87,7 @@ def _series(x: Wide, derivatives: Callable[[Tensor], Iterator[Wide]]) -> Wide:
         # A late term is multiplied by a tiny power of the step, so a wider ball spares its low digits.
         spare = torch.full_like(grid, 2.0 ** ((GRID_BITS + 1) * (order - terms - 2)))
         coefficients.append(derivative * share + replace(x.constant(0 * grid), rad=spare))
-        share = share * tabulated(lambda n: 1 / n, grid.new_tensor(order), x.precision)
+        share = share * tabulated(lambda n: 1 / n, grid.new_full((), order), x.precision)
     total = coefficients.pop().rearranged(lambda table: table[index])
     for coefficient in reversed(coefficients):
         total = total * step + coefficient.rearranged(lambda table: table[index])
@@ -100,5 +100,5 @@ def _midpoint(x: Wide) -> Wide:
 
 def _useful_bits(x: Wide) -> int:
     """About how many bits a function of x can be known to. It affects only the tightness."""
-    known = (x.ball().magnitude.amax().clamp(min=1) / x.rad.mean()).log2()
+    known = (x.ball().magnitude.amax().clamp(min=1) / mean(x.rad.flatten())).log2()
     return int(known.clamp(1, BITS * x.precision))

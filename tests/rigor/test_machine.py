@@ -1,13 +1,15 @@
 """torch's global settings, as a caller may have left them."""
 
 import contextlib
+import threading
 
 import pytest
 import torch
-from torch import nn
+from torch import backends, nn
 
 import certgsvd
 from certgsvd import InputError
+from certgsvd.rigor.machine import standard_settings
 from tests.nets import mlp
 
 NETWORK = mlp(
@@ -25,15 +27,6 @@ def flushing():
         yield
     finally:
         torch.set_flush_denormal(False)
-
-
-@contextlib.contextmanager
-def float64_by_default():
-    torch.set_default_dtype(torch.float64)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def test_no_weight_is_read_as_zero():
@@ -60,13 +53,110 @@ def test_nothing_is_proved_without_subnormals(way):
         WAYS_IN[way]()
 
 
-@pytest.mark.parametrize("setting", [torch.inference_mode, lambda: torch.autocast("cpu"), float64_by_default])
-def test_other_settings_change_no_result(setting):
-    def figures():
-        radii = certgsvd.radius(NETWORK, X.clone(), norm="inf")
-        certgsvd.verify(radii.certificate(), NETWORK)
-        return float(radii.radius), WAYS_IN["lipschitz"]().upper, float(WAYS_IN["gsvd"]().sigma[0])
+def test_nothing_is_proved_with_emulated_float64(monkeypatch):
+    monkeypatch.setenv("CUBLAS_EMULATE_DOUBLE_PRECISION", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(InputError, match="unset it"):
+        certgsvd.lipschitz(NETWORK, effort="fast", device="cpu")
 
-    with setting():
-        found = figures()
-    assert min(found) > 0 and found == pytest.approx(figures(), rel=1e-3)
+
+@contextlib.contextmanager
+def called(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+def assigned(owner, name, value):
+    return called(lambda new: setattr(owner, name, new), value, getattr(owner, name))
+
+
+SETTINGS = {
+    "inference mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+    "float64": lambda: called(torch.set_default_dtype, torch.float64, torch.float32),
+    "default device": lambda: called(torch.set_default_device, "meta", None),
+    "deterministic": lambda: called(torch.set_deterministic_debug_mode, "error", "default"),
+    "benchmark": lambda: assigned(backends.cudnn, "benchmark", True),
+    "short products": lambda: called(torch.set_float32_matmul_precision, "medium", "highest"),
+    "old TF32 switch": lambda: assigned(backends.cuda.matmul, "allow_tf32", True),
+    "new TF32 switch": lambda: assigned(backends.cuda.matmul, "fp32_precision", "tf32"),
+    "ieee convolutions": lambda: assigned(backends.cudnn.conv, "fp32_precision", "ieee"),
+    "ieee everywhere": lambda: assigned(backends, "fp32_precision", "ieee"),
+}
+
+
+def readings():
+    switches = backends, backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    try:
+        products = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        products = "set the new way"
+    return (
+        [
+            switch.fp32_precision
+            for switch in (*switches, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn)
+        ],
+        (products, backends.cudnn.benchmark, backends.cudnn.enabled),
+        (torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory),
+        (torch.get_default_dtype(), torch.get_default_device()),
+    )
+
+
+def figures(module):
+    network = certgsvd.trace(module, X)
+    radii, bound = certgsvd.radius(network, X, norm="inf"), certgsvd.lipschitz(network, effort="fast")
+    certgsvd.verify(radii.certificate(), network)
+    svd = certgsvd.gsvd(network, effort="fast")
+    shares = certgsvd.bias(svd, X).null_share
+    return float(radii.radius), float(radii.attack_radius), bound.upper, bound.lower, *svd.sigma, *shares
+
+
+@pytest.fixture(scope="module")
+def usual():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2)).eval()
+    return module, figures(module)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_other_settings_change_no_result_and_stay_as_they_were(name, usual):
+    module, expected = usual
+    with SETTINGS[name]():
+        before = readings()
+        found = figures(module)
+        assert readings() == before
+    assert min(found) > 0 and found == expected
+
+
+def test_a_black_box_runs_with_its_caller_s_default_device():
+    seen = set()
+
+    def function(x):
+        seen.add(torch.get_default_device().type)
+        return x
+
+    with SETTINGS["default device"]():
+        certgsvd.estimate(function, X, queries=20, held_out=0)
+    assert seen == {"meta"}
+
+
+def test_runs_that_overlap_restore_the_settings_after_the_last():
+    before, started, may_end = readings(), threading.Event(), threading.Event()
+
+    @standard_settings()
+    def later():
+        started.set()
+        may_end.wait()
+
+    thread = threading.Thread(target=later, daemon=True)
+    with standard_settings():
+        during = readings()
+        thread.start()
+        started.wait()
+    between = readings()
+    may_end.set()
+    thread.join()
+    assert between == during != before == readings()

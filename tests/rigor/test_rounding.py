@@ -11,9 +11,11 @@ from certgsvd.rigor.rounding import (
     LIBM_ERROR,
     TINY,
     UNIT,
+    divided,
     down,
     gamma,
     inflate,
+    mean,
     norm_down,
     norm_up,
     power_of_two_near,
@@ -121,3 +123,9 @@ def test_norms_at_the_edges():
     assert low[1] == LARGEST and high[1] == math.inf
     assert low[2].isnan() and high[2].isnan()
     assert high[3] == math.inf
+
+
+def test_division_by_a_number_rounds_once():
+    x = torch.randint(1, 2**40, (200, 7)).double()
+    assert divided(x[:, 0], 3).tolist() == [float(Fraction(value) / 3) for value in x[:, 0].tolist()]
+    assert mean(x)[:, 0].tolist() == [float(Fraction(sum(row)) / 7) for row in x.tolist()]

@@ -17,7 +17,7 @@ from certgsvd.graph.graph import Node, rule_for
 from certgsvd.graph.ops import Shape
 from certgsvd.rigor.definite import add_to_diagonal_, cover, diagonal, product_error
 from certgsvd.rigor.norms import largest_eigenvalue
-from certgsvd.rigor.rounding import inflate, norm_up, up
+from certgsvd.rigor.rounding import inflate, mean, norm_up, up
 from certgsvd.rigor.symbols import PHASE_ROUNDINGS, flat_position, half_spectrum, phases
 
 CHUNK_ENTRIES = 2**19
@@ -130,10 +130,10 @@ def _through_linear(spectrum: Spectrum, stage: Stage) -> Spectrum:
         product = _push(stage, _push(stage, blocks, symbols).mH, symbols)
         squares = _magnitudes(stage, steps.lengths(diagonal(blocks)), sizes).square()
         if len(aliases) > 1:
-            product, squares = (
-                product.unflatten(0, (len(chunk), -1)).mean(1),
-                squares.view(len(chunk), -1, outputs).amax(1),
-            )
+            # Complex division multiplies by a reciprocal on every device.
+            parts = torch.view_as_real(product.resolve_conj()).unflatten(0, (len(chunk), -1))
+            product = torch.view_as_complex(mean(parts, 1)[:, 0])
+            squares = squares.view(len(chunk), -1, outputs).amax(1)
         result[int(chunk[0]) : int(chunk[-1]) + 1] = steps.settled(
             product, squares, product_error(terms, blocks)
         )

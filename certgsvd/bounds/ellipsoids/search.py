@@ -156,7 +156,7 @@ class Ascent:
         """Each column's output, projected on its readout, and scaled by that readout's length."""
         if self.readouts is None:
             return y
-        own = self.readouts[torch.arange(len(y)) % len(self.readouts)].reshape_as(y)
+        own = self.readouts[torch.arange(len(y), device=y.device) % len(self.readouts)].reshape_as(y)
         shape = (-1, *[1] * (y.ndim - 1))
         return own * ((own * y).flatten(1).sum(1) / own.flatten(1).norm(dim=1)).view(shape)
 
