@@ -17,5 +17,5 @@ def test_the_tables_are_current():
 
 def test_the_example_rule_is_listed_as_an_assumption(tmp_path):
     (tmp_path / "model.py").write_text(PAGE.partition("```python\n")[2].partition("```")[0], "utf-8")
-    network = certgsvd.load(f"{tmp_path}/model.py:build", input_shape=(4,))
+    network = certgsvd.load(f"{tmp_path}/model.py:build", input_shape=(4,), untrained=True)
     assert "this Sine has a Lipschitz constant L of at most 2," in network.graph.assumptions[-1]

@@ -41,14 +41,15 @@ class Model:
     input_shape: Annotated[
         str | None, Option(metavar="3,32,32", help="One sample's shape, where the model does not say.")
     ] = None
-    mean: Annotated[str | None, Option(metavar="M,...", help="Subtracted from the input first.")] = None
+    mean: Annotated[
+        str | None,
+        Option(metavar="M,...", help="Subtracted from the input first. Default: a timm or hf model's own."),
+    ] = None
     std: Annotated[str | None, Option(metavar="S,...", help="Divides the input next.")] = None
     trust_pickle: Annotated[
         bool, Option("--trust-pickle", help="Open files that can run code, such as .pt2.")
     ] = False
-    untrained: Annotated[bool, Option("--untrained", help="Accept a factory whose weights are random.")] = (
-        False
-    )
+    untrained: Annotated[bool, Option("--untrained", help="Accept a factory's random weights.")] = False
     input: Annotated[
         str | None, Option(metavar="NAME", help="The input, or the embedding layer, that is perturbed.")
     ] = None
@@ -94,7 +95,8 @@ class Reading:
     """How the values in data files become inputs."""
 
     scale: Annotated[
-        float | None, Option(help="Divide the values in data files by this: 255 for uint8 pixels.")
+        float | None,
+        Option(help="Divide the values in data files by this: 255 for 8-bit pixels, 1 to keep them."),
     ] = None
     layout: Annotated[
         str | None, Option(metavar="[channels-first|channels-last]", help="How data files store images.")
@@ -103,7 +105,11 @@ class Reading:
     def sample(self, path: Path | None, network: "Network | BareModel") -> "Tensor | None":
         from certgsvd.frontends.data import read_sample
 
-        return None if path is None else read_sample(path, network.input_shape, **vars(self))
+        if path is None:
+            return None
+        sample = read_sample(path, network.input_shape, **vars(self))
+        _require_unnormalized(sample, network)
+        return sample
 
 
 @dataclass(frozen=True)
@@ -116,7 +122,12 @@ class Data:
         from certgsvd.frontends.data import read_data
 
         shape = network.input_shape
-        return read_data(self.data, shape, label_column=self.label_column, limit=self.limit, **vars(reading))
+        samples = read_data(
+            self.data, shape, label_column=self.label_column, limit=self.limit, **vars(reading)
+        )
+        if not isinstance(network, certgsvd.SVDNet):
+            _require_unnormalized(samples.x, network)
+        return samples
 
 
 @dataclass(frozen=True)
@@ -131,7 +142,16 @@ class Where:
     def domain(self, network: "Network | BareModel", reading: Reading) -> "Domain":
         from certgsvd.frontends.data import read_domain
 
-        return read_domain(network.input_shape, **vars(self), **vars(reading))
+        domain = read_domain(network.input_shape, **vars(self), **vars(reading))
+        if domain.center is not None:
+            _require_unnormalized(domain.center, network)
+        return domain
+
+
+def _require_unnormalized(x: "Tensor", network: "Network | BareModel") -> None:
+    from certgsvd.graph.samples import require_unnormalized
+
+    require_unnormalized(x, network)
 
 
 def _assignments(entries: list[str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ def verify(
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
     from certgsvd.certificate.file import Certificate
+    from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
     from certgsvd.reporting.claims import statement
     from certgsvd.reporting.terminal import line
 
@@ -31,6 +32,9 @@ def verify(
             for key, values in hints.items()
             if values and not getattr(model, key)
         }
+        # Random weights are meant if the certificate says that it is about such.
+        if {NO_WEIGHTS, PARTLY_UNTRAINED} & set(subject.assumptions):
+            model = replace(model, untrained=True)
         certgsvd.verify(stored, _load(model, replace(model, **missing)), device=device, progress=progress)
     except InvalidCertificate as invalid:
         return Outcome({"valid": False, "reason": str(invalid)}, line(f"Invalid: {invalid}.", "red"), False)

@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
-from certgsvd.errors import InputError
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
+from certgsvd.frontends.building import built_module
 from certgsvd.frontends.layers import Statistics
-from certgsvd.frontends.load import NO_WEIGHTS, built_module, fixed_value, is_published, require_whole_model
+from certgsvd.frontends.load import fixed_value, require_whole_model
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.archive import open_archive
-from certgsvd.frontends.pytorch.modules import input_precision, one_to_one
-from certgsvd.frontends.pytorch.program import Source
+from certgsvd.frontends.pytorch.running import batched_if_possible, one_at_a_time
 from certgsvd.graph.evaluate import evaluate
 from certgsvd.graph.ops import Shape
 
@@ -30,6 +29,7 @@ class BareModel:
     name: str
     input_shape: Shape
     assumptions: tuple[str, ...] = ()
+    default_normalization: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.original(x)
@@ -52,14 +52,17 @@ def load_bare(
     name, path = str(model), Path(model)
     shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
     ports = Ports(input, {key: fixed_value(key, value) for key, value in (fixed or {}).items()}, output)
-    assumptions = tuple(ports.sentences())
+    assumptions, published = tuple(ports.sentences()), None
     if path.suffix.lower() in OPENERS:
         require_whole_model(path, weights, trust_pickle)
         name, (run, shape) = path.name, OPENERS[path.suffix.lower()](path, shape, ports)
     else:
-        with built_module(name, weights, shape, trust_pickle) as (module, shape):
-            run = _module_runner(module.cpu().requires_grad_(False), name, shape, ports)
-        assumptions += (NO_WEIGHTS,) if weights is None and not is_published(name) else ()
+        with built_module(name, weights, shape, trust_pickle) as (module, origin):
+            published = origin.published() if mean is None and std is None else None
+            shape = origin.shape
+            assumptions += origin.untrained_assumptions(module, ports, untrained)
+            run = batched_if_possible(one_at_a_time(module.requires_grad_(False), name, shape, ports))
+    mean, std = published or (mean, std)
     if mean is None and std is None:
         return BareModel(run, name, shape, assumptions)
     builder = Builder(shape)
@@ -69,18 +72,19 @@ def load_bare(
         name,
         shape,
         assumptions,
+        default_normalization=published is not None,
     )
 
 
 def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
     from certgsvd.frontends.onnx.model_file import read_model
-    from certgsvd.frontends.onnx.runtime import Runtime
+    from certgsvd.frontends.onnx.runtime import own_runtime
     from certgsvd.frontends.onnx.signature import signature_of
 
     model = read_model(path, ports)
     signature = signature_of(model, shape, path.name)
     Builder(signature.sample).check_size(signature.shape(signature.batch or 1))
-    runtime = Runtime(model, signature, path.name)
+    runtime = own_runtime(model, signature, path.name)
     return lambda x: runtime(x.detach().cpu()), signature.sample
 
 
@@ -90,22 +94,3 @@ def _open_archive(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, S
 
 
 OPENERS = {".onnx": _open_onnx, ".pt2": _open_archive}
-
-
-def _module_runner(model: nn.Module, name: str, shape: Shape, ports: Ports) -> Run:
-    dtype = input_precision(model, ports, shape)
-    pair = torch.rand(2, *shape, dtype=dtype)
-    module = one_to_one(model, ports, pair[:1])
-
-    def source(batch: int | None) -> Source:
-        return Source(name, module, shape, dtype, batch, lambda _: fx.symbolic_trace(module))
-
-    # Untraceable code is often written for one sample, or mixes those of a batch.
-    alone = source(1)(pair)
-    try:
-        together = source(None)(pair)
-    except InputError:
-        return source(1)
-    noise = 1e-4 * float(alone.nan_to_num(0, 0, 0).abs().max())
-    same = together.shape == alone.shape and torch.allclose(together, alone, 1e-3, noise, equal_nan=True)
-    return source(None if same else 1)

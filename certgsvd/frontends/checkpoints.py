@@ -1,4 +1,4 @@
-"""Reads weights as people save them, and puts them into a module without rounding any."""
+"""Reads weights as people save them, and puts them into a module. Only a 16-bit module rounds them."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -10,7 +10,7 @@ from certgsvd.errors import InputError
 from certgsvd.files import reading
 from certgsvd.frontends.ports import listed
 from certgsvd.frontends.pytorch.isolation import silence
-from certgsvd.frontends.pytorch.modules import widen
+from certgsvd.frontends.pytorch.precision import NARROW, has_narrow, stored_types, widen
 from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, load_tensors, parsing
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
@@ -20,7 +20,8 @@ WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
 def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> None:
     """Fill the module from the checkpoint, whose keys and shapes must be exactly the module's."""
     stored = read_state_dict(path, trust_pickle)
-    widen(module, *stored.values(), *module.parameters())
+    if not has_narrow(stored_types(module)):
+        widen(module, *stored.values(), *module.parameters())
     own = module.state_dict(keep_vars=True)
     state = _renamed(stored, own)
     for key in state.keys() & own.keys():
@@ -104,6 +105,8 @@ def _require_stored_exactly(module: nn.Module, state: Mapping[str, Tensor], path
         if key not in state or loaded.is_meta:
             continue
         stored = state[key]
+        if loaded.dtype in NARROW and stored.is_floating_point():
+            stored = stored.to(loaded.dtype)
         if stored.is_complex() or not loaded.cpu().double().allclose(stored.double(), 0, 0, equal_nan=True):
             raise InputError(
                 f"{path}: the model does not keep '{key}' as it is stored, because it ties it to another "

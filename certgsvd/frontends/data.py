@@ -15,6 +15,12 @@ from certgsvd.frontends.vnnlib import read_vnnlib
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.labels import as_labels
 from certgsvd.graph.ops import Shape
+from certgsvd.graph.samples import look_like_bytes
+
+UNKNOWN_SCALE = (
+    "their scale is not known; pass --scale 255 if the model takes values from 0 to 1, or --scale 1 if it "
+    "takes them as they are"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,12 +125,11 @@ def _read(path: Path, label_column: str | int | None, limit: int | None) -> arra
 
 def _converted(stored: Tensor, shape: Shape, scale: float | None, layout: str | None) -> Tensor:
     if stored.dtype == torch.uint8 and scale is None:
-        raise InputError(
-            "the samples are bytes (uint8), and their scale is not known; pass --scale 255 if the model "
-            "takes values from 0 to 1, or --scale 1 if it takes them as they are"
-        )
+        raise InputError(f"the samples are bytes (uint8), and {UNKNOWN_SCALE}")
     x = _exact_floats(layouts.arrange(stored, shape, layout))
     _require_finite(x, "holds a NaN or an infinity; remove or repair it")
+    if scale is None and look_like_bytes(x, shape):
+        raise InputError(f"the samples look like images of whole numbers up to 255, and {UNKNOWN_SCALE}")
     if scale not in (None, 1):
         x = x.float() / scale
         _require_finite(x, "overflows float32 when divided; check --scale")

@@ -1,16 +1,25 @@
-"""Builds the models of timm and of transformers by name. Each comes with the shape of its input, if known."""
+"""Builds the models of timm and of transformers by name."""
 
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 from torch import nn
 
 from certgsvd.errors import InputError
 from certgsvd.frontends.pytorch.isolation import silence, summary
 
-Built = tuple[nn.Module, tuple[int, ...] | None]
+# The mean and the std that turn pixels from 0 to 1 into a model's input.
+Normalization = tuple[tuple[float, ...], tuple[float, ...]]
+# A model, the shape of its input if that is known, and a function that finds its normalisation.
+Published = tuple[nn.Module, tuple[int, ...] | None, Callable[[], Normalization | None]]
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def _timm_model(name: str, pretrained: bool) -> Built:
+def _timm_model(name: str, pretrained: bool) -> Published:
     try:
         import timm
     except ImportError as error:
@@ -23,10 +32,11 @@ def _timm_model(name: str, pretrained: bool) -> Built:
             f"timm cannot build or download '{name}' ({summary(error)}); check the name against "
             "timm.list_pretrained(), or give a local file with --weights"
         ) from error
-    return module, tuple(timm.data.resolve_model_data_config(module)["input_size"])
+    config = timm.data.resolve_model_data_config(module)
+    return module, tuple(config["input_size"]), lambda: (tuple(config["mean"]), tuple(config["std"]))
 
 
-def _transformers_model(name: str, pretrained: bool) -> Built:
+def _transformers_model(name: str, pretrained: bool) -> Published:
     """An image classifier on the Hub or in a folder. Neither pickles nor the repository's code are run."""
     try:
         from transformers import AutoConfig, AutoModelForImageClassification
@@ -37,7 +47,7 @@ def _transformers_model(name: str, pretrained: bool) -> Built:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             if not pretrained:
                 module = AutoModelForImageClassification.from_config(config, trust_remote_code=False)
-                return module, _shape(config)
+                return module, _shape(config), partial(_processor_normalization, name, config)
             module, report = AutoModelForImageClassification.from_pretrained(
                 name, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
@@ -51,7 +61,51 @@ def _transformers_model(name: str, pretrained: bool) -> Built:
             f"'{name}' has no weights for '{missing[0]}', which would be random; name a model that was "
             "trained to classify, or use file.py:factory"
         )
-    return module, _shape(config)
+    return module, _shape(config), partial(_processor_normalization, name, config)
+
+
+def _processor_normalization(name: str, config: Any) -> Normalization | None:
+    """Measured on a black and a white image, since processors also rescale and shift in their own ways.
+
+    A folder that holds a model alone publishes none.
+    """
+    has_processor = hasattr(config, "pretrained_cfg") or any(
+        Path(name, file).is_file() for file in PROCESSOR_FILES
+    )
+    if Path(name).is_dir() and not has_processor:
+        return None
+    try:
+        with silence():
+            from transformers import AutoImageProcessor
+
+            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            black, white = (
+                _processed(processor, getattr(config, "num_channels", 3), level) for level in (0, 255)
+            )
+    except Exception as error:
+        raise InputError(
+            f"the image processor of '{name}' cannot be loaded or run ({summary(error)}), so its mean and "
+            "std are not known; give them with --mean and --std, or --mean 0 --std 1 for normalised samples"
+        ) from error
+    std = 1 / (white - black)
+    mean = -black * std
+    return _as_stated(mean, getattr(processor, "image_mean", None)), _as_stated(
+        std, getattr(processor, "image_std", None)
+    )
+
+
+def _processed(processor: Any, channels: int, level: int) -> np.ndarray:
+    """What the processor makes of each channel of a plain image, away from any padding."""
+    image = np.full((64, 64, channels), level, np.uint8)
+    pixels = processor(images=image, return_tensors="pt")["pixel_values"][0].double().numpy()
+    return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+
+
+def _as_stated(measured: np.ndarray, stated: Any) -> tuple[float, ...]:
+    """The stated values if they are the measured ones, so that no rounding enters the graph."""
+    if np.shape(stated) == measured.shape and np.allclose(measured, stated, 1e-5, 1e-6):
+        return tuple(map(float, stated))
+    return tuple(float(f"{round(value, 6) + 0:.4g}") for value in measured)
 
 
 def _shape(config: object) -> tuple[int, ...] | None:
@@ -62,4 +116,4 @@ def _shape(config: object) -> tuple[int, ...] | None:
 
 
 # By the prefix of the model's name. The second argument says whether to fetch the published weights.
-HUBS: dict[str, Callable[[str, bool], Built]] = {"timm": _timm_model, "hf": _transformers_model}
+HUBS: dict[str, Callable[[str, bool], Published]] = {"timm": _timm_model, "hf": _transformers_model}

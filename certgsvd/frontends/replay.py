@@ -28,7 +28,7 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
 
     The inputs go to the original as one batch, which exposes a model that mixes its samples.
     """
-    x, far = _inputs(network.input_shape, precision)
+    x, far = replay_inputs(network.input_shape, precision)
     with torch.no_grad():
         expected = network.original(x).double()
         actual = network(x)
@@ -57,7 +57,7 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
         )
 
 
-def _inputs(shape: Shape, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+def replay_inputs(shape: Shape, precision: torch.dtype) -> tuple[Tensor, Tensor]:
     """A batch, and which of its samples are far. A 16-bit runtime would overflow on those."""
     generator = torch.Generator().manual_seed(0)
     near = [scale * torch.randn(shape, generator=generator) for scale in INPUT_SCALES]

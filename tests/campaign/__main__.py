@@ -20,6 +20,7 @@ THAW_EVERY = 101
 HEADINGS = {
     "family": "Graphs by family",
     "import": "Graphs by the runtimes whose models were imported (and: to one graph)",
+    "wrapping": "Torch modules by what they hide behind wrappers",
     "kind": "Graphs by kind of claim",
     "part": "Runs by part",
     "effort": "Public functions by effort",

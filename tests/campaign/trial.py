@@ -7,11 +7,12 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import certgsvd
 from certgsvd.certificate.digest import graph_digest
-from tests.campaign import slopes
+from tests.campaign import slopes, wrapping
 from tests.campaign.case import Case, Tally
 from tests.campaign.parts import EVERY_GRAPH, PARTS, Subject
 
@@ -41,13 +42,16 @@ def run(seed, everything=False):
     return case.tally, f"{case.spec}; on {case.domain.fitted(case.spec.shape).description}"
 
 
-def _from_onnx(spec, folder):
-    (folder / "model.onnx").write_bytes(spec.onnx_file)
-    return certgsvd.load(folder / "model.onnx", **spec.statistics)
+def _from_onnx(case, folder):
+    (folder / "model.onnx").write_bytes(case.spec.onnx_file)
+    return certgsvd.load(folder / "model.onnx", **case.spec.statistics)
 
 
-def _from_torch(spec, folder):
-    return certgsvd.trace(spec.bare_module, torch.zeros(1, *spec.shape), **spec.statistics)
+def _from_torch(case, folder):
+    # A generator of its own, so that the wrappers change nothing else about a seed.
+    way, module = wrapping.sometimes_wrapped(case.spec.bare_module, np.random.default_rng([case.seed, 1]))
+    case.tally.counts["wrapping", way] += 1
+    return certgsvd.trace(module, torch.zeros(1, *case.spec.shape), **case.spec.statistics)
 
 
 FRONT_ENDS = {"onnxruntime": _from_onnx, "torch": _from_torch}
@@ -58,7 +62,7 @@ def _imported(case, folder):
     subjects = {}
     for runtime, front_end in FRONT_ENDS.items():
         with _watched(case, f"import for {runtime}"):
-            network = front_end(case.spec, folder)
+            network = front_end(case, folder)
             if case.seed % LOOKBACK_EVERY == 0:
                 network = replace(network, graph=replace(network.graph, lookback=1))
             subject = subjects.setdefault(graph_digest(network.graph), Subject(case, network, folder))

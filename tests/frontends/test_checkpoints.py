@@ -47,12 +47,12 @@ def test_layouts(layout, tmp_path):
 
 @pytest.mark.parametrize("stored", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("built", [torch.float16, torch.float32])
-def test_weights_are_never_rounded(stored, built, tmp_path):
+def test_only_a_16_bit_module_rounds_weights(stored, built, tmp_path):
     source, module = build().to(stored), build().to(built)
     nn.init.normal_(source[0].weight)
     safetensors.torch.save_file(source.state_dict(), tmp_path / "weights.safetensors")
     load_weights(module, tmp_path / "weights.safetensors")
-    assert_holds(module, source.state_dict())
+    assert_holds(module, (source.half() if built == torch.float16 else source).state_dict())
 
 
 def test_a_layer_called_module_keeps_its_name(tmp_path):

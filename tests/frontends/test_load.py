@@ -59,9 +59,9 @@ def test_a_factory_with_weights_is_certified_in_eval_mode(model, folder, capsys)
 
 
 def test_a_factory_without_weights_is_seeded_and_says_so(folder):
-    first = load(f"{folder}/factory_of_the_test.py:build", input_shape=[3])
+    first = load(f"{folder}/factory_of_the_test.py:build", input_shape=[3], untrained=True)
     x, state = torch.randn(2, 3), torch.get_rng_state()
-    second = load("factory_of_the_test.py:build", input_shape=[3])
+    second = load("factory_of_the_test.py:build", input_shape=[3], untrained=True)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(first(x), second(x))
     assert "untrained" in first.graph.assumptions[0]
@@ -120,7 +120,9 @@ def test_a_half_precision_program_of_open_size(tmp_path):
     for shape in (None, (3, 8)):
         with pytest.raises(InputError, match="--input-shape"):
             load(path, input_shape=shape, trust_pickle=True)
-    assert_computes(load(path, input_shape=(2, 5), trust_pickle=True), module.float())
+    network, x = load(path, input_shape=(2, 5), trust_pickle=True), torch.randn(3, 2, 5)
+    assert torch.equal(network.original(x), module(x.half()).float())
+    assert torch.allclose(network(x).float(), module.float()(x), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ def test_timm_with_local_weights(tmp_path):
 
     module = timm.create_model("test_resnet")
     torch.save(module.state_dict(), tmp_path / "weights.pt")
-    network = load("timm:test_resnet", weights=tmp_path / "weights.pt")
+    network = load("timm:test_resnet", weights=tmp_path / "weights.pt", mean=0, std=1)
     assert network.input_shape == module.pretrained_cfg["input_size"]
     assert_computes(network, module)
     with pytest.raises(InputError, match="check the name"):

@@ -70,7 +70,7 @@ def test_weights_of_every_float_type_are_exact(element, tmp_path):
     network = load(make_model("c = Conv(x, w) y = Relu(c)", ("N", 3, 4, 4), 22, element, w=weight), tmp_path)
     (conv,) = (node.op for node in network.graph.nodes if isinstance(node.op, ops.Conv))
     assert np.array_equal(conv.weight, weight.astype(np.float64))
-    assert bool(network.graph.assumptions) == (element != "double")
+    assert network.dtypes == {getattr(torch, element)}
 
 
 def test_half_weights_cast_to_float_need_no_assumption(tmp_path):

@@ -141,7 +141,7 @@ def test_the_caller_keeps_its_module_input_and_generators():
     assert torch.equal(network.graph.output.op.weight, before[1].weight.double())
 
     nn.init.zeros_(module[1].weight)
-    assert torch.allclose(network.original(x), before.float()(kept), atol=1e-6)
+    assert torch.equal(network.original(x), before(kept.half()).float())
 
 
 def test_layers_are_named_by_module_path():

@@ -1,8 +1,10 @@
 """From an ONNX file to a network that has been replayed against onnxruntime."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
+import onnx
 import torch
 from torch import Tensor
 
@@ -13,8 +15,8 @@ from certgsvd.frontends.independence import require_independent_samples
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.onnx.lowering import lower
 from certgsvd.frontends.onnx.model_file import read_model
-from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer
-from certgsvd.frontends.onnx.signature import signature_of
+from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer, own_runtime
+from certgsvd.frontends.onnx.signature import FLOAT_TYPES, Signature, signature_of
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.replay import replay
 from certgsvd.graph.evaluate import evaluate
@@ -44,21 +46,24 @@ def load_onnx(
     builder.check_size(signature.shape(signature.batch or 1))
     for sentence in ports.sentences():
         builder.assume(sentence)
-    if signature.dtype.itemsize < 4:
-        builder.assume("The model's 16-bit weights are taken exactly, but it is taken to run in float32.")
     x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))
     normalization = builder.finish(x)
     graph, layer_names = lower(model, signature, builder, x)
+    dtypes = _dtypes(model, signature, layer_names)
+    # The stand-in of a bfloat16 model is replayed without its roundings, which is sharper.
+    rounding = own_runtime(copy.deepcopy(model), signature, path.name) if torch.bfloat16 in dtypes else None
     runtime = Runtime(model, signature, path.name)
 
-    def original(batch: Tensor) -> Tensor:
-        return runtime(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
+    def running(on: Runtime) -> Network:
+        def original(batch: Tensor) -> Tensor:
+            return on(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
 
-    network = Network(graph, original, path.name, *map(layers.as_floats, (mean, std)))
+        return Network(graph, original, path.name, layers.as_floats(mean), layers.as_floats(std), dtypes)
+
     try:
         if runtime.batch != 1:
             require_independent_samples(path.name, runtime, runtime.batch_shape, torch.float32)
-        replay(network, runtime.precision)
+        replay(running(runtime), runtime.precision)
     except InputError as error:
         if runtime.batch == 1 or (layer := mixing_layer(runtime, layer_names)) is None:
             raise
@@ -67,4 +72,11 @@ def load_onnx(
             "it mixes the samples of a batch; export the model for one sample or, if the first axis "
             "is not a batch, fix its size and give the whole shape as --input-shape",
         ) from error
-    return network
+    return running(rounding or runtime)
+
+
+def _dtypes(model: onnx.ModelProto, signature: Signature, computed: Container[str]) -> frozenset[torch.dtype]:
+    """The input's type, and each that a tensor `computed` from the input is cast to."""
+    casts = [node for node in model.graph.node if node.op_type == "Cast" and node.output[0] in computed]
+    targets = [FLOAT_TYPES[entry.i] for node in casts for entry in node.attribute if entry.name == "to"]
+    return frozenset({signature.dtype, *targets})

@@ -1,12 +1,14 @@
 """Runs the original model in onnxruntime."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certgsvd.errors import InputError
@@ -18,6 +20,7 @@ ONLY_FATAL_MESSAGES = 4
 # Every onnxruntime that we support reads this version, and later ones add only types that we refuse.
 IR_VERSION = 10
 PARTLY_IMPLEMENTED_TYPES = (TensorProto.DOUBLE, TensorProto.BFLOAT16)
+UNROUNDED = "certgsvd/unrounded/"
 
 # For a program that imported onnxruntime before certgsvd could set ORT_DISABLE_TELEMETRY.
 onnxruntime.disable_telemetry_events()
@@ -70,6 +73,38 @@ class Runtime:
         except InputError:
             return False
         return True
+
+
+def own_runtime(model: onnx.ModelProto, signature: Signature, file: str) -> Runtime:
+    """A runtime whose float32 stand-in rounds each result that the model has in bfloat16."""
+    if signature.dtype != torch.bfloat16:
+        return Runtime(model, signature, file)
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    narrow = {
+        entry.name
+        for entry in (*typed.value_info, *typed.output)
+        if entry.type.tensor_type.elem_type == TensorProto.BFLOAT16
+    }
+    _retype_to_float32(model)
+    nodes = _rounding(UNROUNDED + signature.name, signature.name)
+    model.graph.input[0].name = UNROUNDED + signature.name
+    for node in map(copy.deepcopy, model.graph.node):
+        nodes.append(node)
+        for position, name in enumerate(list(node.output)):
+            if name in narrow:
+                node.output[position] = UNROUNDED + name
+                nodes += _rounding(UNROUNDED + name, name)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return Runtime(model, replace(signature, name=UNROUNDED + signature.name, dtype=torch.float32), file)
+
+
+def _rounding(source: str, target: str) -> list[onnx.NodeProto]:
+    between = f"{source}/bfloat16"
+    return [
+        helper.make_node("Cast", [source], [between], to=TensorProto.BFLOAT16),
+        helper.make_node("Cast", [between], [target], to=TensorProto.FLOAT),
+    ]
 
 
 def mixing_layer(runtime: Runtime, layer_names: Mapping[str, str]) -> str | None:

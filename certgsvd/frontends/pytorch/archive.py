@@ -1,5 +1,6 @@
 """Reads the .pt2 files of torch.export.save. torch's loader unpickles, so the file must be trusted."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,11 +15,12 @@ from certgsvd.errors import InputError
 from certgsvd.files import reading
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports, assign
+from certgsvd.frontends.pytorch.given import require_no_global_hooks
 from certgsvd.frontends.pytorch.isolation import private_randomness, silence
 from certgsvd.frontends.pytorch.lowering import functional, input_nodes, outputs_of
-from certgsvd.frontends.pytorch.modules import widen
 from certgsvd.frontends.pytorch.ports import chosen_output, for_batch, in_precision
-from certgsvd.frontends.pytorch.program import Source, to_network
+from certgsvd.frontends.pytorch.precision import WithoutNarrowing, has_narrow, widen
+from certgsvd.frontends.pytorch.program import Source, lowered, require_agreement, require_narrow_agreement
 from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, check_archive, parsing
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Shape
@@ -28,26 +30,48 @@ def load_archive(
     path: Path, *, input_shape: Sequence[int] | None, mean: Statistics, std: Statistics, ports: Ports
 ) -> Network:
     """The program in the file, exported for a fixed or a dynamic batch."""
-    program, source = open_archive(path, input_shape, ports)
-    (example,) = (
-        node.meta["val"] for name, node in input_nodes(program).items() if name not in source.others
-    )
+
+    def imported(wide: bool) -> tuple[Network, ExportedProgram, Source]:
+        program, source = open_archive(path, input_shape, ports, wide)
+        (example,) = (
+            node.meta["val"] for name, node in input_nodes(program).items() if name not in source.others
+        )
+        batch = len(example) if _has_fixed_batch(example) else 1
+        return lowered(program, source, mean, std, ports, batch, _is_narrow(program)), program, source
+
+    require_no_global_hooks()
     with private_randomness(), silence():
-        return to_network(program, source, mean, std, ports, len(example) if _has_fixed_batch(example) else 1)
+        network, program, source = imported(wide=False)
+        if not _is_narrow(program):
+            require_agreement(network, program, source)
+            return network
+        checked, program, source = imported(wide=True)
+        require_agreement(checked, program, source)
+        require_narrow_agreement(network, checked)
+        return network
+
+
+def _is_narrow(program: ExportedProgram) -> bool:
+    """Whether it was exported with a 16-bit input or weight."""
+    given = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    return has_narrow(value.dtype for value in given if isinstance(value, Tensor))
 
 
 def open_archive(
-    path: Path, input_shape: Sequence[int] | None, ports: Ports | None = None
+    path: Path, input_shape: Sequence[int] | None, ports: Ports, wide: bool = False
 ) -> tuple[ExportedProgram, Source]:
+    """With `wide`, a 16-bit program runs in float32."""
     with private_randomness(), silence():
         with reading(path, WEIGHTS_LIMIT), parsing("a program that this version of torch can read"):
             check_archive(path, WEIGHTS_LIMIT)
             with path.open("rb") as file:
                 program = functional(move_to_device_pass(torch.export.load(file), "cpu"))
-        return program, _source(path, program, input_shape, ports or Ports())
+        return program, _source(path, program, input_shape, ports, wide)
 
 
-def _source(path: Path, program: ExportedProgram, input_shape: Sequence[int] | None, ports: Ports) -> Source:
+def _source(
+    path: Path, program: ExportedProgram, input_shape: Sequence[int] | None, ports: Ports, wide: bool
+) -> Source:
     examples = {name: node.meta.get("val") for name, node in input_nodes(program).items()}
     tensors = {name: example for name, example in examples.items() if isinstance(example, Tensor)}
     perturbed, fixed = assign(list(tensors), list(tensors), ports)
@@ -55,8 +79,11 @@ def _source(path: Path, program: ExportedProgram, input_shape: Sequence[int] | N
         raise InputError(f"{path} takes no tensor; export it again")
     example, module = tensors[perturbed], program.module()
     shape = _sample_shape(path, example, input_shape)
-    dtype = widen(module, example, *module.parameters())
-    fixed = {name: _fitted(name, value, tensors[name], dtype) for name, value in fixed.items()}
+    dtype = widen(module, example, *module.parameters()) if wide else example.dtype
+    fixed = {
+        name: _fitted(name, value, tensors[name], dtype if wide else tensors[name].dtype)
+        for name, value in fixed.items()
+    }
     batched = {name for name in fixed if str(tensors[name].shape[:1]) == str(example.shape[:1])}
 
     def forward(x: Tensor) -> Any:
@@ -67,7 +94,8 @@ def _source(path: Path, program: ExportedProgram, input_shape: Sequence[int] | N
         args, kwargs = program.call_spec.in_spec.unflatten(
             list({**examples, **copies, perturbed: x}.values())
         )
-        return chosen_output(module(*args, **kwargs), ports.output)
+        with WithoutNarrowing(dtype) if wide else contextlib.nullcontext():
+            return chosen_output(module(*args, **kwargs), ports.output)
 
     chosen_output(outputs_of(program), ports.output)
     others = {name: fixed.get(name, value) for name, value in examples.items() if name != perturbed}

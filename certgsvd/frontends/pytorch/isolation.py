@@ -28,6 +28,13 @@ def private_randomness(seed: int | None = None) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """For running a model: silently, with private randomness, and with nothing compiled."""
+    with private_randomness(), silence(), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def untraced_random_state() -> bytes:
     """The state of Python's and NumPy's generators, whose draws an export would take for constants."""
     return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -31,6 +31,7 @@ from certgsvd.frontends.pytorch import (
 from certgsvd.frontends.pytorch.isolation import summary
 from certgsvd.frontends.pytorch.names import layer_name
 from certgsvd.frontends.pytorch.ports import chosen_output, inner_path
+from certgsvd.frontends.pytorch.precision import NARROW
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 from certgsvd.frontends.pytorch.sizes import check_sizes
 from certgsvd.graph.graph import Node
@@ -76,8 +77,12 @@ def lower(
     given: Mapping[str, Any],
     output_name: str | None = None,
     fixed_batch: int = 1,
+    narrow: bool = False,
 ) -> Value:
-    """The output for the `given` inputs: a batch of one, though the export may be for a larger batch."""
+    """The output for the `given` inputs: a batch of one, though the export may be for a larger batch.
+
+    In a `narrow` model, which runs at 16 bits anyway, a cast to 16 bits is one more rounding error.
+    """
     output = chosen_output(outputs_of(program), output_name)
     needed = _ancestors([output])
     _require_stateless(program, needed)
@@ -89,7 +94,7 @@ def lower(
             values[node] = inputs[node.name]
         elif node in needed and node.op == "call_function":
             builder.layer = layer_name(node)
-            values[node] = _result(builder, node, values, fixed_batch)
+            values[node] = _result(builder, node, values, fixed_batch, narrow)
     if isinstance(values[output], Masked):
         raise UnsupportedModel("output", "a mask sets some of it to −inf; end the model before the mask")
     if not isinstance(values[output], Node):
@@ -163,7 +168,9 @@ def _stored(program: ExportedProgram) -> dict[str, Any]:
     return inputs
 
 
-def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_batch: int) -> Any:
+def _result(
+    builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_batch: int, narrow: bool
+) -> Any:
     if any(source not in values for source in node.all_input_nodes):
         builder.refuse(f"{node.target} runs a subgraph, which is not supported; write it with plain layers")
     args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)
@@ -174,9 +181,14 @@ def _result(builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_b
     examples = folding.leaves(node.meta.get("val"), Tensor)
     call = Call(builder, node.target, args, kwargs, examples[0].dtype if examples else torch.float32)
     try:
-        return folding.fold(call) if folding.is_constant(call) else _lowered(call, node)
+        if folding.is_constant(call):
+            return folding.fold(call)
+        result = _lowered(call)
     except (RuntimeError, IndexError) as error:
         builder.refuse(f"{call.op} fails on a batch of one sample ({summary(error)}); export it for one")
+    if not (narrow and call.dtype in NARROW):
+        _require_no_coarser(call, node)
+    return result
 
 
 def _item(builder: Builder, results: Any, position: Any) -> Any:
@@ -191,7 +203,7 @@ def _for_one_sample(shape: Any, batch: int) -> list[int]:
     return [shape[0] // batch, *shape[1:]] if shape and shape[0] % batch == 0 else list(shape)
 
 
-def _lowered(call: Call, node: fx.Node) -> Any:
+def _lowered(call: Call) -> Any:
     builder = call.builder
     if call.op not in RULES:
         builder.refuse(
@@ -217,9 +229,7 @@ def _lowered(call: Call, node: fx.Node) -> Any:
         inspect.signature(rule.lower).bind(call, **normalized.kwargs)
     except TypeError as error:
         builder.refuse(f"{call.op} has an argument that is not modelled ({error}); please report this")
-    result = masks.lower(call, normalized.kwargs, rule.lower)
-    _require_no_coarser(call, node)
-    return result
+    return masks.lower(call, normalized.kwargs, rule.lower)
 
 
 def _require_no_coarser(call: Call, node: fx.Node) -> None:

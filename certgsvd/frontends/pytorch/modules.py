@@ -1,10 +1,9 @@
 """Exports a private copy of a module, and explains an export that fails."""
 
-import bisect
-import copy
+import contextlib
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,16 +16,18 @@ from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
-from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary, untraced_random_state
+from certgsvd.frontends.pytorch.copies import preserved, private_copy
+from certgsvd.frontends.pytorch.given import replayed_against, require_no_global_hooks
+from certgsvd.frontends.pytorch.isolation import isolated, summary, untraced_random_state
 from certgsvd.frontends.pytorch.lowering import CONTROL_FLOW, from_embeddings, functional
 from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
-from certgsvd.frontends.pytorch.ports import OneToOne
-from certgsvd.frontends.pytorch.program import Source, precision_of, to_network
+from certgsvd.frontends.pytorch.ports import OneToOne, failure, one_to_one
+from certgsvd.frontends.pytorch.precision import Widened, has_narrow, input_precision, stored_types, widen
+from certgsvd.frontends.pytorch.program import Source, lowered, require_agreement, require_narrow_agreement
 from certgsvd.frontends.pytorch.stand_in import standing_in
+from certgsvd.frontends.pytorch.wrappers import innermost, unwrapped
 from certgsvd.frontends.recurrence import check_steps
-from certgsvd.frontends.replay import replay
 from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Shape
 from certgsvd.rigor.machine import standard_settings
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -48,8 +49,8 @@ def trace(
 ) -> Network:
     """The module as a network. Neither the module nor any global random generator is changed.
 
-    `example_input` is a batch of any size, of which only the shape is used. With `mean` and `std`, one
-    value or one per channel, the network is x ↦ module((x − mean)/std).
+    `example_input` is a batch of any size, of which the shape is used, and the type if it has 16 bits.
+    With `mean` and `std`, one value or one per channel, the network is x ↦ module((x − mean)/std).
 
     `input` names the argument of `forward` that is perturbed, or a layer, such as an embedding, whose
     output is. `fixed` gives the other arguments their values for a batch of one. `output` is a key, a
@@ -70,108 +71,70 @@ def trace(
         )
     ports = Ports(input, {name: torch.as_tensor(value) for name, value in (fixed or {}).items()}, output)
     shape = Builder(tuple(example_input.shape[1:])).input.shape
-    with private_randomness(), silence():
-        model = _private_copy(unwrapped(module))
+    require_no_global_hooks()
+    name = type(innermost(module)).__name__
+    # A copy shares the functions of its hooks, which may reach the module itself.
+    with isolated(), preserved(module):
+        model = private_copy(unwrapped(module))
         _require_fixed_function(model)
-        dtype = input_precision(model, ports, shape)
-        _drop_causal_hints(model)
-        _limit_sequences(model)
-        module = one_to_one(model, ports, torch.zeros(1, *shape, dtype=dtype))
-
-        def exported(batch: int) -> ExportedProgram:
-            return _export(module, torch.zeros(batch, *shape, dtype=dtype))
-
-        program = exported(1)
-        _require_no_untraced_draws(module, torch.zeros(1, *shape, dtype=dtype))
-        batch = None if _failure(module, torch.zeros(2, *shape, dtype=dtype)) is None else 1
-        source = Source(type(model).__name__, module, shape, dtype, batch, lambda n: exported(n).module())
-        network = to_network(program, source, mean, std, ports=ports)
-        _require_same_in_eval_mode(model, network, precision_of(program))
-    return network
+        dtype = input_precision(model, ports, shape, example_input.dtype)
+        copy = one_to_one(model, ports, x := torch.zeros(1, *shape, dtype=dtype))
+        if has_narrow([dtype, *stored_types(model)]):
+            wide = private_copy(model)
+            wide_x = x.to(widen(wide, *wide.parameters(), *wide.buffers()))
+            checked = _checked(name, one_to_one(wide, ports, wide_x, Widened), wide_x, mean, std)[0]
+            program, source = _exported(name, copy, x)
+            network = lowered(program, source, mean, std, ports, narrow=True)
+            require_narrow_agreement(network, checked)
+        else:
+            network, source = _checked(name, copy, x, mean, std)
+    with isolated():
+        return replayed_against(module, network, copy, source)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The model inside DataParallel, DistributedDataParallel and torch.compile."""
-    children = dict(module.named_children())
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    return unwrapped(children["_orig_mod"]) if list(children) == ["_orig_mod"] else module
+def _checked(
+    name: str, module: OneToOne, x: Tensor, mean: Statistics, std: Statistics
+) -> tuple[Network, Source]:
+    program, source = _exported(name, module, x)
+    network = lowered(program, source, mean, std, module.ports)
+    require_agreement(network, program, source)
+    return network, source
 
 
-def input_precision(model: nn.Module, ports: Ports, shape: Shape) -> torch.dtype:
-    """The type to run the model on, after widening it where needed.
+def _exported(name: str, module: OneToOne, x: Tensor) -> tuple[ExportedProgram, Source]:
+    """x is a batch of one."""
 
-    A float32 model with some float64 weights stays as it is: a default eps goes by the input's type.
-    """
-    weights = [*model.parameters(), *model.buffers()]
-    if {weight.dtype for weight in weights if weight.is_floating_point()} == {torch.float32, torch.float64}:
-        x = torch.zeros(1, *shape, dtype=torch.float32)
-        if _failure(one_to_one(model, ports, x), x) is None:
-            return torch.float32
-    return widen(model, *weights)
+    def exported(batch: int) -> ExportedProgram:
+        return _export(module, x.new_zeros(batch, *x.shape[1:]))
 
-
-def widen(module: nn.Module, *weights: Tensor) -> torch.dtype:
-    """Convert the module to float32, or to float64 if one of the weights is: that rounds none of them."""
-    dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
-    (module.double if dtype == torch.float64 else module.float)()
-    return dtype
+    program = exported(1)
+    _require_no_untraced_draws(module, torch.zeros_like(x))
+    batch = None if failure(module, x.new_zeros(2, *x.shape[1:])) is None else 1
+    return program, Source(name, module, tuple(x.shape[1:]), x.dtype, batch, lambda n: exported(n).module())
 
 
-def _private_copy(module: nn.Module) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError(
-            "a TorchScript module cannot be traced; pass the Python module, or export it to ONNX"
-        )
-    # Pruning and the older weight_norm keep computed tensors as attributes, which deepcopy refuses.
-    computed = {
-        id(value): value.detach().clone()
-        for layer in module.modules()
-        for value in vars(layer).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, computed).cpu().requires_grad_(False)
-    except Exception as error:
-        raise InputError(
-            f"{type(module).__name__} cannot be copied to the CPU ({summary(error)}); give every layer its "
-            "weights, and remove attributes that copy.deepcopy refuses"
-        ) from error
+@contextlib.contextmanager
+def _exportable(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for path, layer in model.named_modules():
+            if type(layer) in CAUSAL_HINTS:
+                hooks.enter_context(layer.register_forward_pre_hook(_drop_causal_hint, with_kwargs=True))
+            if isinstance(layer, nn.RNNBase):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(_limit_sequence, path)))
+        yield
 
 
-def one_to_one(model: nn.Module, ports: Ports, x: Tensor) -> OneToOne:
-    """People save a fixed input with its batch axis or without: only the model can tell which."""
-    module = OneToOne(model, ports, x.dtype)
-    batched = {name: value if value.shape[:1] == (1,) else value[None] for name, value in ports.fixed.items()}
-    if not batched or _failure(module, x) is None:
-        return module
-    other = OneToOne(model, Ports(ports.input, batched, ports.output), x.dtype)
-    return other if isinstance(_failure(other, x), InputError | None) else module
-
-
-def _drop_causal_hints(model: nn.Module) -> None:
+def _drop_causal_hint(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Without a hint torch branches on its mask's values, only to choose a faster kernel."""
-
-    def hinted(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, hint = inspect.signature(layer.forward).bind(*args, **kwargs), CAUSAL_HINTS[type(layer)]
-        call.arguments[hint] = bool(call.arguments.get(hint))
-        return call.args, call.kwargs
-
-    for layer in model.modules():
-        if type(layer) in CAUSAL_HINTS:
-            layer.register_forward_pre_hook(hinted, with_kwargs=True)
+    call, hint = inspect.signature(layer.forward).bind(*args, **kwargs), CAUSAL_HINTS[type(layer)]
+    call.arguments[hint] = bool(call.arguments.get(hint))
+    return call.args, call.kwargs
 
 
-def _limit_sequences(model: nn.Module) -> None:
+def _limit_sequence(path: str, layer: nn.RNNBase, args: tuple[Any, ...]) -> None:
     """The export goes through a recurrent layer step by step, so the lowering's refusal would come late."""
-
-    def check(path: str, layer: nn.RNNBase, args: tuple[Any, ...]) -> None:
-        if args and isinstance(x := args[0], Tensor):
-            check_steps(path or type(layer).__name__, x.shape[int(layer.batch_first and x.ndim == 3)])
-
-    for path, layer in model.named_modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.register_forward_pre_hook(partial(check, path))
+    if args and isinstance(x := args[0], Tensor):
+        check_steps(path or type(layer).__name__, x.shape[int(layer.batch_first and x.ndim == 3)])
 
 
 def _require_fixed_function(module: nn.Module) -> None:
@@ -185,36 +148,14 @@ def _require_fixed_function(module: nn.Module) -> None:
 
 def _require_no_untraced_draws(module: OneToOne, x: Tensor) -> None:
     before = untraced_random_state()
-    _failure(module, x)
+    failure(module, x)
     if untraced_random_state() != before:
         raise UnsupportedModel(type(module.model).__name__, RANDOM)
 
 
-def _require_same_in_eval_mode(module: nn.Module, network: Network, precision: torch.dtype) -> None:
-    """Switch the layers to eval mode; if that changes the function, name the first one that does."""
-    training = [(path, layer) for path, layer in module.named_modules() if layer.training]
-
-    def agrees_after(count: int) -> bool:
-        for position, (_, layer) in enumerate(training):
-            layer.training = position >= count
-        try:
-            replay(network, precision)
-        except InputError:
-            return False
-        return True
-
-    if training and not agrees_after(len(training)):
-        path, layer = training[
-            bisect.bisect(range(1, len(training)), False, key=lambda n: not agrees_after(n))
-        ]
-        raise UnsupportedModel(
-            path or type(layer).__name__, "training mode changes its function; call .eval() on the model"
-        )
-
-
 def _export(module: OneToOne, x: Tensor) -> ExportedProgram:
     try:
-        with standing_in(module, x):
+        with _exportable(module.model), standing_in(module, x):
             return functional(torch.export.export(module, (x,), strict=False))
     except UnsupportedModel:
         raise
@@ -222,18 +163,10 @@ def _export(module: OneToOne, x: Tensor) -> ExportedProgram:
         _explain(module, x, error)
 
 
-def _failure(module: nn.Module, x: Tensor) -> Exception | None:
-    try:
-        module(x)
-    except Exception as error:  # noqa: BLE001 - as above
-        return error
-    return None
-
-
 def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
     # The export allocates nothing, but a run on a mistyped shape could.
-    if (failure := _failure(module, x) if x.numel() <= LARGEST_TRIAL else None) is not None:
-        error = failure
+    if (failed := failure(module, x) if x.numel() <= LARGEST_TRIAL else None) is not None:
+        error = failed
         problem = (
             f"it fails on a batch of shape {tuple(x.shape)} ({summary(error)}); check the input shape, "
             "any --fix, and that the model takes a batch of any size"
@@ -250,6 +183,6 @@ def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
     running = [owner for owner in reversed(owners) if paths.get(id(owner))]
     if not running:
         raise UnsupportedModel(type(module.model).__name__, problem) from error
-    if failure is not None and isinstance(running[0], nn.Embedding) and "indices" in str(failure):
+    if failed is not None and isinstance(running[0], nn.Embedding) and "indices" in str(failed):
         problem = from_embeddings(paths[id(running[0])], running[0].embedding_dim)
     raise UnsupportedModel(paths[id(running[0])], problem) from error

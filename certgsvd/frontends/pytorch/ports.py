@@ -8,25 +8,32 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.errors import InputError, UnsupportedModel
 from certgsvd.frontends.ports import Ports, assign, listed
+from certgsvd.frontends.pytorch.wrappers import nested
 
 WRAPPED = "_certgsvd_model"
+CPU = torch.device("cpu")
 
 
 class OneToOne(nn.Module):
     """The model as a function of its perturbed input: an argument of `forward`, or a layer's output."""
 
-    def __init__(self, model: nn.Module, ports: Ports, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: nn.Module, ports: Ports, dtype: torch.dtype, device: torch.device = CPU
+    ) -> None:
         super().__init__()
-        self.training, self.output = False, ports.output
+        self.training, self.ports = False, ports
         self.add_module(WRAPPED, model)
-        parameters = inspect.signature(model.forward).parameters.values()
+        parameters = _parameters(model)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         names, required = [p.name for p in named], [p.name for p in named if p.default is p.empty]
-        self.cut = ports.input if ports.input not in names and ports.input in _layers(model) else None
+        self.cut = None if ports.input in (None, *names) else _layer_path(model, ports.input)
         self.input, fixed = assign(names, required, ports, from_layer=self.cut is not None)
-        self.fixed = {name: in_precision(value, dtype) for name, value in fixed.items()}
+        self.fixed = {name: in_precision(value, dtype).to(device) for name, value in fixed.items()}
+        self.by_position = self.input is None or not (
+            fixed or parameters[0].name != self.input or parameters[0].kind == parameters[0].KEYWORD_ONLY
+        )
 
     @property
     def model(self) -> nn.Module:
@@ -36,15 +43,11 @@ class OneToOne(nn.Module):
         fixed = {name: for_batch(value, len(x)) for name, value in self.fixed.items()}
         if self.cut is not None:
             result = self._run_from(self.cut, x, fixed)
-        elif self.input is None or not (fixed or self._needs_keyword(self.input)):
+        elif self.by_position:
             result = self.model(x)
         else:
-            result = self.model(**{self.input: x}, **fixed)
-        return chosen_output(result, self.output)
-
-    def _needs_keyword(self, name: str) -> bool:
-        first = next(iter(inspect.signature(self.model.forward).parameters.values()))
-        return first.name != name or first.kind == first.KEYWORD_ONLY
+            result = self.model(**{str(self.input): x}, **fixed)
+        return chosen_output(result, self.ports.output)
 
     def _run_from(self, path: str, x: Tensor, fixed: Mapping[str, Tensor]) -> Any:
         shapes: list[object] = []
@@ -62,6 +65,24 @@ class OneToOne(nn.Module):
                 f"returns {shapes or 'nothing'}; correct --input-shape, or choose another --input",
             )
         return result
+
+
+def one_to_one(model: nn.Module, ports: Ports, x: Tensor, kind: type[OneToOne] = OneToOne) -> OneToOne:
+    """People save a fixed input with its batch axis or without: only the model can tell which."""
+    module = kind(model, ports, x.dtype)
+    batched = {name: value if value.shape[:1] == (1,) else value[None] for name, value in ports.fixed.items()}
+    if not batched or failure(module, x) is None:
+        return module
+    other = kind(model, Ports(ports.input, batched, ports.output), x.dtype)
+    return other if isinstance(failure(other, x), InputError | None) else module
+
+
+def failure(module: nn.Module, x: Tensor) -> Exception | None:
+    try:
+        module(x)
+    except Exception as error:  # noqa: BLE001 - the model's own code may raise anything
+        return error
+    return None
 
 
 def inner_path(path: str) -> str:
@@ -107,5 +128,16 @@ def _parts(result: Any) -> Sequence[tuple[object, Any]]:
     return []
 
 
-def _layers(model: nn.Module) -> set[str]:
-    return {path for path, _ in model.named_modules(remove_duplicate=False) if path}
+def _parameters(model: nn.Module) -> list[inspect.Parameter]:
+    """Those of `forward`. A wrapper that names none takes those of the module that it wraps."""
+    for _, inner in nested(model):
+        parameters = list(inspect.signature(inner.forward).parameters.values())
+        if any(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+            break
+    return parameters
+
+
+def _layer_path(model: nn.Module, name: str | None) -> str | None:
+    """The full path of a layer, whose name may leave out the wrappers."""
+    paths = {path for path, _ in model.named_modules(remove_duplicate=False) if path}
+    return next((path for prefix, _ in nested(model) if (path := f"{prefix}{name}") in paths), None)

@@ -1,6 +1,6 @@
 """From an exported program to a replayed network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +15,13 @@ from certgsvd.frontends.independence import first_mixing, probes, require_indepe
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
-from certgsvd.frontends.pytorch.isolation import private_randomness, silence, summary
+from certgsvd.frontends.pytorch.isolation import isolated, summary
 from certgsvd.frontends.pytorch.lowering import input_nodes, lower
 from certgsvd.frontends.pytorch.names import layer_name
-from certgsvd.frontends.replay import replay
+from certgsvd.frontends.pytorch.observation import dtypes_of
+from certgsvd.frontends.pytorch.ports import CPU
+from certgsvd.frontends.pytorch.precision import NARROW
+from certgsvd.frontends.replay import replay, replay_inputs
 from certgsvd.graph.network import Network
 from certgsvd.graph.ops import Custom, Shape
 
@@ -39,6 +42,7 @@ class Source:
     graph_for: Callable[[int], fx.GraphModule]
     others: Mapping[str, Any] = field(default_factory=dict)
     output: str | None = None
+    device: torch.device = CPU
 
     @property
     def batch_shape(self) -> Shape:
@@ -46,11 +50,19 @@ class Source:
         return (max(self.batch or 2, 2), *self.input_shape)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The outputs, as (len(x), p), for any number of samples."""
+        """The outputs, as (len(x), p), for any number of samples. 16-bit ones are widened exactly."""
+        y = self._outputs(x).cpu()
+        return y.float() if y.dtype in NARROW else y
+
+    def dtypes(self) -> frozenset[torch.dtype]:
+        """The floating-point types that it computes in."""
+        return dtypes_of(self._outputs, torch.zeros(1, *self.input_shape, dtype=self.dtype))
+
+    def _outputs(self, x: Tensor) -> Tensor:
         size = self.batch or len(x)
-        filled = x[torch.arange(-(-len(x) // size) * size) % len(x)].to("cpu", self.dtype)
+        filled = x[torch.arange(-(-len(x) // size) * size) % len(x)].to(self.device, self.dtype)
         try:
-            with private_randomness(), silence():
+            with isolated():
                 outputs = [leaves(self.forward(part), Tensor)[0] for part in filled.split(size)]
         except Exception as error:
             raise InputError(f"{self.name}: the model fails when it is run ({summary(error)})") from error
@@ -62,15 +74,16 @@ class Source:
         return torch.cat([output.reshape(size, -1) for output in outputs])[: len(x)]
 
 
-def to_network(
+def lowered(
     program: ExportedProgram,
     source: Source,
     mean: Statistics,
     std: Statistics,
     ports: Ports,
     fixed_batch: int = 1,
+    narrow: bool = False,
 ) -> Network:
-    """Lower a functional program, and refuse it unless it agrees with its source."""
+    """A functional program as a network that is not yet checked. See `lower` for the last two arguments."""
     builder = Builder(source.input_shape)
     for sentence in ports.sentences():
         builder.assume(sentence)
@@ -78,11 +91,17 @@ def to_network(
         **dict.fromkeys(input_nodes(program), layers.normalize_input(builder, mean, std)),
         **source.others,
     }
-    graph = builder.finish(lower(program, builder, given, source.output, fixed_batch))
+    graph = builder.finish(lower(program, builder, given, source.output, fixed_batch, narrow))
     pending.refuse_leftovers(graph)
+    mean, std = layers.as_floats(mean), layers.as_floats(std)
+    return Network(graph, normalizing(source, mean, std), source.name, mean, std, source.dtypes())
+
+
+def normalizing(source: Source, mean: Statistics, std: Statistics) -> Callable[[Tensor], Tensor]:
+    """x ↦ source((x − mean)/std). The input of a 16-bit model is rounded after that step."""
 
     def original(x: Tensor) -> Tensor:
-        x = x.to("cpu", source.dtype).reshape(len(x), *source.input_shape)
+        x = x.to("cpu", torch.promote_types(source.dtype, torch.float32)).reshape(len(x), *source.input_shape)
         shape = (-1, *[1] * (x.ndim - 2))
         if mean is not None:
             x = x - torch.as_tensor(mean, dtype=x.dtype).reshape(shape)
@@ -90,23 +109,42 @@ def to_network(
             x = x / torch.as_tensor(std, dtype=x.dtype).reshape(shape)
         return source(x)
 
+    return original
+
+
+def require_agreement(network: Network, program: ExportedProgram, source: Source) -> None:
+    """Refuse the network unless its source is one function of a sample, and the graph agrees with it."""
     _require_initialised(program, source)
-    network = Network(graph, original, source.name, *map(layers.as_floats, (mean, std)))
     try:
         # A user's own layer may fail on a NaN.
-        takes_nan = not any(isinstance(node.op, Custom) for node in graph.nodes)
+        takes_nan = not any(isinstance(node.op, Custom) for node in network.graph.nodes)
         require_independent_samples(source.name, source, source.batch_shape, source.dtype, takes_nan)
-        replay(network, precision_of(program))
+        replay(network, _precision_of(program))
     except InputError as error:
         if (layer := _mixing_layer(source)) is None:
             raise
         raise UnsupportedModel(
             layer, "it mixes the samples of a batch; make it act on each sample alone, not along axis 0"
         ) from error
-    return network
 
 
-def precision_of(program: ExportedProgram) -> torch.dtype:
+def require_narrow_agreement(network: Network, wide: Network) -> None:
+    """Check a 16-bit model's network, given the checked one of its widened copy.
+
+    Only the copy can be replayed sharply. The graphs differ where the model works out a constant at 16 bits,
+    or from its type.
+    """
+    precision = coarsest(network.dtypes)
+    x = replay_inputs(network.input_shape, precision)[0]
+    if not torch.equal(network(x), wide(x)):
+        replay(network, precision)
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def _precision_of(program: ExportedProgram) -> torch.dtype:
     """float64 only for a program that holds nothing coarser."""
     tensors = leaves([node.meta.get("val") for node in program.graph.nodes], Tensor)
     dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}

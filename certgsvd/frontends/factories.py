@@ -1,0 +1,123 @@
+"""Builds the module that `file.py:factory` or `module:factory` names."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from certgsvd.errors import InputError
+from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
+from certgsvd.frontends.pytorch.isolation import summary
+
+FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
+
+
+def split_factory(name: str) -> tuple[str, str]:
+    place, _, factory = name.rpartition(":")
+    if place and all(part.isidentifier() for part in factory.split(".")):
+        return place, factory
+    if Path(name).suffix.lower() in (".safetensors", *TORCH_SUFFIXES):
+        raise InputError(
+            f"{name} names weights, not an architecture; give the model as file.py:factory or timm:NAME, "
+            f"with --weights {name}"
+        )
+    if name.endswith(".py"):
+        raise InputError(f"say which function or class builds the model, as in {name}:build")
+    raise InputError(f"'{name}' is not a model; give {FORMS}")
+
+
+@contextlib.contextmanager
+def importable(place: str) -> Iterator[None]:
+    """Let the model's code import its neighbours, as it would when run as a script."""
+    previous, folder = list(sys.path), Path(place).parent if place.endswith(".py") else Path()
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        yield
+    finally:
+        sys.path[:] = previous
+
+
+def _module_name(place: str) -> str:
+    """A file gets a name of its own, so that one called torch.py or model.py hides no other module."""
+    return f"_certgsvd_model_{Path(place).stem}" if place.endswith(".py") else place
+
+
+def _imported(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    name = _module_name(place)
+    return _execute(name, importlib.util.spec_from_file_location(name, place))
+
+
+def _execute(name: str, spec: ModuleSpec | None) -> ModuleType:
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def factory_model(place: str, factory: str) -> nn.Module:
+    if place.endswith(".py") and not Path(place).is_file():
+        raise InputError(f"{place} is not a file; check the path")
+    try:
+        source = _imported(place)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {place} fails ({summary(error)}); it must import on its own") from error
+    return _called(source, place, factory)
+
+
+def _called(source: ModuleType, place: str, factory: str) -> nn.Module:
+    try:
+        build: Any = functools.reduce(getattr, factory.split("."), source)
+    except AttributeError as error:
+        raise InputError(
+            f"{place} has no '{factory}'; name a function or class that builds the model"
+        ) from error
+    try:
+        module = build if isinstance(build, nn.Module) else build()
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"{place}:{factory} fails ({summary(error)}); it must build the model with no arguments"
+        ) from error
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{place}:{factory} returns a {type(module).__name__}; it must return a torch.nn.Module"
+        )
+    return module
+
+
+def rebuilt(place: str, factory: str, first: nn.Module) -> nn.Module:
+    """The factory's model once more, sharing as little with the `first` as a new process would.
+
+    The factory's file runs again, and so does each imported one that keeps a part of the first model.
+    """
+    parts = {id(part) for part in (*first.modules(), *first.parameters(), *first.buffers())}
+    own = _module_name(place)
+    stale = {
+        name: module
+        for name, module in list(sys.modules.items())
+        if name not in (own, "__main__") and _holds_any(module, parts)
+    }
+    stale[own] = sys.modules[own]
+    try:
+        for name, module in stale.items():
+            try:
+                _execute(name, module.__spec__)
+            except (Exception, SystemExit):  # noqa: BLE001 - a file that registers names may refuse to run twice
+                sys.modules[name] = module
+        return _called(sys.modules[own], place, factory)
+    finally:
+        sys.modules.update(stale)
+
+
+def _holds_any(module: Any, parts: set[int]) -> bool:
+    return type(module) is ModuleType and any(id(value) in parts for value in list(vars(module).values()))
