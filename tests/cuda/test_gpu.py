@@ -13,6 +13,7 @@ from certgsvd.graph.ops import Conv
 from certgsvd.rigor.rounding import UNIT, divided, down, mean, up
 from tests.cuda import cases
 from tests.graph.test_convolutions import LAYOUTS, whole_numbers
+from tests.rigor.settings import assigned
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
 
@@ -94,11 +95,13 @@ def outcome(line, folder):
 
 
 @pytest.mark.parametrize("line", [line for line in cases.CASES.values() if not line.startswith("verify")])
-def test_a_rerun_gives_the_same_answer_whatever_the_user_has_set(line, folder, monkeypatch):
+def test_a_rerun_gives_the_same_answer_whatever_the_user_has_set(line, folder):
     first = outcome(line, folder)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert outcome(line, folder) == first
+    with (
+        assigned(torch.backends.cudnn, "benchmark", True),
+        assigned(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ):
+        assert outcome(line, folder) == first
 
 
 @pytest.mark.parametrize(("maker", "checker"), [("cuda", "cpu"), ("cpu", "cuda")])

@@ -11,6 +11,7 @@ import certgsvd
 from certgsvd import InputError
 from certgsvd.rigor.machine import standard_settings
 from tests.nets import mlp
+from tests.rigor.settings import assigned, called
 
 NETWORK = mlp(
     [[[1.0, -0.5, 0.25], [-0.75, 1.0, 0.5], [0.5, 0.5, -1.0]], [[1.0, -1.0, 0.5], [-0.5, 0.75, 1.0]]]
@@ -58,19 +59,6 @@ def test_nothing_is_proved_with_emulated_float64(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.raises(InputError, match="unset it"):
         certgsvd.lipschitz(NETWORK, effort="fast", device="cpu")
-
-
-@contextlib.contextmanager
-def called(setter, value, usual):
-    setter(value)
-    try:
-        yield
-    finally:
-        setter(usual)
-
-
-def assigned(owner, name, value):
-    return called(lambda new: setattr(owner, name, new), value, getattr(owner, name))
 
 
 SETTINGS = {
