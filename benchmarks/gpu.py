@@ -32,7 +32,13 @@ from certgsvd.rigor.machine import standard_settings
 
 ROOT = Path(__file__).resolve().parents[1]
 # In seconds: for everything, for the tests, and for one job with its warm-up.
-TOTAL_LIMIT, TEST_LIMIT, JOB_LIMIT = 450, 150, 60
+TOTAL_LIMIT, TEST_LIMIT, JOB_LIMIT = 450, 180, 60
+TESTS = (
+    "tests/cuda/test_gpu.py",
+    "tests/robustness/test_radius.py",
+    "tests/lirpa/test_auto.py",
+    "tests/lirpa/test_propagation.py",
+)
 EPS = {"mlp": 0.01, "cnn": 0.002}
 
 
@@ -159,7 +165,7 @@ def machine(device):
 
 def run_tests():
     """Whether they pass, and pytest's last line."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/cuda/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "test_gpu or cuda_agrees", *TESTS]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     try:
         run = subprocess.run(

@@ -117,7 +117,9 @@ def test_a_large_error_at_any_one_node_is_paid_in_full(name, monkeypatch):
     allowed = [
         (sizes * (erring == n.index))[:, None].expand(-1, n.size).view(-1, *n.shape) for n in graph.nodes
     ]
-    monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges: allowed[node.index])
+    monkeypatch.setattr(
+        propagation, "execution_error", lambda graph, node, ranges, arithmetic: allowed[node.index]
+    )
     region, specs = Region(randn(len(erring), 4), 0 * sizes, math.inf), specs_of(graph, len(erring))
     ranges = node_ranges(graph, region, arithmetic="float32", work=math.inf)
     bounds = margin_bounds(graph, region, specs, arithmetic="float32")
@@ -146,7 +148,9 @@ def test_a_ball_offset_pays_for_the_errors_before_it(erring, monkeypatch):
     monkeypatch.setattr(
         propagation,
         "execution_error",
-        lambda graph, node, ranges: torch.full((1, node.size), error * (node.index == erring)).double(),
+        lambda graph, node, ranges, arithmetic: torch.full(
+            (1, node.size), error * (node.index == erring)
+        ).double(),
     )
     region, balls = Region(torch.zeros(1, 16).double(), floats([1.0]), 2), {3: floats(1.0)}
     shapes, specs = slope_shapes(graph, 1, 2), torch.ones(1, 1, 1)
@@ -209,7 +213,7 @@ def test_a_user_s_layer_may_take_either_end_of_its_range():
 
 def test_a_row_whose_sum_overflows_upwards_proves_nothing():
     graph = mlp([torch.ones(1, 1)]).graph
-    state = propagation.propagate(graph, Region(floats([[0.0]]), floats([1.0]), 2), {}, {}, False, 0, 64)
+    state = propagation.propagate(graph, Region(floats([[0.0]]), floats([1.0]), 2), {}, {}, "real", 0, 64)
     state.at_input = lambda a, rows, window: a.new_full(a.shape[:2], math.inf)
     bounds = backward.entry_bounds(
         state, plan_from(graph, 1, one_hot=True), torch.ones(1, 2, dtype=torch.bool)
@@ -229,8 +233,8 @@ def test_a_ball_offset_pays_its_input_s_slack_for_the_coefficients_that_it_passe
 
 def test_probes_move_with_the_errors_before_them(monkeypatch):
     graph, zero = build((2,), lambda b, x: b.softmax(x, 0)).graph, floats([[0.0, 0.0]])
-    monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges: zero + 0.1)
-    state = propagation.propagate(graph, Region(zero, floats([0.0]), 2), {}, {}, True, math.inf, 64)
+    monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges, arithmetic: zero + 0.1)
+    state = propagation.propagate(graph, Region(zero, floats([0.0]), 2), {}, {}, "float32", math.inf, 64)
     assert (state.known[1].probed >= 0.1).all()
 
 
@@ -328,7 +332,7 @@ def test_each_relaxation_holds_at_points_of_its_box(name):
     graph, count = build((4,), RELAXED[name]).graph, 60
     node, radii = graph.output, torch.logspace(-2, 0.5, count, dtype=torch.float64)
     region = Region(randn(count, 4), radii, math.inf)
-    state = propagation.propagate(graph, region, {}, {}, False, math.inf, 2**16)
+    state = propagation.propagate(graph, region, {}, {}, "real", math.inf, 2**16)
     # References off the middle, as a Euclidean ball within a box gives.
     shift = 0.5 * radii[:, None] * randn(count, 4).sign()
     references = dict(walk(graph, VALUE_RULES, region.centers + shift))

@@ -160,7 +160,7 @@ def test_our_own_rounding_is_covered_in_exact_arithmetic(scale):
         assert (exact(bounds.numpy()) <= np.concatenate([y, -y])).all()
 
 
-@pytest.mark.parametrize(("scale", "float32"), [(1e200, False), (1e15, True)])
+@pytest.mark.parametrize(("scale", "arithmetic"), [(1e200, "real"), (1e15, "float32")])
 @pytest.mark.parametrize("norm", [2, math.inf])
 def test_an_overflow_proves_nothing(scale, arithmetic, norm):
     graph = mlp([weight * scale for weight in random_layers(3, 5, 5, 2)[0]]).graph
@@ -194,7 +194,7 @@ def test_a_sample_s_bound_is_independent_of_batch_and_chunks(name, monkeypatch):
     region, specs = region_of(graph, [0.01, 0.5, 0.1], 2, Domain(0, 1)), specs_of(graph, 3)
     slopes, options = (
         random_slopes(graph, region, specs),
-        {"float32": True, "work": refinement_cost(graph) / 8},
+        {"arithmetic": "float32", "work": refinement_cost(graph) / 8},
     )
     together = margin_bounds(graph, region, specs, slopes=slopes, **options)
     monkeypatch.setattr(propagation, "CPU_ENTRIES", 3 * max(node.size for node in graph.nodes))
@@ -269,7 +269,7 @@ def test_a_ball_offset_reaches_the_exact_bound_of_a_sum_of_relus():
     weights = [torch.eye(16).double(), -torch.ones(1, 16).double()]
     graph = mlp(weights).graph
     region, specs = Region(torch.zeros(1, 16).double(), torch.ones(1).double(), 2), torch.ones(1, 1, 1)
-    options = {"float32": False, "balls": product_balls(graph, weights)}
+    options = {"arithmetic": "real", "balls": product_balls(graph, weights)}
     slopes = optimise_slopes(graph, region, specs, steps=30, **options)
     assert -4.02 < margin_bounds(graph, region, specs, slopes=slopes, **options) <= -4
     assert margin_bounds(graph, region, specs, arithmetic="real") < -9.9
