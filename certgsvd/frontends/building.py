@@ -103,11 +103,12 @@ def built_module(
             return
         place, factory = factories.split_factory(name)
         with factories.importable(place):
+            imported = set(sys.modules)
             module = factories.factory_model(place, factory)
             shape = known(shape)
 
             def again() -> nn.Module:
-                return prepared(factories.rebuilt(place, factory, module))
+                return prepared(factories.rebuilt(place, factory, module, imported))
 
             yield prepared(module), Origin(name, shape, weights is not None, again=again)
 

@@ -5,13 +5,14 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from certgsvd.errors import InputError
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
@@ -37,12 +38,16 @@ def split_factory(name: str) -> tuple[str, str]:
 @contextlib.contextmanager
 def importable(place: str) -> Iterator[None]:
     """Let the model's code import its neighbours, as it would when run as a script."""
-    previous, folder = list(sys.path), Path(place).parent if place.endswith(".py") else Path()
-    sys.path.insert(0, str(folder.resolve()))
+    previous = list(sys.path)
+    sys.path.insert(0, str(_folder(place).resolve()))
     try:
         yield
     finally:
         sys.path[:] = previous
+
+
+def _folder(place: str) -> Path:
+    return Path(place).parent if place.endswith(".py") else Path()
 
 
 def _module_name(place: str) -> str:
@@ -95,17 +100,25 @@ def _called(source: ModuleType, place: str, factory: str) -> nn.Module:
     return module
 
 
-def rebuilt(place: str, factory: str, first: nn.Module) -> nn.Module:
+def rebuilt(place: str, factory: str, first: nn.Module, known: Container[str]) -> nn.Module:
     """The factory's model once more, sharing as little with the `first` as a new process would.
 
-    The factory's file runs again, and so does each imported one that keeps a part of the first model.
+    The factory's file runs again, and so does each imported one that keeps a part of the first model,
+    or that lies beside it and keeps an array. The modules `known` were imported before the first was built.
     """
     parts = {id(part) for part in (*first.modules(), *first.parameters(), *first.buffers())}
-    own = _module_name(place)
+    own, neighbours = _module_name(place), {path.stem for path in _folder(place).iterdir()}
+
+    def is_stale(name: str, module: ModuleType) -> bool:
+        values = list(vars(module).values())
+        if name not in known and name.partition(".")[0] in neighbours:
+            return any(isinstance(value, Tensor | np.ndarray | nn.Module) for value in values)
+        return any(id(value) in parts for value in values)
+
     stale = {
         name: module
         for name, module in list(sys.modules.items())
-        if name not in (own, "__main__") and _holds_any(module, parts)
+        if name not in (own, "__main__") and type(module) is ModuleType and is_stale(name, module)
     }
     stale[own] = sys.modules[own]
     try:
@@ -117,7 +130,3 @@ def rebuilt(place: str, factory: str, first: nn.Module) -> nn.Module:
         return _called(sys.modules[own], place, factory)
     finally:
         sys.modules.update(stale)
-
-
-def _holds_any(module: Any, parts: set[int]) -> bool:
-    return type(module) is ModuleType and any(id(value) in parts for value in list(vars(module).values()))

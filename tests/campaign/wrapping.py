@@ -68,7 +68,7 @@ WAYS = {
     "plain": lambda model, wrap: wrap(model),
     "pre-hook": lambda model, wrap: _pre_hook(wrap(Shell(model))),
     "hook": lambda model, wrap: _hook(wrap(Shell(model))),
-    "inner hook": lambda model, wrap: wrap(_hook(wrap(Shell(model)))),
+    "inner hook": lambda model, wrap: wrap(nn.DataParallel(_hook(wrap(Shell(model))))),
     "replaced forward": lambda model, wrap: _replaced_forward(wrap(Shell(model))),
     "overridden forward": lambda model, wrap: wrap(Forwarding(Shell(model))),
     "overridden __call__": lambda model, wrap: Calling(wrap(Shell(model))),

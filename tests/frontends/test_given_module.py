@@ -56,6 +56,10 @@ def test_a_hook_on_a_wrapper_inside_the_model(wrap):
     assert_computes(trace(module, X), 10 * inner(X.relu()))
 
 
+def test_a_wrapper_of_a_function():
+    assert_computes(trace(nn.DataParallel(compiled(compiled(nn.Tanh()))), X), X.tanh())
+
+
 def test_a_module_that_is_compiled_in_place():
     module = model()
     expected = module(X)

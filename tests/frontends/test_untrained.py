@@ -57,7 +57,7 @@ def folder(tmp_path, monkeypatch):
     torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
     monkeypatch.chdir(tmp_path)
     yield tmp_path
-    for name in ("some_factories", "neighbour_of_the_factories"):
+    for name in ("some_factories", "neighbour_of_the_factories", "constants_of_the_factories"):
         sys.modules.pop(name, None)
 
 
@@ -82,6 +82,14 @@ def test_a_random_constant_that_the_checkpoint_leaves_out():
     with pytest.raises(InputError, match="weights file does not set"):
         load("some_factories:tensor", **options)
     assert load("some_factories:tensor", **options, untrained=True).graph.assumptions == (PARTLY_UNTRAINED,)
+
+
+def test_a_random_constant_in_a_neighbouring_file(folder):
+    (folder / "constants_of_the_factories.py").write_text("import torch\nFACTOR = torch.rand(2)")
+    factory = "from constants_of_the_factories import FACTOR\nbuild = lambda: scaled(FACTOR.clone())"
+    (folder / "more.py").write_text(FACTORIES + factory)
+    with pytest.raises(InputError, match="--untrained"):
+        load("more.py:build", input_shape=(2,))
 
 
 def test_a_file_that_runs_only_once(folder):

@@ -59,7 +59,9 @@ def _call_module(self: Any, *inputs: Any, **keywords: Any) -> Any:
 
 
 def _kind(module: nn.Module) -> type[nn.Module] | None:
-    return next((kind for kind in CHILDREN if isinstance(module, kind)), None)
+    """None also for a wrapper of a function, which is what compiling a module twice gives."""
+    kinds = (kind for kind, name in CHILDREN.items() if isinstance(module, kind) and name in module._modules)
+    return next(kinds, None)
 
 
 def _only_passes_on(module: nn.Module) -> bool:
