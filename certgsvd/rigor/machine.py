@@ -84,12 +84,13 @@ def _fix_the_order_of_sums(undo: contextlib.ExitStack) -> None:
     undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     # A user's own model may hold an op that has no such kernel, which must not stop the run.
     torch.set_deterministic_debug_mode("warn")
-    for owner, name in (
-        (torch.utils.deterministic, "fill_uninitialized_memory"),
-        (backends.cudnn, "benchmark"),
+    for owner, name, value in (
+        # New memory then holds NaN, by which the import finds a model that reads it.
+        (torch.utils.deterministic, "fill_uninitialized_memory", True),
+        (backends.cudnn, "benchmark", False),
     ):
         undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, False)
+        setattr(owner, name, value)
 
 
 def _use_full_float32(undo: contextlib.ExitStack) -> None:

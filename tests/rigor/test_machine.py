@@ -119,6 +119,18 @@ def test_other_settings_change_no_result_and_stay_as_they_were(name, usual):
     assert min(found) > 0 and found == expected
 
 
+def test_uninitialised_memory_is_found_though_the_caller_has_switched_its_filling_off():
+    class Careless(nn.Module):
+        def forward(self, x):
+            return x + torch.empty(3)
+
+    with (
+        assigned(torch.utils.deterministic, "fill_uninitialized_memory", False),
+        pytest.raises(InputError, match="uninitialised"),
+    ):
+        certgsvd.trace(Careless().eval(), X)
+
+
 def test_a_black_box_runs_with_its_caller_s_default_device():
     seen = set()
 
