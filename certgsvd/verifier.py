@@ -64,6 +64,7 @@ def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress
 ) -> tuple[Certificate, Any]:
     certificate = source if isinstance(source, Certificate) else Certificate.read(source)
+    network = network.as_certified(certificate.document.model.mean, certificate.document.model.std)
     _check_subject(certificate.document, network)
     network = replace(network, graph=replace(network.graph, lookback=certificate.lookback))
     claim, graph = certificate.document.claim, network.graph.to(resolve_device(device))

@@ -16,6 +16,7 @@ from certgsvd.graph.custom import blame_rules
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.graph import Graph
 from certgsvd.graph.network import Network
+from certgsvd.graph.samples import require_unnormalized
 from certgsvd.options import Effort, Method, Progress, choose, resolve_device, silent
 from certgsvd.rigor.machine import standard_settings
 
@@ -34,6 +35,8 @@ def lipschitz(
     """Prove lower ≤ sup ‖f(x) − f(x′)‖₂/‖x − x′‖₂ ≤ upper over the domain, rounding included."""
     effort, method = choose(Effort, effort), choose(Method, method)
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)
+    if domain.center is not None:
+        require_unnormalized(domain.center, network)
     ranges = ranges_on(graph, domain)
     units = bound_units(graph, ranges, progress)
     proof, notes = upper_bound(graph, units, ranges, method, effort, seed, progress)

@@ -9,7 +9,7 @@ from certgsvd.cli.groups import Box, Data, Model, Reading, Seed
 from certgsvd.cli.outputs import PICTURE, CounterexamplesPath, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.errors import InputError
-from certgsvd.options import ATTACK_QUERIES, Progress
+from certgsvd.options import ATTACK_QUERIES, Progress, Task
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Search:
     guided: Annotated[
         bool, Option("--guided/--unguided", help="Search in the row space learnt at earlier samples.")
     ] = True
+    task: Annotated[Task | None, Option(help="classify says that the outputs give one class.")] = None
     threshold: Annotated[float | None, Option(metavar="T", help="One output means class 1 above this.")] = (
         None
     )

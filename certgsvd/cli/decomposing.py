@@ -65,9 +65,10 @@ class Lens:
 
 
 def _part(factory: str | None) -> "nn.Module | None":
-    from certgsvd.frontends.load import built_module
+    from certgsvd.frontends.building import built_module
+    from certgsvd.frontends.pytorch.wrappers import unwrapped
 
     if factory is None:
         return None
     with built_module(factory, weights=None, shape=(), trust_pickle=False) as (module, _):
-        return module
+        return unwrapped(module)

@@ -14,6 +14,7 @@ from certgsvd.decomposition.factors import check_slack, from_ellipsoid, from_gai
 from certgsvd.errors import InputError
 from certgsvd.graph.domain import EVERYWHERE, Domain
 from certgsvd.graph.network import Network
+from certgsvd.graph.samples import require_unnormalized
 from certgsvd.options import (
     DEFAULT_SLACK,
     Construction,
@@ -51,6 +52,7 @@ def gsvd(
     construction, effort = choose(Construction, construction), choose(Effort, effort)
     slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
     anchor = domain.anchor(anchor, shape)
+    require_unnormalized(anchor, network)
     graph = network.graph.to(resolve_device(device))
     with torch.no_grad():
         ranges = ranges_on(graph, domain)

@@ -7,6 +7,26 @@ import torch
 from torch import Tensor
 
 from certgsvd.errors import InputError
+from certgsvd.options import Task, choose
+
+
+def require_plain_rule(outputs: Tensor, task: str | None, threshold: float | None) -> None:
+    """Refuse outputs at the data whose reading as one class would be a guess."""
+    if task is not None and choose(Task, task) is Task.MULTILABEL:
+        raise InputError("the attack changes one class; for several labels, use radius --task multilabel")
+    if task is not None or threshold is not None:
+        return
+    if outputs.shape[1] == 1:
+        if len((outputs > 0).unique()) == 1:
+            raise InputError(
+                "the model's one output has the same sign on all the data; pass --threshold T if the class "
+                "is 1 where it exceeds T, which is 0 for a logit"
+            )
+    elif ((outputs >= 0) & (outputs <= 1)).all() and not Decision.of(outputs, None).probabilities:
+        raise InputError(
+            "the model's outputs lie between 0 and 1 but do not sum to 1, like those of several labels; "
+            "pass --task classify if the class is the largest"
+        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certgsvd.decomposition.black_box import BlackBox
 from certgsvd.decomposition.crossing import Crossing, Target
-from certgsvd.decomposition.decision import Decision
+from certgsvd.decomposition.decision import Decision, require_plain_rule
 from certgsvd.decomposition.differences import LADDER, Cosines, probe_length, smooth_length
 from certgsvd.decomposition.estimation import require_inside
 from certgsvd.decomposition.gain_ascent import flat_box
@@ -106,6 +106,7 @@ def guided_attack(
     queries: int = ATTACK_QUERIES,
     domain: Domain = EVERYWHERE,
     guided: bool = True,
+    task: str | None = None,
     threshold: float | None = None,
     progress: Progress = silent,
 ) -> Attacks:
@@ -124,6 +125,7 @@ def guided_attack(
     require_inside(domain, x)
     outputs = model.finite(x, torch.arange(len(x)))
     decision = Decision.of(outputs, threshold)
+    require_plain_rule(outputs, task, threshold)
     predicted = decision.predict(outputs)
     labels = predicted if y is None else as_labels(y, len(x), outputs.shape[1])
     # Counterexamples of float32 samples are float32, so that saving or deploying them rounds nothing.

@@ -1,5 +1,6 @@
 """Reads weights as people save them, and puts them into a module. Only a 16-bit module rounds them."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, load_tensors, parsin
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
+AVERAGED = re.compile(r"(^|_)(ema|swa)(_|$)", re.IGNORECASE)
 
 
 def load_weights(module: nn.Module, path: Path, trust_pickle: bool = False) -> None:
@@ -57,6 +59,13 @@ def read_state_dict(path: Path, trust_pickle: bool = False) -> dict[str, Tensor]
         content = load_tensors(path, WEIGHTS_LIMIT, instead, trust_pickle)
     if isinstance(content, Mapping):
         wrappers = [key for key in WRAPPER_KEYS if isinstance(content.get(key), Mapping | nn.Module)]
+        # Training scripts keep a running average of the weights too, and often deploy that one.
+        averages = [
+            key
+            for key, value in content.items()
+            if AVERAGED.search(str(key)) and isinstance(value, Mapping | nn.Module)
+        ]
+        wrappers += averages if wrappers else []
         if len(wrappers) > 1:
             raise InputError(
                 f"{path} has both '{wrappers[0]}' and '{wrappers[1]}'; save the one to certify alone"

@@ -55,7 +55,7 @@ def read_data(
             )
         if _lacks_batch_axis(x, shape):
             x = x[None]
-        labels = None if y is None else as_labels(y, len(x), None)[:limit]
+        labels = None if y is None else as_labels(y, len(x), None, multilabel=None)[:limit]
         return Samples(_converted(x[:limit], shape, scale, layout), labels)
 
 

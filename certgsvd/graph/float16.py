@@ -29,7 +29,8 @@ def range_error(
     inputs = peak = _largest(*sizes)
     gain, weight, division = 1.0, 1.0, 1.0
     for part in run:
-        op, constants = part.op, []
+        op = part.op
+        constants: list[Tensor | None] = []
         if isinstance(op, ops.Affine):
             gain, constants = gain * growth(op), [op.center, op.shift]
         elif isinstance(op, WEIGHTED):

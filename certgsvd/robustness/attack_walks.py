@@ -139,7 +139,7 @@ def walk_to_boundary(walks: Walks, offsets: Tensor, pace: Pace, steps: int) -> t
         overshoot = (overshoot * torch.where(crossed, 0.5, 1.5).to(overshoot)).clamp(1e-4, 0.2)
         wanted = _dot(descent, offsets) + margins + overshoot * length * rate
         # A walk that has yet to cross may double its offset; one that has settles down with its stride.
-        limit = torch.where(shortest.isinf(), 2.0, 1 + max(stride, 0.02)).to(length)
+        limit = torch.full_like(length, 1 + max(stride, 0.02)).masked_fill(shortest.isinf(), 2.0)
         moved = _stepped(walks, offsets, descent, usable, stride * length)
         offsets = walks.inside(_rescaled(walks, moved, descent, wanted, rate * length, limit))
     return best, shortest, estimates.minimum(shortest)

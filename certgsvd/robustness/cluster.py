@@ -25,6 +25,7 @@ from certgsvd.errors import CertgsvdError, InputError
 from certgsvd.graph.domain import Domain
 from certgsvd.graph.network import Network
 from certgsvd.options import Arithmetic, resolve_device
+from certgsvd.rigor.machine import standard_settings
 from certgsvd.robustness.classifier import Classifier
 from certgsvd.robustness.job import Chunk, Job
 from certgsvd.robustness.mailbox import Mailbox
@@ -134,6 +135,7 @@ def _ask_driver(mailbox: Any, x: Tensor) -> Tensor:
     return torch.tensor(ray.get(mailbox.ask.remote(x.detach().numpy())))
 
 
+@standard_settings()
 def _work(order: Order, chunk: Chunk) -> Findings:
     return _job(order).run(chunk)
 

@@ -16,8 +16,8 @@ from certgsvd.robustness.classifier import is_sigmoid, keeps_order, last_compute
 
 # Balls cannot hold a half-line, so one is cut off here.
 FAR = 2.0**20
-# How far a range may overshoot its true end by rounding.
-OVER = 1e-6
+# How far a range may overshoot its true end by rounding: at most, and as a share of its width.
+OVER, ROUNDING = 1e-6, 1e-10
 ENTRYWISE = (ops.Reshape, ops.Gather, ops.Affine, ops.Concat, ops.MaxPool)
 
 
@@ -71,7 +71,7 @@ def has_usual_threshold(graph: Graph) -> bool:
 def never_crosses(graph: Graph, threshold: float) -> bool:
     """Whether every output stays on one side of the threshold, on all inputs."""
     low, high = (end - threshold for end in _output_range(graph))
-    over = OVER * (high - low).clamp(max=1)
+    over = (ROUNDING * (high - low)).nan_to_num(posinf=0).clamp(max=OVER)
     return bool(((low >= -over) | (high <= over)).all())
 
 

@@ -37,7 +37,7 @@ from certgsvd.rigor.ball import Ball
 from certgsvd.robustness.outputs import usual_rule
 from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
 from certgsvd.robustness.setting import Setting
-from tests.campaign import exact, radii, slopes
+from tests.campaign import exact, questions, radii, slopes
 from tests.nets import classifier_of
 from tests.robustness.single_routes import best_radii, proved_at, setting_of
 
@@ -315,5 +315,7 @@ PARTS = {
     "radius by a costly route": Part(0.04, _classifies, partial(_one_route, routes=(OPTIMISED, ANCHORED))),
     "lipschitz()": Part(0.01, _is_bounded, _public_bracket),
     "gsvd()": Part(0.025, _decomposes, _public_gsvd),
+    "coarser arithmetics": Part(0.3, _always, questions.coarse_ranges),
+    "several labels": Part(0.1, _decomposes, questions.several_labels),
     "radius()": Part(0.015, _classifies, _public_radius),
 }

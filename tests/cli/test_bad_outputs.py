@@ -23,7 +23,7 @@ from tests.cli.workspace import FACTORY, X, snapshot
 from tests.conftest import require
 
 RADIUS = "radius net.onnx data.npz --effort fast --limit 2"
-ATTACK = "attack net.onnx data.npz --queries 60"
+ATTACK = "attack net.onnx data.npz --task classify --queries 60"
 PULLBACK = "pullback svdnet.safetensors data.npz"
 # Each command, up to the name of the file that it writes, and that name.
 WRITERS = {

@@ -54,7 +54,7 @@ def test_both_commands_take_models_that_cannot_be_imported(answer, sine, data):
     document = answer("estimate", sine[0], data, *sine[1:], "--queries", 600)
     assert document["gains"] == pytest.approx([1, 1, 1], abs=0.02)
     assert document["certified_sigma"] is None and "No certified GSVD" in document["notes"][0]
-    attacks = answer("attack", sine[0], data, *sine[1:], "--box", 0, 1, "--limit", 3)
+    attacks = answer("attack", sine[0], data, *sine[1:], "--box", 0, 1, "--limit", 3, "--task", "classify")
     top = np.sort(np.load(data)[:3])
     expected = (top[:, 2] - top[:, 1]) / 2**0.5
     assert [sample["distance"] for sample in attacks["samples"]] == pytest.approx(expected, rel=0.03)

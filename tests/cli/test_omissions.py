@@ -20,5 +20,5 @@ def test_a_limit_is_said_only_if_given(here, run):
 
 
 def test_an_attack_names_its_rule_and_its_lack_of_labels(here, run):
-    shown = run("attack", "net.onnx", "data.npy", "--limit", 2, "--queries", 200, "--no-detect").stdout
+    shown = run("attack", "net.onnx", "data.npy", "--limit", 2, "--queries", 200, "--task=classify").stdout
     assert "The class is the largest output" in shown and "No labels were used" in shown

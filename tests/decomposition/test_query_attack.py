@@ -40,7 +40,7 @@ def test_in_a_box_it_matches_a_solver():
         bounds=[(0, 1)] * 12,
         constraints={"type": "ineq", "fun": lambda z: normal @ z - level},
     )
-    attacks = certgsvd.guided_attack(lambda z: z @ normal - level, x[None], domain=Domain(0, 1))
+    attacks = certgsvd.guided_attack(lambda z: z @ normal - level, x[None], domain=Domain(0, 1), threshold=0)
     assert float(attacks.distance) == pytest.approx(nearest.fun**0.5, rel=0.02)
 
 
@@ -103,7 +103,7 @@ def test_one_output_between_0_and_1_needs_a_threshold():
         ({"queries": 3}, "at least 50"),
         ({"domain": Domain(2, 3)}, "lies outside"),
         ({"domain": Domain(center=torch.zeros(3), within=9)}, "not a ball"),
-        ({"y": [0, 7]}, "label 7"),
+        ({"y": [0, 7], "task": "classify"}, "label 7"),
         ({"threshold": 0.5}, "one output"),
     ],
 )

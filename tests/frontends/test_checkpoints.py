@@ -86,6 +86,7 @@ MISFITS = {
     "two networks": (lambda s: {**prefixed("net.", s), **prefixed("ema.", s)}, "surplus"),
     "shape": (lambda s: {**s, "2.bias": torch.zeros(5)}, r"'2.bias' has shape \(5,\)"),
     "two wrappers": (lambda s: {"model": s, "state_dict": s}, "has both"),
+    "averaged copy": (lambda s: {"state_dict": s, "state_dict_ema": s}, "has both .* 'state_dict_ema'"),
     "unknown wrapper": (lambda s: {"generator": s}, "'generator'"),
     "tensor": (lambda s: s["2.bias"], "holds a Tensor"),
     "empty": (lambda s: {}, "missing"),

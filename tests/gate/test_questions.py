@@ -108,3 +108,15 @@ def test_a_requirement_overrides_the_models_threshold(gate, folder):
     _, results = gate(head + "require = [{ min_radius = 0.1 }, { min_radius = 0.1, threshold = 0 }]")
     assert [result["verdict"] for result in results] == ["proved", "refuted"]
     assert "threshold 0" in results[1]["requirement"] and "200" in results[0]["rule"]
+
+
+@pytest.mark.parametrize(
+    ("factory", "way_out"),
+    [("percentage", "--threshold=50"), ("price", "--threshold=200"), ("tags", "--task=classify")],
+)
+def test_an_attack_guesses_no_rule(run, folder, factory, way_out):
+    np.save(folder / "x.npy", X)
+    command = "attack", f"{FACTORIES}:{factory}", folder / "x.npy", "--input-shape=2", "--queries=200"
+    refused = run(*command)
+    assert refused.exit_code == 2 and way_out.partition("=")[0] in refused.stderr
+    assert run(*command, way_out).exit_code == 0

@@ -62,6 +62,7 @@ def test_nothing_is_proved_with_emulated_float64(monkeypatch):
 
 
 SETTINGS = {
+    "bfloat16": lambda: called(torch.set_default_dtype, torch.bfloat16, torch.float32),
     "inference mode": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu"),
     "float64": lambda: called(torch.set_default_dtype, torch.float64, torch.float32),

@@ -1,0 +1,88 @@
+"""Claims in the coarser arithmetics, and radii by a threshold, against runs of the torch module."""
+
+import contextlib
+import copy
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+import certgsvd
+from certgsvd.certificate.schema import DecisionRule
+from certgsvd.lirpa.propagation import node_ranges
+from certgsvd.lirpa.region import Region
+from certgsvd.robustness.classifier import Classifier
+from certgsvd.robustness.routes import CROWN
+from certgsvd.robustness.setting import Setting
+from tests.campaign import exact
+from tests.robustness.single_routes import best_radii
+
+CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+PRODUCTS = (F.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, *CONVOLUTIONS)
+
+
+class TF32(TorchFunctionMode):
+    """Truncates both factors of each product to 11 bits."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in PRODUCTS:
+            cut = [(factor.view(torch.int32) & -(2**13)).view(torch.float32) for factor in args[:2]]
+            args = (*cut, *args[2:])
+        return function(*args, **(kwargs or {}))
+
+
+def _run(module, x, arithmetic):
+    if arithmetic == "tf32":
+        with TF32():
+            return module(x.float())
+    dtype = getattr(torch, arithmetic)
+    return copy.deepcopy(module).to(dtype)(x.to(dtype))
+
+
+@torch.no_grad()
+def coarse_ranges(s):
+    case, arithmetic = s.case, s.case.pick("tf32", "float16", "bfloat16")
+    x = case.points(4).float().double().view(-1, *case.spec.shape)
+    try:
+        outputs = _run(case.spec.module, x, arithmetic).reshape(len(x), -1)
+    except (RuntimeError, NotImplementedError):
+        return []  # torch has no such kernel, or the module holds constants in float32
+    with contextlib.suppress(certgsvd.UnsupportedModel):
+        ranges = node_ranges(s.graph, Region(x, x.new_zeros(len(x)), math.inf), arithmetic=arithmetic, work=0)
+        low, high = (end.reshape(len(x), -1) for end in ranges[s.graph.output.index])
+        inside = ((low <= outputs) | low.isinf()) & ((outputs <= high) | high.isinf())
+        case.expect("output range", f"{arithmetic} in torch", inside.all)
+    return []
+
+
+@torch.no_grad()
+def several_labels(s):
+    """The threshold lies beside one of the outputs, so that a label changes near the sample."""
+    case, norm = s.case, s.case.pick(2, math.inf)
+    points = case.points(2).float().double()
+    outputs = case.spec.estimate(points)
+    threshold = float(outputs[0, 0] + (outputs[1, 0] - outputs[0, 0]) * 10 ** case.rng.uniform(-4, 0))
+    if not math.isfinite(threshold):
+        return []
+    classifier = Classifier.of(s.graph, DecisionRule(task="multilabel", threshold=threshold), "float32")
+    x, gap = points[:1].view(1, *case.spec.shape), points[1] - points[0]
+    labels, setting = classifier.predict(x), Setting(classifier, norm, certgsvd.Domain(), None)
+    if not (radius := float(best_radii(setting, CROWN, x, labels, gap.norm(norm), 6))):
+        return []
+    edge = points[0] + gap * (radius * (1 - 1e-9) / gap.norm(norm))
+    edge = edge if (edge - points[0]).norm(norm) <= radius * (1 - 1e-12) else points[0]
+
+    def keeps(outputs):
+        return [output > threshold for output in outputs()] == labels[0].bool().tolist()
+
+    expect = partial(case.expect, "radius of several labels")
+    expect(
+        "exact value at the ball's edge", partial(keeps, partial(case.spec.exactly, exact.fractions(edge)))
+    )
+    for runtime in s.runtimes:
+        expect(
+            f"float32 in {runtime}", partial(keeps, lambda r=runtime: case.spec.in_float32(r, x)[0].tolist())
+        )
+    return []
