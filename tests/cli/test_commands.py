@@ -61,7 +61,7 @@ def test_a_bound_past_float64_is_null_and_the_models_prints_stay_off_stdout(answ
     model = factory(
         f"print('hi'); layers = {layers}; return nn.Sequential(*(m for l in layers for m in (l, nn.Tanh())))"
     )
-    document = answer("lipschitz", *model)
+    document = answer("lipschitz", *model, "--untrained")
     assert document["upper"] is None and document["upper_log10"] == pytest.approx(360)
 
 

@@ -41,7 +41,7 @@ def test_each_row_reaches_the_input_as_the_jacobian_s(name, dense_from, monkeypa
     monkeypatch.setattr(windows, "DENSE_FROM", dense_from)
     network = build((1, 2, 12), LINEAR[name])
     graph, weights = network.graph, randn(2, 24)
-    state = propagate(graph, region_of(graph, [1.0, 1.0], 2), {}, {}, False, 0, 2**16)
+    state = propagate(graph, region_of(graph, [1.0, 1.0], 2), {}, {}, "real", 0, 2**16)
     state.at_input = lambda a, chunk, window: rows.dot(a, *chunk.read(window, weights))
     wanted = torch.ones(2, 2 * graph.output.size, dtype=torch.bool)
     wanted[0, 0] = False
@@ -65,7 +65,7 @@ def test_every_stored_slope_is_admissible():
 
 def test_a_node_that_is_read_twice_gets_both_rows():
     graph = build((1,), lambda b, x: relu(b, b.add(x, x))).graph
-    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, False, 0, 64)
+    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, "real", 0, 64)
     found = backward.entry_bounds(
         state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
     )
@@ -74,7 +74,7 @@ def test_a_node_that_is_read_twice_gets_both_rows():
 
 def test_a_dense_layer_s_rows_start_from_its_weight_with_either_sign():
     graph = mlp([torch.ones(1, 1)]).graph
-    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, False, 0, 64)
+    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, "real", 0, 64)
     state.at_input = lambda a, chunk, window: a.sum(2)
     found = backward.entry_bounds(
         state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
