@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 import certgsvd
+from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.frontends.data import read_data
-from certgsvd.graph.evaluate import evaluate
 
 # The data file, and the normalisation that it already has: undoing it puts every attack in pixel units.
 MODELS = {

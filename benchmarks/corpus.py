@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 import certgsvd
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.frontends.data import read_data
-from certgsvd.rigor.scalar import text_down, text_up
 
 
 def timed(run, *arguments, **options):

@@ -24,14 +24,14 @@ import numpy as np
 import torch
 
 import certgsvd
-from certgsvd.errors import InputError
-from certgsvd.graph.ops import Conv
-from certgsvd.lirpa import propagation
-from certgsvd.lirpa.auto import AutoLirpa, compatibility
-from certgsvd.lirpa.region import Region
-from certgsvd.options import Arithmetic
-from certgsvd.robustness.classifier import Classifier
-from certgsvd.robustness.outputs import usual_rule
+from certgsvd.core.crown import propagation
+from certgsvd.core.crown.region import Region
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.ops import Conv
+from certgsvd.core.options import Arithmetic
+from certgsvd.core.radii.classifier import Classifier
+from certgsvd.search.auto_lirpa import AutoLirpa, compatibility
+from certgsvd.search.radii.outputs import usual_rule
 
 # Each model's samples, and an eps at which CROWN certifies about half of them.
 MODELS = {

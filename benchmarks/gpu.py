@@ -24,20 +24,20 @@ import torch
 from torch import nn
 
 import certgsvd
-from certgsvd.lirpa import propagation
-from certgsvd.lirpa.auto import AutoLirpa
-from certgsvd.lirpa.region import Region
-from certgsvd.options import Arithmetic
-from certgsvd.rigor.machine import standard_settings
+from certgsvd.core.crown import propagation
+from certgsvd.core.crown.region import Region
+from certgsvd.core.options import Arithmetic
+from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.search.auto_lirpa import AutoLirpa
 
 ROOT = Path(__file__).resolve().parents[1]
 # In seconds: for everything, for the tests, and for one job with its warm-up.
 TOTAL_LIMIT, TEST_LIMIT, JOB_LIMIT = 450, 180, 60
 TESTS = (
     "tests/cuda/test_gpu.py",
-    "tests/robustness/test_radius.py",
-    "tests/lirpa/test_auto.py",
-    "tests/lirpa/test_propagation.py",
+    "tests/radii/test_radius.py",
+    "tests/crown/test_auto.py",
+    "tests/crown/test_propagation.py",
 )
 EPS = {"mlp": 0.01, "cnn": 0.002}
 

@@ -18,11 +18,12 @@ import matplotlib.pyplot as plt
 import torch
 
 import certgsvd
-from certgsvd.bounds.analysis import upper_bound
-from certgsvd.bounds.blocks import bound_units
-from certgsvd.bounds.ellipsoids.relaxation import Section, relax
-from certgsvd.bounds.ellipsoids.search import forward
-from certgsvd.options import Effort, Method, silent
+from certgsvd.core.ellipsoids.relaxation import Section, relax
+from certgsvd.core.lipschitz.blocks import bound_units
+from certgsvd.core.options import silent
+from certgsvd.options import Effort, Method
+from certgsvd.search.ellipsoids.ascent import forward
+from certgsvd.search.ellipsoids.methods import upper_bound
 
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = ("acasxu_1_1", "mnist_256x2", "mnist_256x4", "mnist_sigmoid_6x200")

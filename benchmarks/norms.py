@@ -10,10 +10,10 @@ import time
 import torch
 
 import certgsvd
-from certgsvd.bounds.blocks import bound_units
-from certgsvd.graph import kernels, linear
-from certgsvd.graph.ops import Affine, Conv
-from certgsvd.rigor.symbols import half_spectrum, phases
+from certgsvd.core.graph import kernels, linear
+from certgsvd.core.graph.ops import Affine, Conv
+from certgsvd.core.lipschitz.blocks import bound_units
+from certgsvd.core.rigor.symbols import half_spectrum, phases
 
 
 def by_svdvals(nodes):

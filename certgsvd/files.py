@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from certgsvd.errors import CertgsvdError, InputError, UnsupportedModel
+from certgsvd.core.errors import CertgsvdError, InputError, UnsupportedModel
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 # The names of files that are still being written. Only a kill leaves one behind.

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-from collections.abc import Callable, Iterator
 from enum import StrEnum
 from typing import TYPE_CHECKING, Literal, TypeVar
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
-# Called with what is being done, and the share of it that is finished.
-Progress = Callable[[str, float], None]
 
 DEFAULT_SLACK = 0.1
 DEFAULT_HELD_OUT = 0.2
@@ -49,45 +44,9 @@ class Construction(StrEnum):
     GAINS = "gains"
 
 
-class Arithmetic(StrEnum):
-    """The execution that a radius covers, beside the real-valued function."""
-
-    FLOAT32 = "float32"
-    TF32 = "tf32"
-    FLOAT16 = "float16"
-    BFLOAT16 = "bfloat16"
-    REAL = "real"
-
-
-class Task(StrEnum):
-    CLASSIFY = "classify"
-    MULTILABEL = "multilabel"
-
-
 class Engine(StrEnum):
     NATIVE = "native"
     AUTO_LIRPA = "auto-lirpa"
-
-
-def silent(task: str, done: float) -> None:
-    """The Progress that shows nothing."""
-
-
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Progress]:
-    """The Progress that shows a bar on stderr, if that is a terminal."""
-    import rich.console
-    import rich.progress
-
-    console = rich.console.Console(file=sys.stderr, stderr=True)
-    if not console.is_terminal:
-        yield silent
-        return
-    label = rich.progress.TextColumn("{task.description}", markup=False)
-    columns = label, rich.progress.BarColumn(), rich.progress.TimeElapsedColumn()
-    with rich.progress.Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task(title, total=1)
-        yield lambda doing, done: bar.update(task, description=doing, completed=min(done, 0.999))
 
 
 def choose(choices: type[Choice], name: str) -> Choice:

@@ -8,11 +8,11 @@ Each raises AssertionError unless its requirement is proved, and InputError for 
 from pathlib import Path
 from typing import Any
 
+from certgsvd.core.graph.network import Network
 from certgsvd.gate import run, summary
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.decide import Decision, decide
 from certgsvd.gate.requirements import requirement
-from certgsvd.graph.network import Network
 
 # Has pytest leave this module out of tracebacks.
 __tracebackhide__ = True

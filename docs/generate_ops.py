@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from certgsvd.bounds.rules import BLOCK_RULES
+from certgsvd.core.crown.backward import BACKWARD_RULES
+from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.lipschitz.rules import BLOCK_RULES
 from certgsvd.frontends.onnx.folding import FOLDED_OPS
 from certgsvd.frontends.onnx.lowering import LOWERINGS
 from certgsvd.frontends.pytorch.lowering import RULES
-from certgsvd.graph.activations import CURVES
-from certgsvd.lirpa.backward import BACKWARD_RULES
 
 PAGE = Path(__file__).with_name("ops.md")
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

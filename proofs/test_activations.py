@@ -10,7 +10,7 @@ import pytest
 import sympy as sp
 from mpmath import iv
 
-from certgsvd.graph.activations import SATURATION, SMOOTH, TURN_WIDTH
+from certgsvd.core.graph.activations import SATURATION, SMOOTH, TURN_WIDTH
 
 x = sp.Symbol("x", real=True)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import certgsvd
-from certgsvd.bounds.rules import BLOCK_RULES
-from certgsvd.graph import ops
-from certgsvd.graph.activations import CURVES
-from certgsvd.robustness.routes import ROUTES
+from certgsvd.core.graph import ops
+from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.lipschitz.rules import BLOCK_RULES
+from certgsvd.core.radii.routes import ROUTES
 
 SECTIONS = [
     section

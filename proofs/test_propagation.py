@@ -7,7 +7,7 @@ import sympy
 from mpmath import iv
 from sympy import Rational, expand, simplify, symbols
 
-from certgsvd.lirpa.backward import BACKWARD_RULES
+from certgsvd.core.crown.backward import BACKWARD_RULES
 
 a, b, k, p, q, y = symbols("a b k p q y", real=True)
 f, r, t, w = symbols("f r t w", positive=True)

@@ -4,8 +4,8 @@ import pytest
 import sympy
 from mpmath import iv
 
-from certgsvd.graph.precision import CURVE_ERROR, PRECISIONS
-from certgsvd.robustness.classifier import LARGEST_SIGMOID_MARGIN, MOST_CLASSES
+from certgsvd.core.graph.precision import CURVE_ERROR, PRECISIONS
+from certgsvd.core.radii.classifier import LARGEST_SIGMOID_MARGIN, MOST_CLASSES
 from tests.nets import build, classifier_of
 
 

@@ -10,8 +10,8 @@ import pydantic
 import safetensors.torch
 import torch
 
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import Document
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import Document
 from tests.random_graphs import randn
 
 MISSING = object()

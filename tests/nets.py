@@ -4,11 +4,11 @@ import itertools
 
 import torch
 
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.graph.network import Network
+from certgsvd.core.radii.classifier import Classifier
 from certgsvd.frontends.builder import Builder
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.network import Network
-from certgsvd.robustness.classifier import Classifier
-from certgsvd.robustness.outputs import usual_rule
+from certgsvd.search.radii.outputs import usual_rule
 
 
 def build(shape, body):

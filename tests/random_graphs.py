@@ -4,9 +4,9 @@ import random
 
 import torch
 
+from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.frontends import layers
-from certgsvd.graph.activations import CURVES
-from certgsvd.graph.domain import EVERYWHERE, Domain
 from tests.nets import build
 
 

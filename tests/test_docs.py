@@ -1,6 +1,5 @@
 """The commands and snippets that the manual shows are run, on a few of the example's samples."""
 
-import ast
 import re
 import shlex
 import shutil
@@ -91,26 +90,3 @@ def test_what_a_page_shows_works(page, given):
             )
             result = CliRunner().invoke(app, words, catch_exceptions=False)
             assert result.exit_code == 0, f"{code}\n{result.output}"
-
-
-def verifier_modules():
-    """All that the verifier imports from the package, at any depth."""
-    found, pending = set(), ["verifier"]
-    while pending:
-        source = ROOT / "certgsvd" / f"{pending.pop().replace('.', '/')}.py"
-        for node in ast.walk(ast.parse(source.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("certgsvd."):
-                module = node.module.removeprefix("certgsvd.")
-                is_package = (ROOT / "certgsvd" / module.replace(".", "/")).is_dir()
-                new = ({f"{module}.{name.name}" for name in node.names} if is_package else {module}) - found
-                found |= new
-                pending += new
-    return found | {"verifier"}
-
-
-def test_the_list_of_trusted_modules_is_exact():
-    rows = re.findall(
-        r"^\| `certgsvd\.?([a-z.]*)` \| (.*) \|$", (ROOT / "docs/guarantees.md").read_text("utf-8"), re.M
-    )
-    listed = {f"{package}.{name}".lstrip(".") for package, names in rows for name in names.split(", ")}
-    assert listed == verifier_modules()

@@ -11,8 +11,8 @@ from torch.nn.utils import parametrizations
 
 import certgsvd
 from certgsvd import Domain
-from certgsvd.bounds.blocks import bound_units, compose
-from certgsvd.bounds.magnitudes import ranges_on
+from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.magnitudes import ranges_on
 from tests.conftest import require
 from tests.frontends.test_pytorch_trace import Apply
 from tests.nets import jacobian

@@ -16,12 +16,13 @@ from typer.testing import CliRunner
 
 import certgsvd
 from certgsvd import Domain, InputError, InvalidCertificate
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
 from certgsvd.cli import app
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.core.radii.routes import ANCHORED, ROUTES
 from certgsvd.reporting.claims import statement
-from certgsvd.robustness.outputs import usual_rule
-from certgsvd.robustness.routes import ANCHORED, ROUTES
+from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.storage.certificates import read_certificate, write_certificate
 from tests.forgeries import assert_true_of, field_changes, tensor_changes, with_field, write_forgery
 from tests.nets import build, mlp
 
@@ -40,7 +41,7 @@ def network():
 
 def contents(name):
     """A sample certificate's fields and tensors. A route's name gives the one sample that it proves."""
-    stored = Certificate.read(SAMPLES / f"{name.partition(':')[0]}.cert")
+    stored = read_certificate(SAMPLES / f"{name.partition(':')[0]}.cert")
     fields, tensors = stored.document.model_dump(), dict(stored.tensors)
     if ":" in name:
         row = [s.probes[0].route for s in stored.document.claim.samples].index(name.partition(":")[2])
@@ -223,11 +224,11 @@ def test_damaged_bytes_are_invalid(network, tmp_path):
         (tmp_path / "c").write_bytes(whole[:length])
         status, answer = command(tmp_path / "c", MODEL)
         assert status == 1 and "damaged" in answer["reason"]
-    seal = Certificate.read(SAMPLES / "gains.cert").document.seal
+    seal = read_certificate(SAMPLES / "gains.cert").document.seal
     for place in range(0, len(whole), 3):
         (tmp_path / "c").write_bytes(whole[:place] + bytes([whole[place] ^ 0x81]) + whole[place + 1 :])
         try:
-            assert Certificate.read(tmp_path / "c").sealed().document.seal == seal
+            assert read_certificate(tmp_path / "c").sealed().document.seal == seal
         except InvalidCertificate:
             continue
     assert command(tmp_path / "absent", MODEL) == (2, None)
@@ -246,20 +247,22 @@ def test_odd_archives_are_refused_at_once(claim, method, reason, tmp_path):
     with zipfile.ZipFile(tmp_path / "c", "w", method) as archive:
         archive.writestr("claim.json", claim())
     with pytest.raises(InvalidCertificate, match=reason):
-        Certificate.read(tmp_path / "c")
+        read_certificate(tmp_path / "c")
 
 
 def test_what_compresses_too_well_can_still_be_read(tmp_path):
-    stored = Certificate.read(SAMPLES / "gains.cert")
-    dataclasses.replace(stored, tensors={**stored.tensors, "U": torch.eye(2000)}).write(tmp_path / "c")
-    assert torch.equal(Certificate.read(tmp_path / "c").tensors["U"], torch.eye(2000))
+    stored = read_certificate(SAMPLES / "gains.cert")
+    write_certificate(
+        tmp_path / "c", dataclasses.replace(stored, tensors={**stored.tensors, "U": torch.eye(2000)})
+    )
+    assert torch.equal(read_certificate(tmp_path / "c").tensors["U"], torch.eye(2000))
 
 
 def test_a_huge_input_shape_is_refused_before_the_model_is_loaded(tmp_path):
     fields, tensors = contents("gains")
     fields["model"]["input_shape"] = [1, 2**27]
     with pytest.raises(InvalidCertificate, match="input shape"):
-        Certificate.read(write_forgery(tmp_path / "c", fields, tensors))
+        read_certificate(write_forgery(tmp_path / "c", fields, tensors))
 
 
 @pytest.mark.parametrize(("outputs", "reason"), [(1, "too large"), (10**5, "limit of 8,192 classes")])
@@ -280,5 +283,5 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     (tmp_path / "c").write_bytes(b"old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(InputError, match="left as it was"):
-        Certificate.read(SAMPLES / "gsvd.cert").write(tmp_path / "c")
+        write_certificate(tmp_path / "c", read_certificate(SAMPLES / "gsvd.cert"))
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]

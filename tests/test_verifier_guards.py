@@ -12,12 +12,12 @@ from rich.console import Console
 
 import certgsvd
 from certgsvd import Domain, InvalidCertificate
-from certgsvd.certificate.digest import graph_digest
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.core.radii import setting
 from certgsvd.reporting import sections, stored, terminal
 from certgsvd.reporting.claims import statement
-from certgsvd.robustness import setting
 from tests.nets import build, mlp
 from tests.rigor.exact import floats
 

@@ -8,8 +8,9 @@ import certgsvd
 from certgsvd.cli.groups import Box, Data, Model, Reading, Seed
 from certgsvd.cli.outputs import PICTURE, CounterexamplesPath, picture_option
 from certgsvd.cli.running import Outcome
-from certgsvd.errors import InputError
-from certgsvd.options import ATTACK_QUERIES, Progress, Task
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress, Task
+from certgsvd.options import ATTACK_QUERIES
 
 
 @dataclass(frozen=True)

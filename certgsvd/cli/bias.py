@@ -6,7 +6,7 @@ from certgsvd.cli.decomposing import Lens
 from certgsvd.cli.groups import Data, Model, Reading, Where, Work
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
-from certgsvd.options import Progress
+from certgsvd.core.options import Progress
 
 
 def bias(

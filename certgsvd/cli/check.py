@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from certgsvd.cli.outputs import FILE
 from certgsvd.cli.running import BAD_INPUT, NOT_PROVED, OWN_FAULT, Outcome
+from certgsvd.core.options import Progress
 from certgsvd.files import append_whole, check_apart, check_writable, write_whole
-from certgsvd.options import Progress
 
 
 def check(

@@ -10,14 +10,15 @@ from typer import Option
 
 import certgsvd
 from certgsvd.cli.groups import Anchor, Data, Model, Reading, Slack, Where, Work
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress
 from certgsvd.frontends.sources import model_files
-from certgsvd.options import DEFAULT_SLACK, Progress, resolve_device
+from certgsvd.options import DEFAULT_SLACK, resolve_device
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from certgsvd.decomposition.lift import Decomposition
+    from certgsvd.analyses.gsvd.lift import Decomposition
     from certgsvd.frontends.data import Samples
 
 
@@ -40,7 +41,7 @@ class Lens:
         self, model: Model, data: Data, where: Where, reading: Reading, work: Work, progress: Progress
     ) -> "tuple[Callable[[], Decomposition], Samples]":
         """Read all the files. The long work is left to the function that comes back."""
-        from certgsvd.decomposition.svdnet_file import SUFFIX
+        from certgsvd.svdnet.file import SUFFIX
 
         if Path(model.model).suffix.lower() == SUFFIX:
             net = self._svdnet(model, where).to(resolve_device(work.device))

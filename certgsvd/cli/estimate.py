@@ -8,12 +8,13 @@ import certgsvd
 from certgsvd.cli.groups import Anchor, Data, Model, Reading, Where, Work
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
-from certgsvd.errors import InputError
-from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK, Progress
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress
+from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK
 
 if TYPE_CHECKING:
+    from certgsvd.core.graph.network import Network
     from certgsvd.frontends.bare import BareModel
-    from certgsvd.graph.network import Network
 
 
 @dataclass(frozen=True)

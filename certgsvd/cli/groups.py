@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 from typer import Argument, Option
 
 import certgsvd
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.sources import model_files
 from certgsvd.options import Effort
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from certgsvd.core.graph.domain import Domain
+    from certgsvd.core.graph.network import Network
     from certgsvd.frontends.bare import BareModel
     from certgsvd.frontends.data import Samples
-    from certgsvd.graph.domain import Domain
-    from certgsvd.graph.network import Network
 
 Number = TypeVar("Number", int, float)
 Loaded = TypeVar("Loaded")
@@ -149,7 +149,7 @@ class Where:
 
 
 def _require_unnormalized(x: "Tensor", network: "Network | BareModel") -> None:
-    from certgsvd.graph.samples import require_unnormalized
+    from certgsvd.frontends.units import require_unnormalized
 
     require_unnormalized(x, network)
 

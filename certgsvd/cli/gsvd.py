@@ -6,7 +6,8 @@ import certgsvd
 from certgsvd.cli.groups import Anchor, Model, Reading, Slack, Where, Work
 from certgsvd.cli.outputs import CertificatePath
 from certgsvd.cli.running import Outcome
-from certgsvd.options import DEFAULT_SLACK, Construction, Progress
+from certgsvd.core.options import Progress
+from certgsvd.options import DEFAULT_SLACK, Construction
 
 
 def gsvd(

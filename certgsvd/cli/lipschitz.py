@@ -6,8 +6,9 @@ import certgsvd
 from certgsvd.cli.groups import Model, Reading, Where, Work
 from certgsvd.cli.outputs import CertificatePath
 from certgsvd.cli.running import Outcome
-from certgsvd.errors import InputError
-from certgsvd.options import Method, Progress
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress
+from certgsvd.options import Method
 
 
 def lipschitz(

@@ -9,8 +9,8 @@ from certgsvd.cli.decomposing import Lens
 from certgsvd.cli.groups import Data, Model, Reading, Where, Work, numbers
 from certgsvd.cli.outputs import FILE, PICTURE, picture_option
 from certgsvd.cli.running import Outcome
-from certgsvd.errors import InputError
-from certgsvd.options import Progress
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress
 
 DEFAULT_ROWS = 6
 

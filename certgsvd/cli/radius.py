@@ -9,8 +9,9 @@ from certgsvd.cli.groups import Data, Model, Reading, Where, Work
 from certgsvd.cli.outputs import CertificatePath, CounterexamplesPath
 from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
-from certgsvd.errors import InputError
-from certgsvd.options import Arithmetic, Engine, Progress, Task
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Arithmetic, Progress, Task
+from certgsvd.options import Engine
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ def radius(
 
     With -o FILE, finished samples are kept in FILE.journal until the end, and a rerun resumes from there.
     """
+    from certgsvd.analyses.radius.analysis import check_norm
     from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, terminal
-    from certgsvd.robustness.analysis import check_norm
-    from certgsvd.robustness.journal import Journal
+    from certgsvd.runs.journal import Journal
 
     if min_certified is not None and (question.eps is None or not 0 < min_certified <= 1):
         raise InputError("--min-certified takes a share above 0 and at most 1, and needs --eps")

@@ -6,7 +6,7 @@ from typer import Argument, Option
 import certgsvd
 from certgsvd.cli.outputs import FILE
 from certgsvd.cli.running import Outcome
-from certgsvd.options import Progress
+from certgsvd.core.options import Progress
 from certgsvd.reporting.text import printable
 
 

@@ -17,9 +17,9 @@ from certgsvd.cli import streams
 from certgsvd.cli.groups import Data, Where
 from certgsvd.cli.interrupts import Interrupts
 from certgsvd.cli.outputs import Written
-from certgsvd.errors import users_cause
+from certgsvd.faults import users_cause
 from certgsvd.files import check_apart
-from certgsvd.options import progress_bar
+from certgsvd.progress import progress_bar
 from certgsvd.reporting.text import omissions, printable
 
 NOT_PROVED, BAD_INPUT, OWN_FAULT = 1, 2, 3

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any, TextIO
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.reporting.text import printable
 
 

@@ -7,8 +7,8 @@ from typer import Argument
 import certgsvd
 from certgsvd.cli.groups import Device, Model
 from certgsvd.cli.running import Outcome
-from certgsvd.errors import InvalidCertificate
-from certgsvd.options import Progress
+from certgsvd.core.errors import InvalidCertificate
+from certgsvd.core.options import Progress
 
 
 def verify(
@@ -18,13 +18,13 @@ def verify(
     device: Device = "auto",
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
-    from certgsvd.certificate.file import Certificate
     from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
     from certgsvd.reporting.claims import statement
     from certgsvd.reporting.terminal import line
+    from certgsvd.storage.certificates import read_certificate
 
     try:
-        stored = Certificate.read(certificate)
+        stored = read_certificate(certificate)
         subject = stored.document.model
         hints = {"input_shape": subject.input_shape, "mean": subject.mean, "std": subject.std}
         missing: dict[str, Any] = {

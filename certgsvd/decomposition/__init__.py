@@ -1,1 +1,1 @@
-"""The generalized SVD: its constructions and its lift."""
+"""The import paths of SVDNet's helpers that the examples of 0.2.0 use."""

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.building import built_module
@@ -15,8 +17,6 @@ from certgsvd.frontends.load import fixed_value, require_whole_model
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.archive import open_archive
 from certgsvd.frontends.pytorch.running import batched_if_possible, one_at_a_time
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.ops import Shape
 
 Run = Callable[[Tensor], Tensor]
 

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph import linear, ops
+from certgsvd.core.graph.graph import Graph, Node
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import limits
-from certgsvd.graph import linear, ops
-from certgsvd.graph.graph import Graph, Node
-from certgsvd.graph.ops import Shape
 
 Value = Node[Any]
 Constant = Tensor | float

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import factories
 from certgsvd.frontends.checkpoints import load_weights
 from certgsvd.frontends.hub import HUBS, Normalization
@@ -20,7 +21,6 @@ from certgsvd.frontends.pytorch.isolation import private_randomness, silence, su
 from certgsvd.frontends.pytorch.observation import fingerprint
 from certgsvd.frontends.pytorch.running import one_at_a_time
 from certgsvd.frontends.pytorch.wrappers import nested
-from certgsvd.graph.ops import Shape
 
 # Certificates list these, and `verify` finds them by their text.
 NO_WEIGHTS = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.files import reading
 from certgsvd.frontends.ports import listed
 from certgsvd.frontends.pytorch.isolation import silence

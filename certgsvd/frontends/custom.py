@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from certgsvd.certificate.digest import digest
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.certificate.digest import digest
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph import custom, ops
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.refutation import refute
-from certgsvd.graph import custom, ops
 
 MOST_FLOAT32_ERROR = 2.0**-4
 # A constant is rounded up to this many digits, so that a rule that computes it agrees between machines.

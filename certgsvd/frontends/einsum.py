@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.execution import FROM_THE_LEFT
 from certgsvd.frontends import layers, moves
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.graph.execution import FROM_THE_LEFT
 
 # Names for the axes that "..." stands for, from the right. No equation uses digits.
 ELLIPSIS_LETTERS = "9876543210"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
 from certgsvd.frontends.pytorch.isolation import summary
 

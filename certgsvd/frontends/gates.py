@@ -12,9 +12,9 @@ from functools import partial
 import numpy as np
 from numpy.polynomial import Polynomial
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pending import ERF, SIGN, is_activation
-from certgsvd.graph import ops
 
 # The tanh form of GELU is ½u·(1 + tanh p(u)), for the polynomial with these coefficients.
 TANH_CUBIC = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.pytorch.isolation import silence, summary
 
 # The mean and the std that turn pixels from 0 to 1 into a model's input.

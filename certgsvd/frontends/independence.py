@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 
 Layer = TypeVar("Layer")
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.graph import ops
 
 # What precedes and what follows, for each axis.
 Margins = Sequence[tuple[int, int]]

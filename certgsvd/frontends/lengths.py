@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.graph import ops
 
 NOT_A_LENGTH = (
     "a square root has no Lipschitz bound unless it is that of a sum or mean of squares, plus a constant; "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
 
 # Entries of one tensor, or of one table that a lowering makes, such as a pool's windows.
 MAX_TENSOR_SIZE = 2**28

@@ -7,16 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.network import Network
+from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.files import reading
-from certgsvd.frontends.arrays import READERS, read_arrays
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.building import built_module
+from certgsvd.frontends.data.arrays import READERS, read_arrays
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch import load_archive, trace
-from certgsvd.graph.network import Network
-from certgsvd.rigor.machine import standard_settings
 
 
 @standard_settings()

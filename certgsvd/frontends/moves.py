@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.graph import ops
 
 
 def positions_of(x: Value) -> Tensor:

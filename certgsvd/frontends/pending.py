@@ -1,9 +1,9 @@
 """Nodes that no analysis knows. A later lowering must absorb each one, or the model is refused."""
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph import ops
+from certgsvd.core.graph.graph import Graph
 from certgsvd.frontends.builder import Value
-from certgsvd.graph import ops
-from certgsvd.graph.graph import Graph
 
 # Each is written as an activation of this kind. A mask's parameter is 0 where the value is −∞.
 # A variance is the identity, on the deviations that it goes on to square.

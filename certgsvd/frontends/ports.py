@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.limits import MAX_TENSOR_SIZE

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from certgsvd.errors import UnsupportedModel
-from certgsvd.graph import custom
-from certgsvd.graph.batches import unit
-from certgsvd.graph.graph import Node
-from certgsvd.graph.ops import Custom
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph import custom
+from certgsvd.core.graph.graph import Node
+from certgsvd.core.graph.ops import Custom
+from certgsvd.vectors import unit
 
 SCALES = (1e-3, 0.1, 1.0, 3.0, 30.0, 1e3)
 # The entries that one batch of pairs may hold, and the pairs for each scale.

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.errors import InputError
-from certgsvd.graph import custom, linear
-from certgsvd.graph.evaluate import VALUE_RULES
-from certgsvd.graph.execution import LIMIT
-from certgsvd.graph.graph import Graph, Node, rule_for, walk, walk_to_output
-from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Activation, Custom, Normalize, Shape
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph import custom, linear
+from certgsvd.core.graph.evaluate import VALUE_RULES
+from certgsvd.core.graph.execution import LIMIT
+from certgsvd.core.graph.graph import Graph, Node, rule_for, walk, walk_to_output
+from certgsvd.core.graph.network import Network
+from certgsvd.core.graph.ops import Activation, Custom, Normalize, Shape
 
 INPUT_SCALES = (1.0, 0.1, 8.0)
 # These show what begins only far from the origin, such as a clamp that the export lost.

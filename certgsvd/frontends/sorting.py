@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.graph import ops
 
 MAX_GROUP_SIZE = 4096
 

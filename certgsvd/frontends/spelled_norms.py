@@ -11,10 +11,10 @@ from fractions import Fraction
 
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends import layers, lengths, moves
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pending import RECIPROCAL, VARIANCE, is_activation
-from certgsvd.graph import ops
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.ops import Shape
 from certgsvd.files import Limit, reading
-from certgsvd.graph.domain import Domain
-from certgsvd.graph.ops import Shape
 
 LIMIT = Limit(2**28, "keep only the bounds on the inputs")
 MAX_DEPTH = 100

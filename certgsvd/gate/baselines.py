@@ -5,16 +5,17 @@ from typing import TypeVar
 
 import torch
 
-from certgsvd.certificate.digest import digest
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import LipschitzClaim, RadiusClaim
-from certgsvd.errors import InputError, InvalidCertificate
+from certgsvd.core.certificate.digest import digest
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import LipschitzClaim, RadiusClaim
+from certgsvd.core.errors import InputError, InvalidCertificate
+from certgsvd.core.options import Task
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.gate.requirements import RadiusBaseline
-from certgsvd.options import Task
 from certgsvd.reporting.scope import normalisation
 from certgsvd.reporting.stored import Details
+from certgsvd.storage.certificates import read_certificate
 
 Claim = TypeVar("Claim", LipschitzClaim, RadiusClaim)
 
@@ -55,7 +56,7 @@ def stored_radii(wanted: RadiusBaseline, candidate: Candidate, question: Questio
 
 def _read(path: str, kind: type[Claim], candidate: Candidate) -> tuple[Certificate, Claim]:
     try:
-        certificate = Certificate.read(path)
+        certificate = read_certificate(path)
         if not certificate.is_intact:
             raise InvalidCertificate("it was changed after it was written")
         domain = certificate.domain

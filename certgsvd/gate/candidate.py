@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from certgsvd.bounds.analysis import lipschitz
-from certgsvd.bounds.result import LipschitzBound
+from certgsvd.analyses.lipschitz.analysis import lipschitz
+from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.core.graph.domain import EVERYWHERE, Domain
+from certgsvd.core.graph.network import Network
+from certgsvd.core.options import Progress, silent
 from certgsvd.frontends.data import read_data, read_domain
 from certgsvd.frontends.load import load
 from certgsvd.gate.config import Entry
-from certgsvd.graph.domain import EVERYWHERE, Domain
-from certgsvd.graph.network import Network
-from certgsvd.options import Effort, Method, Progress, choose, silent
+from certgsvd.options import Effort, Method, choose
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.files import Limit, reading
 from certgsvd.frontends.sources import model_files
 from certgsvd.gate.requirements import (

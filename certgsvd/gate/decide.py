@@ -7,16 +7,17 @@ from decimal import MAX_EMAX, ROUND_FLOOR, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
-from certgsvd.bounds.result import LipschitzBound
-from certgsvd.errors import InputError
+from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.radius.analysis import radius
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.errors import InputError
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
 from certgsvd.reporting.scope import Scope, diameter
-from certgsvd.rigor.scalar import text_down, text_up
-from certgsvd.robustness.analysis import radius
-from certgsvd.robustness.result import Findings, Radii
+from certgsvd.runs.findings import Findings
 
 # A bracket whose ends are within this ratio leaves more effort nothing to gain.
 TIGHT = 1.01

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from certgsvd.certificate.schema import DecisionRule
-from certgsvd.errors import InputError
+from certgsvd.analyses.radius.analysis import checked_samples
+from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
+from certgsvd.core.certificate.schema import DecisionRule
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Arithmetic, Task
+from certgsvd.frontends.labels import as_labels
 from certgsvd.gate import vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.requirements import OnRadii
-from certgsvd.graph.labels import as_labels
-from certgsvd.options import Arithmetic, Task
-from certgsvd.robustness.analysis import checked_samples
-from certgsvd.robustness.defaults import arithmetic_for, rule_for
 
 
 @dataclass(frozen=True, eq=False)

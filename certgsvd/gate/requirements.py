@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
 
-from certgsvd.errors import InputError
-from certgsvd.options import Arithmetic, Task
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Arithmetic, Task
 from certgsvd.reporting.claims import NORM_NAMES
 
 BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"

@@ -10,16 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from certgsvd.errors import InputError, users_cause
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress, silent
+from certgsvd.faults import users_cause
 from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.config import Entry, entry, files_named, find_config, read_models
 from certgsvd.gate.decide import decide
 from certgsvd.gate.requirements import OnRadii, requirement
-from certgsvd.options import Effort, Progress, Verdict, silent
+from certgsvd.options import Effort, Verdict
 from certgsvd.reporting.scope import units
 from certgsvd.reporting.text import omissions
-from certgsvd.robustness.result import Radii
 
 # What the model's own code, or ours, may raise.
 FAILURES = (Exception, SystemExit)

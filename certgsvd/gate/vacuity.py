@@ -1,7 +1,7 @@
 """Refuses requirements that would hold for a reason other than the model's merit."""
 
-from certgsvd.errors import InputError
-from certgsvd.graph.domain import Domain
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import Domain
 from certgsvd.reporting.scope import diameter
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from certgsvd.rigor.scalar import UpperBound, text_down, text_up
+from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
 
 LOOSE_GAP, USELESS_GAP = 10, 1000
 # Past this constant, a margin of 10 between two logits certifies a radius below 1e-5.

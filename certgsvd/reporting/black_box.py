@@ -6,13 +6,13 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.decomposition.detector import Detection
-from certgsvd.decomposition.estimation import EstimatedGSVD
-from certgsvd.decomposition.query_attack import Attacks
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.blackbox.detector import Detection
+from certgsvd.blackbox.estimation import EstimatedGSVD
+from certgsvd.blackbox.query_attack import Attacks
+from certgsvd.core.rigor.scalar import text_up
 from certgsvd.reporting.documents import finite, listed, records
 from certgsvd.reporting.terminal import first_rows, line, paragraphs, remarks
-from certgsvd.rigor.scalar import text_up
 
 ASCENTS = {
     "gradients": "raised by gradient ascent",

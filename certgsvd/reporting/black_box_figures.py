@@ -4,9 +4,9 @@ from pathlib import Path
 
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.decomposition.detector import Detection
-from certgsvd.decomposition.estimation import EstimatedGSVD
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.blackbox.detector import Detection
+from certgsvd.blackbox.estimation import EstimatedGSVD
 from certgsvd.reporting.figures import drawing
 from certgsvd.reporting.pictures import MOST_MARKS, PALETTE
 

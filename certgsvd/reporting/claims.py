@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from decimal import Decimal
 
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import GSVDClaim, LipschitzClaim
+from certgsvd.analyses.radius.result import mean_down
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import clipped
-from certgsvd.rigor.scalar import text_down, text_up
-from certgsvd.robustness.result import mean_down
 
 NORM_NAMES = {"2": "L2", "inf": "L∞"}
 LABEL_SHOWN = 40

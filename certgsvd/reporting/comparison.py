@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from certgsvd.certificate.digest import digest
+from certgsvd.core.certificate.digest import digest
+from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
 from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
 from certgsvd.reporting.scope import normalisation
 from certgsvd.reporting.stored import Checkpoint, Stored
-from certgsvd.rigor.scalar import UpperBound, text_down, text_up
 
 # As many as there are colours that can be told apart.
 MOST_CURVES = 8

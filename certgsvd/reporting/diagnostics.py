@@ -5,11 +5,11 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
-from certgsvd.decomposition.bias import Bias
-from certgsvd.decomposition.pullbacks import Pullbacks
 from certgsvd.reporting.documents import finite, listed
 from certgsvd.reporting.terminal import line, table
 from certgsvd.reporting.text import ROWS_SHOWN
+from certgsvd.svdnet.bias import Bias
+from certgsvd.svdnet.pullbacks import Pullbacks
 
 CLASSES_SHOWN = 30
 TIE = 1.01

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from certgsvd.bounds.result import LipschitzBound
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.graph.network import Network
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.graph.network import Network
 from certgsvd.reporting.claims import norm_key
 from certgsvd.reporting.scope import diameter
-from certgsvd.robustness.result import Radii
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
 MOST_CLASSES = 100

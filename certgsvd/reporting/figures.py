@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from certgsvd.decomposition.bias import Bias
-from certgsvd.decomposition.pullbacks import Pullbacks
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.files import write_whole
 from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, STYLE, as_image
+from certgsvd.svdnet.bias import Bias
+from certgsvd.svdnet.pullbacks import Pullbacks
 
 FORMATS = ("png", "svg", "pdf")
 # A grid's measures, in widths of one image. CELL is that width in inches.

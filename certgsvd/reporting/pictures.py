@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from certgsvd.core.rigor.scalar import text_up
 from certgsvd.reporting.outline import Exhibit, Plot, Series
 from certgsvd.reporting.text import clipped
-from certgsvd.rigor.scalar import text_up
 
 # The last is a grey, for what only gives context.
 PALETTE = ("#1f5fbf", "#d9640f", "#16876a", "#a8409c", "#c22f3e", "#2a9fc9", "#8a6d1a", "#7c8594")

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress, silent
 from certgsvd.files import check_apart, check_writable, write_whole
-from certgsvd.options import Progress, silent
 from certgsvd.reporting import comparison, markdown, page, sections
 from certgsvd.reporting.outline import Chapter
 from certgsvd.reporting.stored import Source, Stored, by_model, read

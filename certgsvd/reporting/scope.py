@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import DecisionRule, RadiusClaim
-from certgsvd.graph.domain import Domain
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim
+from certgsvd.core.graph.domain import Domain
 from certgsvd.reporting.advice import COARSE
-from certgsvd.robustness.result import Radii
 
 ARITHMETIC_NAMES = {
     "real": "exact arithmetic only",

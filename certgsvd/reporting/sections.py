@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 
-from certgsvd.certificate.schema import SampleClaim
+from certgsvd.core.certificate.schema import SampleClaim
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.advice import advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
@@ -13,7 +14,6 @@ from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import FOUND, PROVED, accuracy_plot, growth_plot, spectrum_plot, spectrum_series
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
 from certgsvd.reporting.text import ROWS_SHOWN, clipped
-from certgsvd.rigor.scalar import text_down, text_up
 
 EXHIBITS_SHOWN, NOTES_SHOWN = 6, 20
 FORMULA_SHOWN, NOTE_SHOWN = 4000, 1000

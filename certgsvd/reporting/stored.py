@@ -11,15 +11,16 @@ from typing import Annotated, Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from certgsvd.certificate.file import Certificate
-from certgsvd.certificate.schema import DecimalText, GSVDClaim, LipschitzClaim, SampleClaim
-from certgsvd.errors import InputError, InvalidCertificate
+from certgsvd.analyses.radius.result import mean_down
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import DecimalText, GSVDClaim, LipschitzClaim, SampleClaim
+from certgsvd.core.errors import InputError, InvalidCertificate
+from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, Reach, Spectrum
 from certgsvd.reporting.claims import statement
 from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.text import clipped, percent
-from certgsvd.rigor.scalar import text_down
-from certgsvd.robustness.result import mean_down
+from certgsvd.storage.certificates import read_certificate
 
 NAME_SHOWN, DIGEST_SHOWN = 80, 12
 
@@ -136,7 +137,7 @@ def read(source: Source) -> Stored:
         raise InputError(f"a report takes certificates' paths or results, not a {type(source).__name__}")
     try:
         found = source.certificate() if isinstance(source, Result) else source
-        certificate = found if isinstance(found, Certificate) else Certificate.read(os.fspath(found))
+        certificate = found if isinstance(found, Certificate) else read_certificate(os.fspath(found))
         said = _checked_statement(certificate)
     except InvalidCertificate as invalid:
         raise InputError(f"cannot report on {path or 'a certificate'}: {invalid}") from invalid

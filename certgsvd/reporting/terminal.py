@@ -8,15 +8,15 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from certgsvd.bounds.result import LipschitzBound
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.graph.network import Network
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.graph.network import Network
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.advice import Advice, Bracket, Reach, Spectrum, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import ROWS_SHOWN, printable
-from certgsvd.rigor.scalar import text_down, text_up
-from certgsvd.robustness.result import Radii
 
 FORMULA_SHOWN = 600
 

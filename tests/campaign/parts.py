@@ -14,32 +14,33 @@ from functools import partial
 import torch
 
 import certgsvd
-from certgsvd.bounds.analysis import upper_bound
-from certgsvd.bounds.blocks import bound_units, compose
-from certgsvd.bounds.ellipsoids.check import Evidence, conclude
-from certgsvd.bounds.ellipsoids.costs import check_cost
-from certgsvd.bounds.ellipsoids.planner import BUDGETS, plan
-from certgsvd.bounds.ellipsoids.prover import checked
-from certgsvd.bounds.ellipsoids.relaxation import Section, relax
-from certgsvd.bounds.ellipsoids.search import Ascent
-from certgsvd.bounds.magnitudes import ranges_on
-from certgsvd.bounds.output import coordinate_gains
-from certgsvd.bounds.rules import feeds_max_pool
-from certgsvd.bounds.witness import Witness, enclosed_rise, proved_slope, slopes_down
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.decomposition.factors import from_ellipsoid, from_gains
-from certgsvd.errors import ProofFailure
-from certgsvd.graph.enclose import enclose
-from certgsvd.lirpa.propagation import margin_bounds
-from certgsvd.lirpa.region import Region
-from certgsvd.options import Effort, Method, silent
-from certgsvd.rigor.ball import Ball
-from certgsvd.robustness.outputs import usual_rule
-from certgsvd.robustness.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
-from certgsvd.robustness.setting import Setting
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.core.crown.propagation import margin_bounds
+from certgsvd.core.crown.region import Region
+from certgsvd.core.ellipsoids.check import Evidence, conclude
+from certgsvd.core.ellipsoids.costs import check_cost
+from certgsvd.core.ellipsoids.relaxation import Section, relax
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph.enclose import enclose
+from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.magnitudes import ranges_on
+from certgsvd.core.lipschitz.output import coordinate_gains
+from certgsvd.core.lipschitz.rules import feeds_max_pool
+from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
+from certgsvd.core.options import silent
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
+from certgsvd.core.radii.setting import Setting
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.options import Effort, Method
+from certgsvd.search.ellipsoids.ascent import Ascent
+from certgsvd.search.ellipsoids.methods import upper_bound
+from certgsvd.search.ellipsoids.planner import BUDGETS, plan
+from certgsvd.search.ellipsoids.prover import checked
+from certgsvd.search.factors import from_ellipsoid, from_gains
+from certgsvd.search.radii.outputs import usual_rule
 from tests.campaign import exact, questions, radii, slopes
 from tests.nets import classifier_of
-from tests.robustness.single_routes import best_radii, proved_at, setting_of
+from tests.radii.single_routes import best_radii, proved_at, setting_of
 
 MOST_GSVD_OUTPUTS = 16
 SHORT_SEARCH = 4

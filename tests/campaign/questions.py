@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import certgsvd
-from certgsvd.certificate.schema import DecisionRule
-from certgsvd.lirpa.propagation import node_ranges
-from certgsvd.lirpa.region import Region
-from certgsvd.robustness.classifier import Classifier
-from certgsvd.robustness.routes import CROWN
-from certgsvd.robustness.setting import Setting
+from certgsvd.core.certificate.schema import DecisionRule
+from certgsvd.core.crown.propagation import node_ranges
+from certgsvd.core.crown.region import Region
+from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.routes import CROWN
+from certgsvd.core.radii.setting import Setting
 from tests.campaign import exact
-from tests.robustness.single_routes import best_radii
+from tests.radii.single_routes import best_radii
 
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 PRODUCTS = (F.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.bmm, *CONVOLUTIONS)

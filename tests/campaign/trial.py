@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import certgsvd
-from certgsvd.certificate.digest import graph_digest
+from certgsvd.core.certificate.digest import graph_digest
 from tests.campaign import slopes, wrapping
 from tests.campaign.case import Case, Tally
 from tests.campaign.parts import EVERY_GRAPH, PARTS, Subject

@@ -15,10 +15,10 @@ import safetensors.torch
 import torch
 
 import certgsvd
-from certgsvd.certificate.digest import digest
-from certgsvd.certificate.file import Certificate
+from certgsvd.core.certificate.digest import digest
 from certgsvd.frontends.checkpoints import read_state_dict
 from certgsvd.frontends.data import read_data
+from certgsvd.storage.certificates import read_certificate
 from tests.cli.workspace import FACTORY, X, Y
 
 ON_DATA = ("radius", "estimate", "attack", "bias", "pullback")
@@ -114,7 +114,7 @@ def test_a_file_in_the_wrong_place(refused, command, cause):
 
 
 def _sealed(path):
-    certificate = Certificate.read(path)
+    certificate = read_certificate(path)
     return certificate.is_intact, certificate.document.seal
 
 

@@ -18,7 +18,7 @@ import torch
 import certgsvd
 from certgsvd.cli import app
 from certgsvd.gate import run as gate_run
-from certgsvd.robustness.job import Job
+from certgsvd.runs.job import Job
 from tests.cli.workspace import FACTORY, X, snapshot
 from tests.conftest import require
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 # What the verifier imports is the code that checks.
-importlib.import_module("certgsvd.verifier")
+importlib.import_module("certgsvd.core.verifier")
 CHECKING = [name for name in sys.modules if name.startswith("certgsvd.")]
 
 

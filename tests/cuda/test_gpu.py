@@ -7,10 +7,10 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.certificate.file import Certificate
-from certgsvd.graph import convolutions
-from certgsvd.graph.ops import Conv
-from certgsvd.rigor.rounding import UNIT, divided, down, mean, up
+from certgsvd.core.graph import convolutions
+from certgsvd.core.graph.ops import Conv
+from certgsvd.core.rigor.rounding import UNIT, divided, down, mean, up
+from certgsvd.storage.certificates import read_certificate
 from tests.cuda import cases
 from tests.graph.test_convolutions import LAYOUTS, whole_numbers
 from tests.rigor.settings import assigned
@@ -90,7 +90,7 @@ def outcome(line, folder):
     document = cases.run(line, folder, "cuda")
     for result in document.get("results", ()):
         del result["seconds"]
-    stored = Certificate.read(folder / line.split()[-1]).tensors if line.endswith(".cert") else {}
+    stored = read_certificate(folder / line.split()[-1]).tensors if line.endswith(".cert") else {}
     return document, {key: tensor.numpy().tobytes() for key, tensor in stored.items()}
 
 

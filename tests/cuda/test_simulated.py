@@ -30,7 +30,7 @@ LIMITS = {
     "pullback": (20, 40),
 }
 # It widens every result by 2⁻²⁰, which dwarfs a second rounding.
-MAY_USE_RECIPROCALS = "certgsvd.graph.execution"
+MAY_USE_RECIPROCALS = "certgsvd.core.graph.execution"
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from torch import nn
 
 import certgsvd
 from certgsvd import Domain, InputError
-from certgsvd.decomposition.differences import Cosines
+from certgsvd.blackbox.differences import Cosines
 from tests.nets import mlp, random_layers
 
 A = np.array([[0.3, 0.4, 0.0], [6.0, 0.0, -8.0]])

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from certgsvd.bounds.output import OutputEllipsoid
-from certgsvd.decomposition.certified import GSVD
-from certgsvd.decomposition.factors import check_ellipsoid, check_gains
-from certgsvd.errors import ProofFailure
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.scalar import ONE
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.gsvd import check_ellipsoid, check_gains
+from certgsvd.core.lipschitz.output import OutputEllipsoid
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.scalar import ONE
 from tests.rigor.exact import floats, rational
 
 IDENTITY = torch.eye(2, dtype=torch.float64)

@@ -8,8 +8,8 @@ import torch
 
 import certgsvd
 from certgsvd import Domain, InputError
-from certgsvd.decomposition import detector
-from certgsvd.decomposition.detector import Roc
+from certgsvd.blackbox import detector
+from certgsvd.blackbox.detector import Roc
 from tests.decomposition.test_estimation import Spy
 from tests.nets import mlp, random_layers
 

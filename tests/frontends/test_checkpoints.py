@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.checkpoints import load_weights
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import certgsvd
-from certgsvd.certificate.digest import graph_digest
-from certgsvd.errors import InputError, InvalidCertificate, UnsupportedModel
-from certgsvd.graph import ops
-from certgsvd.graph.enclose import enclose
-from certgsvd.rigor.ball import Ball
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.errors import InputError, InvalidCertificate, UnsupportedModel
+from certgsvd.core.graph import ops
+from certgsvd.core.graph.enclose import enclose
+from certgsvd.core.rigor.ball import Ball
 
 
 class Wave(nn.Module):

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.data import read_data, read_sample
 
 X = torch.arange(2 * 3 * 5 * 6).reshape(2, 3, 5, 6) / 7

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from certgsvd import trace
-from certgsvd.certificate.digest import graph_digest
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.frontends.pytorch.copies import preserved
 from tests.campaign import wrapping
 

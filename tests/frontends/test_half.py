@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 from torch import nn
 
 from certgsvd import load, load_bare, trace
-from certgsvd.certificate.digest import graph_digest
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.errors import InputError, UnsupportedModel
 
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 X = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import certgsvd
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
 from tests.frontends.test_pytorch_trace import Apply
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import certgsvd
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
 from certgsvd.frontends import limits
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.onnx import folding

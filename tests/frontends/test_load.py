@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import certgsvd
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.frontends.load import load
 from tests.conftest import require
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from onnx import TensorProto, helper
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph import ops
 from certgsvd.frontends.onnx import load_onnx
 from certgsvd.frontends.onnx.lowering import LOWERINGS
-from certgsvd.graph import ops
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
 
 

@@ -11,11 +11,11 @@ from onnx import TensorProto, helper
 from torch import nn
 
 import certgsvd
-from certgsvd.bounds.products import attention_ending_at
-from certgsvd.errors import InputError, UnsupportedModel
-from certgsvd.graph import ops
-from tests.bounds.ellipsoid_helpers import block_bound
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph import ops
+from certgsvd.core.lipschitz.products import attention_ending_at
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
+from tests.lipschitz.ellipsoid_helpers import block_bound
 
 SEQUENCE = ("N", 4, 6)
 CAUSAL = np.tril(np.ones((4, 4), bool))

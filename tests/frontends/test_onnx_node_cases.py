@@ -11,7 +11,7 @@ import pytest
 import torch
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.onnx.call import FLAGS, Call
 from certgsvd.frontends.onnx.folding import FOLDED_OPS, fold

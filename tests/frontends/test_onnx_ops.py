@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from certgsvd.graph import ops
+from certgsvd.core.graph import ops
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
 
 ROW, SEQUENCE, IMAGE, VOLUME = ("N", 6), ("N", 4, 6), ("N", 4, 7, 6), ("N", 2, 4, 5, 4)

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import certgsvd
-from certgsvd.bounds.blocks import bound_units, compose
-from certgsvd.bounds.products import attention_ending_at
+from certgsvd.core.graph import ops
+from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.products import attention_ending_at
 from certgsvd.frontends import einsum, moves, recurrence, sorting
-from certgsvd.graph import ops
 from tests.frontends.test_pytorch_ops import Branches, assert_same_function
 from tests.frontends.test_pytorch_trace import Apply
 from tests.nets import build, jacobian

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends.load import load
 from certgsvd.frontends.pytorch import trace
-from certgsvd.graph import ops
 
 
 class Branches(nn.Module):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.frontends.pytorch import lowering, trace
 from certgsvd.frontends.pytorch.rule import Rule, aten
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.replay import replay
 from tests.nets import build
 

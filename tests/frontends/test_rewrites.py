@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.frontends import attention, gates, layers, lengths
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.pending import ERF, SIGN
-from certgsvd.graph.activations import CURVES
-from certgsvd.graph.evaluate import evaluate
 from tests.frontends.test_custom import layer_of, traced
 from tests.nets import build
 from tests.rigor.exact import floats

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import certgsvd
-from certgsvd.graph import ops
+from certgsvd.core.graph import ops
 from tests.frontends.test_pytorch_modern import checked
 from tests.frontends.test_pytorch_trace import Apply
 

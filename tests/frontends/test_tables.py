@@ -1,6 +1,6 @@
 import pytest
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.data import read_data, read_sample
 
 X, Y = [[0.1, -2, 3], [4, 5.25, 6]], [1, 0]

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import certgsvd
-from certgsvd.certificate.digest import graph_digest
-from certgsvd.errors import InputError
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.data import read_data, read_sample
-from certgsvd.graph.samples import require_meant_units
+from certgsvd.frontends.units import require_meant_units
 from tests.conftest import require
 
 

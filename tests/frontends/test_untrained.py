@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from certgsvd import load, load_bare
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
 
 FACTORIES = """

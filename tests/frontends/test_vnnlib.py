@@ -3,7 +3,7 @@ from fractions import Fraction
 
 import pytest
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.vnnlib import read_vnnlib
 
 DECLARED = "(declare-const X_0 Real) ; the input (one)\n(declare-const Y_0 Real)\n"

@@ -10,8 +10,9 @@ from markdown_it import MarkdownIt
 from onnx import numpy_helper
 
 import certgsvd
-from certgsvd.certificate.file import Certificate
+from certgsvd.core.certificate.file import Certificate
 from certgsvd.gate import run as gate_run
+from certgsvd.storage.certificates import read_certificate, write_certificate
 from tests.gate.linear import HEAD, LABELS, SAMPLES, requiring, write_model
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -185,9 +186,11 @@ def test_regression_against_a_baseline(gate, folder, baselines, change, requirem
 
 
 def test_a_baseline_for_another_question_is_an_error(gate, folder, baselines):
-    stored = Certificate.read(folder / "bound.cert")
+    stored = read_certificate(folder / "bound.cert")
     claim = stored.document.claim.model_copy(update={"upper": "1000"})
-    Certificate(stored.document.model_copy(update={"claim": claim}), stored.tensors).write(folder / "edited")
+    write_certificate(
+        folder / "edited", Certificate(stored.document.model_copy(update={"claim": claim}), stored.tensors)
+    )
     np.savez(folder / "moved.npz", x=SAMPLES + 1, y=LABELS)
     np.savez(folder / "relabelled.npz", x=SAMPLES, y=1 - LABELS)
     radii = 'radius_baseline = "radii.cert"'

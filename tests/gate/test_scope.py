@@ -8,6 +8,7 @@ import torch
 
 import certgsvd
 from certgsvd import testing
+from certgsvd.storage.certificates import write_certificate
 from tests.gate.linear import HEAD, LABELS, SAMPLES, requiring
 from tests.nets import mlp, random_layers
 from tests.reporting.reports import edited
@@ -98,7 +99,7 @@ def test_a_loose_certificate_of_the_gate_is_no_baseline(folder):
 def test_a_baseline_that_records_no_rule_serves_a_plain_classifier(folder):
     path, network = folder / "old.cert", mlp([torch.tensor([[1.0, -1.0]])])
     data, unknown = (SAMPLES, 1 - LABELS), dict.fromkeys(("rule", "labelled", "eps_only"))
-    edited(certgsvd.radius(network, *data, effort="fast").certificate(), unknown).write(path)
+    write_certificate(path, edited(certgsvd.radius(network, *data, effort="fast").certificate(), unknown))
     testing.assert_no_regression(network, path, *data)
     with pytest.raises(certgsvd.InputError, match="another decision rule"):
         testing.assert_no_regression(network, path, *data, threshold=0.5)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from mpmath import mpf
 
-from certgsvd.graph.activations import CURVES, SATURATION, SMOOTH, activate, image, slopes
-from certgsvd.graph.ops import Activation
-from certgsvd.rigor.rounding import LIBM_ERROR
+from certgsvd.core.graph.activations import CURVES, SATURATION, SMOOTH, activate, image, slopes
+from certgsvd.core.graph.ops import Activation
+from certgsvd.core.rigor.rounding import LIBM_ERROR
 from tests.rigor.exact import LARGEST, floats, scattered
 
 

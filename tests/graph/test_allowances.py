@@ -8,17 +8,17 @@ import mpmath
 import pytest
 import torch
 
+from certgsvd.core.graph import activations, linear
+from certgsvd.core.graph.enclose import ENCLOSURE_RULES, enclose
+from certgsvd.core.graph.enclose_wide import enclose_wide
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.graph.fusion import fused_roundings
+from certgsvd.core.graph.kernels import least_grid
+from certgsvd.core.graph.ops import Activation
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.rounding import down, up
+from certgsvd.core.rigor.wide import MOST_TERMS
 from certgsvd.frontends import layers
-from certgsvd.graph import activations, linear
-from certgsvd.graph.enclose import ENCLOSURE_RULES, enclose
-from certgsvd.graph.enclose_wide import enclose_wide
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.fusion import fused_roundings
-from certgsvd.graph.kernels import least_grid
-from certgsvd.graph.ops import Activation
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import down, up
-from certgsvd.rigor.wide import MOST_TERMS
 from tests.graph.oracles import exactly
 from tests.graph.test_execution import errors_at, running_sum
 from tests.nets import build, mlp

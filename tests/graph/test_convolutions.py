@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from certgsvd.graph import convolutions
-from certgsvd.graph.ops import Conv
+from certgsvd.core.graph import convolutions
+from certgsvd.core.graph.ops import Conv
 
 # The weight's shape, then stride, dilation, padding, groups and the image's size.
 LAYOUTS = [

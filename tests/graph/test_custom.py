@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from certgsvd.graph import custom, ops
-from certgsvd.rigor.ball import Ball
+from certgsvd.core.graph import custom, ops
+from certgsvd.core.rigor.ball import Ball
 from tests.nets import build
 from tests.rigor.exact import floats, holds, rational
 

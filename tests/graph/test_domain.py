@@ -4,8 +4,8 @@ from fractions import Fraction
 import pytest
 import torch
 
-from certgsvd.errors import InputError
-from certgsvd.graph.domain import EVERYWHERE, Domain, as_sample
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_sample
 from tests.rigor.exact import floats, rational
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from certgsvd.core.graph.enclose import enclose
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.rigor.ball import Ball
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
-from certgsvd.graph.enclose import enclose
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.rigor.ball import Ball
 from tests.rigor.exact import floats, holds, rational
 
 

@@ -6,11 +6,11 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.graph.enclose import enclose
-from certgsvd.graph.enclose_wide import enclose_wide
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.wide import BITS
+from certgsvd.core.graph.enclose import enclose
+from certgsvd.core.graph.enclose_wide import enclose_wide
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.wide import BITS
 from tests.graph.oracles import CASES, SHAPE, exact_outputs, exactly, graph_of
 
 NAMES = [name for name in CASES if "norm" not in name]

@@ -5,13 +5,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from certgsvd.core.graph import linear
+from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
+from certgsvd.core.graph.execution import CURVE_ERRORS, execution_error
+from certgsvd.core.graph.graph import walk
 from certgsvd.frontends import layers
-from certgsvd.graph import linear
-from certgsvd.graph.activations import CURVES
-from certgsvd.graph.evaluate import VALUE_RULES, evaluate
-from certgsvd.graph.execution import CURVE_ERRORS, execution_error
-from certgsvd.graph.graph import walk
-from tests.lirpa.zoo import ZOO, graph_of
+from tests.crown.zoo import ZOO, graph_of
 from tests.nets import build, mlp
 
 

@@ -3,12 +3,12 @@ from typing import get_args
 import pytest
 import torch
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph import ops
+from certgsvd.core.graph.enclose import ENCLOSURE_RULES
+from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
+from certgsvd.core.graph.graph import walk, walk_to_output
 from certgsvd.frontends.builder import Builder
-from certgsvd.graph import ops
-from certgsvd.graph.enclose import ENCLOSURE_RULES
-from certgsvd.graph.evaluate import VALUE_RULES, evaluate
-from certgsvd.graph.graph import walk, walk_to_output
 from tests.rigor.exact import floats
 
 TEXT_RULES = {ops.Add: lambda node, a, b: f"({a} + {b})", ops.Activation: lambda node, x: f"{node.name}({x})"}

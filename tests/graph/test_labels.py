@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from certgsvd.errors import InputError
-from certgsvd.graph.labels import as_labels
+from certgsvd.core.errors import InputError
+from certgsvd.frontends.labels import as_labels
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from certgsvd.core.graph import linear
+from certgsvd.core.graph.ops import LINEAR
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.rounding import gamma
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
-from certgsvd.graph import linear
-from certgsvd.graph.ops import LINEAR
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import gamma
 from tests.rigor.exact import corner, floats, holds, rational, scattered
 
 

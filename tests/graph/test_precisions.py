@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import certgsvd
-from certgsvd.graph.evaluate import VALUE_RULES, evaluate
-from certgsvd.graph.execution import execution_error
-from certgsvd.graph.graph import walk
-from certgsvd.lirpa.propagation import node_ranges
-from certgsvd.lirpa.region import Region
+from certgsvd.core.crown.propagation import node_ranges
+from certgsvd.core.crown.region import Region
+from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
+from certgsvd.core.graph.execution import execution_error
+from certgsvd.core.graph.graph import walk
+from tests.crown.zoo import ZOO, graph_of
 from tests.graph.test_execution import errors_at, output_error
 from tests.graph.test_execution_runtimes import KERNELS, WIDTH, hostile_rows
-from tests.lirpa.zoo import ZOO, graph_of
 from tests.nets import build, mlp
-from tests.robustness.test_rules import as_released
+from tests.radii.test_rules import as_released
 
 HALVES = pytest.mark.parametrize("half", ["float16", "bfloat16"])
 

@@ -13,7 +13,7 @@ from tests.mutation import __main__, table
 
 quick = [m for m in table.load() if all(test.startswith("rigor/") for test in m.tests)]
 sample = random.Random(0).sample(quick, 4)
-up = next(m for m in quick if m.name == "rigor/rounding.py:up")
+up = next(m for m in quick if m.name == "core/rigor/rounding.py:up")
 sample += [replace(up, label="harmless", new=up.old), replace(up, label="crash", new="unknown; " + up.old)]
 table.load = lambda: sample
 sys.exit(__main__.main())

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from certgsvd.certificate.file import Certificate
+from certgsvd.core.certificate.file import Certificate
 from tests.nets import build
 
 LAYER = "$\\x$<b>&名|`*a*"

@@ -9,8 +9,9 @@ import torch
 from markdown_it import MarkdownIt
 
 import certgsvd
-from certgsvd.certificate.file import Certificate
+from certgsvd.core.certificate.file import Certificate
 from certgsvd.reporting import markdown, sections, stored
+from certgsvd.storage.certificates import read_certificate, write_certificate
 from tests.cli.conftest import EXAMPLE
 from tests.reporting.reports import LAYER, MODEL, classifier, edited, images, pictures, plot_texts
 
@@ -156,10 +157,10 @@ DAMAGE = {
 @pytest.mark.parametrize("message", [*DAMAGE, "is damaged", "not a file"])
 def test_a_damaged_certificate_is_status_2_and_the_old_report_stays(certificates, run, tmp_path, message):
     good, bad, report = tmp_path / "good.cert", tmp_path / "bad.cert", tmp_path / "report.html"
-    certificates["gsvd"].write(good)
+    write_certificate(good, certificates["gsvd"])
     report.write_text("old")
     if message in DAMAGE:
-        DAMAGE[message](certificates["gsvd"]).write(bad)
+        write_certificate(bad, DAMAGE[message](certificates["gsvd"]))
     elif message == "is damaged":
         bad.write_bytes(good.read_bytes()[:-99])
     result = run("report", good, bad, "-o", report)
@@ -168,7 +169,7 @@ def test_a_damaged_certificate_is_status_2_and_the_old_report_stays(certificates
 
 
 def test_bad_arguments_are_refused(certificates, tmp_path):
-    certificates["gsvd"].write(own := tmp_path / "certificate.md")
+    write_certificate(own := tmp_path / "certificate.md", certificates["gsvd"])
     for sources, path, message in [
         (own, own, "one of the inputs"),
         (own, tmp_path / "report.pdf", ".html or .md"),
@@ -178,7 +179,7 @@ def test_bad_arguments_are_refused(certificates, tmp_path):
     ]:
         with pytest.raises(certgsvd.InputError, match=message):
             certgsvd.report(sources, path)
-    assert list(tmp_path.iterdir()) == [own] and Certificate.read(own).is_intact
+    assert list(tmp_path.iterdir()) == [own] and read_certificate(own).is_intact
 
 
 def test_the_page_does_not_depend_on_the_callers_matplotlib_settings(certificates, written):

@@ -8,16 +8,16 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.errors import ProofFailure
-from certgsvd.rigor import definite
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.gram import gram_above
-from certgsvd.rigor.norms import matrix_norm
-from certgsvd.rigor.rounding import gamma, norm_down, norm_up
-from certgsvd.rigor.symbols import circular_norm
-from certgsvd.rigor.wide import Wide
-from certgsvd.rigor.wide_functions import exp, inverse_root, tabulated
-from tests.bounds.test_witness_wide import assert_holds, exact
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.rigor import definite
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.gram import gram_above
+from certgsvd.core.rigor.norms import matrix_norm
+from certgsvd.core.rigor.rounding import gamma, norm_down, norm_up
+from certgsvd.core.rigor.symbols import circular_norm
+from certgsvd.core.rigor.wide import Wide
+from certgsvd.core.rigor.wide_functions import exp, inverse_root, tabulated
+from tests.lipschitz.test_witness_wide import assert_holds, exact
 from tests.rigor.exact import floats, holds, rational
 from tests.rigor.test_definite import exactly_definite
 from tests.rigor.worst_case import Erring

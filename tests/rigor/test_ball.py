@@ -4,7 +4,7 @@ import operator
 import pytest
 import torch
 
-from certgsvd.rigor.ball import Ball
+from certgsvd.core.rigor.ball import Ball
 from tests.rigor.exact import LARGEST, SMALLEST, corner, floats, holds, rational, scattered
 
 OPERATIONS = [operator.add, operator.sub, operator.mul, operator.matmul]

@@ -5,9 +5,9 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.errors import ProofFailure
-from certgsvd.rigor import definite
-from certgsvd.rigor.gram import gram_above
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.rigor import definite
+from certgsvd.core.rigor.gram import gram_above
 
 
 @pytest.fixture(params=[True, False], ids=["substitution", "residual"], autouse=True)

@@ -9,7 +9,7 @@ from torch import backends, nn
 
 import certgsvd
 from certgsvd import InputError
-from certgsvd.rigor.machine import standard_settings
+from certgsvd.core.rigor.machine import standard_settings
 from tests.nets import mlp
 from tests.rigor.settings import assigned, called
 

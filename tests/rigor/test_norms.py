@@ -4,11 +4,11 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.errors import ProofFailure
-from certgsvd.rigor import norms
-from certgsvd.rigor.ball import Ball
-from certgsvd.rigor.rounding import UNIT
-from certgsvd.rigor.symbols import PHASE_ROUNDINGS, circular_norm, half_spectrum, phases
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.rigor import norms
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.rounding import UNIT
+from certgsvd.core.rigor.symbols import PHASE_ROUNDINGS, circular_norm, half_spectrum, phases
 
 
 def exact_norm(matrix):

@@ -6,7 +6,7 @@ import mpmath
 import pytest
 import torch
 
-from certgsvd.rigor.rounding import (
+from certgsvd.core.rigor.rounding import (
     FLOAT32_UNIT,
     LIBM_ERROR,
     TINY,

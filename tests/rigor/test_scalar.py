@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from certgsvd.errors import ProofFailure
-from certgsvd.rigor.scalar import ONE, ZERO, UpperBound, text_down, text_up
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.rigor.scalar import ONE, ZERO, UpperBound, text_down, text_up
 
 finite = st.floats(allow_nan=False, allow_infinity=False)
 sizes = finite.map(abs)

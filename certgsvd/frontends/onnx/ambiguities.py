@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import onnx
 import onnx.inliner
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 
 # Runtimes have ops of their own in these domains, and prefer them to a file's function of the same name.
 RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.", "org.pytorch.aten")

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph import ops
 from certgsvd.frontends import einsum, entrywise, layers, spelled_norms
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.onnx import masks
 from certgsvd.frontends.onnx.call import Call, Operand, exact
-from certgsvd.graph import ops
 
 
 def gemm(call: Call) -> Value:

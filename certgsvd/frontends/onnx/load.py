@@ -8,7 +8,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.graph.network import Network
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.independence import require_independent_samples
@@ -19,8 +21,6 @@ from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer, own_runtime
 from certgsvd.frontends.onnx.signature import FLOAT_TYPES, Signature, signature_of
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.replay import replay
-from certgsvd.graph.evaluate import evaluate
-from certgsvd.graph.network import Network
 
 
 def load_onnx(

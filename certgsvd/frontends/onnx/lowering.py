@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph.graph import Graph
 from certgsvd.frontends import pending
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.onnx import (
@@ -27,7 +28,6 @@ from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, opset_of
 from certgsvd.frontends.onnx.names import LayerNames
 from certgsvd.frontends.onnx.signature import Signature
 from certgsvd.frontends.onnx.sizes import SHAPE_READERS, check_sizes
-from certgsvd.graph.graph import Graph
 
 LOWERINGS: dict[str, Lowering] = {
     "Constant": folding.literal,

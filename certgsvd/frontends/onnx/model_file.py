@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx.checker import ValidationError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.files import Limit, reading, require_file
 from certgsvd.frontends.onnx.ambiguities import unambiguous
 from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.ports import Ports, assign, listed
 
 

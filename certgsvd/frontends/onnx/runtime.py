@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.independence import first_mixing, probes
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, nodes_within, opset_of, tensors_of
 from certgsvd.frontends.onnx.signature import Signature

@@ -7,9 +7,9 @@ import onnx
 import torch
 from onnx import TensorProto
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends.onnx.ports import embeddings_of
-from certgsvd.graph.ops import Shape
 
 FLOAT_TYPES: dict[int, torch.dtype] = {
     TensorProto.FLOAT: torch.float32,

@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.network import Network
+from certgsvd.core.graph.ops import Shape
 from certgsvd.files import reading
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports, assign
@@ -22,8 +24,6 @@ from certgsvd.frontends.pytorch.ports import chosen_output, for_batch, in_precis
 from certgsvd.frontends.pytorch.precision import WithoutNarrowing, has_narrow, widen
 from certgsvd.frontends.pytorch.program import Source, lowered, require_agreement, require_narrow_agreement
 from certgsvd.frontends.pytorch.saved import WEIGHTS_LIMIT, check_archive, parsing
-from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Shape
 
 
 def load_archive(

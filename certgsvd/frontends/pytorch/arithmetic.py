@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.graph import Node
 from certgsvd.frontends import einsum, entrywise, pending, spelled_norms
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten, refusal
-from certgsvd.graph.graph import Node
 
 
 def _scaled(builder: Builder, x: Value, factor: float) -> Value:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.frontends.pytorch.isolation import summary
 from certgsvd.frontends.pytorch.wrappers import direct_class, has_compiled_forward
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from certgsvd.core.graph.graph import Node
 from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.pytorch import movement
 from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, aten
-from certgsvd.graph.graph import Node
 
 # What depends on the input.
 COMPUTED = (Node, Masked)

@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_modules
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph.network import Network
 from certgsvd.frontends.pytorch.copies import preserved
 from certgsvd.frontends.pytorch.ports import OneToOne
 from certgsvd.frontends.pytorch.precision import has_narrow
 from certgsvd.frontends.pytorch.program import Source, coarsest, normalizing
 from certgsvd.frontends.pytorch.wrappers import unwrapped
 from certgsvd.frontends.replay import replay, replay_inputs
-from certgsvd.graph.network import Network
 
 
 def require_no_global_hooks() -> None:

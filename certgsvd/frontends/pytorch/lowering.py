@@ -11,7 +11,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.operator_schemas import normalize_function
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph.graph import Node
 from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch import (
@@ -34,7 +35,6 @@ from certgsvd.frontends.pytorch.ports import chosen_output, inner_path
 from certgsvd.frontends.pytorch.precision import NARROW
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 from certgsvd.frontends.pytorch.sizes import check_sizes
-from certgsvd.graph.graph import Node
 
 RULES: dict[Any, Rule] = {
     **arithmetic.RULES,

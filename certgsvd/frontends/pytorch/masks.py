@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.graph import Node
 from certgsvd.frontends import attention
 from certgsvd.frontends.attention import Masked, Scores
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.pytorch import activations, arithmetic, folding, movement
 from certgsvd.frontends.pytorch.rule import Call, aten
-from certgsvd.graph.graph import Node
 
 INFINITE = "it works on scores that a mask has set to −inf; put the mask right before the softmax"
 

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph.network import Network
+from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
@@ -27,8 +29,6 @@ from certgsvd.frontends.pytorch.program import Source, lowered, require_agreemen
 from certgsvd.frontends.pytorch.stand_in import standing_in
 from certgsvd.frontends.pytorch.wrappers import innermost, unwrapped
 from certgsvd.frontends.recurrence import check_steps
-from certgsvd.graph.network import Network
-from certgsvd.rigor.machine import standard_settings
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)

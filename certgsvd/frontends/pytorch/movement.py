@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.graph import Node
 from certgsvd.frontends import layers, moves, sorting
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.pytorch.rule import Call, Operand, Rule, aten
-from certgsvd.graph.graph import Node
 
 Part = Value | Tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.frontends.ports import Ports, assign, listed
 from certgsvd.frontends.pytorch.wrappers import nested
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.ports import OneToOne, failure, one_to_one
-from certgsvd.graph.ops import Shape
 
 NARROW = (torch.float16, torch.bfloat16)
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-from certgsvd.errors import InputError, UnsupportedModel
+from certgsvd.core.errors import InputError, UnsupportedModel
+from certgsvd.core.graph.network import Network
+from certgsvd.core.graph.ops import Custom, Shape
 from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.independence import first_mixing, probes, require_independent_samples
@@ -22,8 +24,6 @@ from certgsvd.frontends.pytorch.observation import dtypes_of
 from certgsvd.frontends.pytorch.ports import CPU
 from certgsvd.frontends.pytorch.precision import NARROW
 from certgsvd.frontends.replay import replay, replay_inputs
-from certgsvd.graph.network import Network
-from certgsvd.graph.ops import Custom, Shape
 
 
 @dataclass(frozen=True)

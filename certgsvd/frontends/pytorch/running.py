@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import fx, nn
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.isolation import isolated
 from certgsvd.frontends.pytorch.ports import one_to_one
 from certgsvd.frontends.pytorch.precision import input_precision
 from certgsvd.frontends.pytorch.program import Source
 from certgsvd.frontends.pytorch.wrappers import unwrapped
-from certgsvd.graph.ops import Shape
 
 
 def one_at_a_time(model: nn.Module, name: str, shape: Shape, ports: Ports) -> Source:

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from certgsvd.errors import InputError
+from certgsvd.core.errors import InputError
 from certgsvd.files import Limit
 from certgsvd.frontends.pytorch.isolation import silence, summary
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from certgsvd.errors import UnsupportedModel
+from certgsvd.core.errors import UnsupportedModel
 from certgsvd.frontends import custom
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.pytorch.ports import inner_path

@@ -1,0 +1,57 @@
+"""From a network to its certified GSVD."""
+
+from typing import Any
+
+import torch
+
+from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.core.ellipsoids.check import Evidence
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import EVERYWHERE, Domain
+from certgsvd.core.graph.network import Network
+from certgsvd.core.lipschitz.blocks import bound_units
+from certgsvd.core.lipschitz.magnitudes import ranges_on
+from certgsvd.core.lipschitz.output import coordinate_gains
+from certgsvd.core.options import Progress, silent
+from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.units import require_unnormalized
+from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Method, choose, resolve_device
+from certgsvd.search.ellipsoids.methods import upper_bound
+from certgsvd.search.factors import check_slack, from_ellipsoid, from_gains
+
+MAX_OUTPUTS = 2**13
+
+
+@standard_settings()
+def gsvd(
+    network: Network,
+    anchor: Any = None,
+    *,
+    slack: float = DEFAULT_SLACK,
+    construction: str = Construction.ELLIPSOID,
+    domain: Domain = EVERYWHERE,
+    effort: str = Effort.BALANCED,
+    device: str = "auto",
+    seed: int = 0,
+    progress: Progress = silent,
+) -> GSVD:
+    """Prove f(x) = f(x₀) + UΣv(x) on the domain, with v injective and ‖v(x)‖ = ‖x − x₀‖ for the anchor x₀."""
+    if network.output_size > MAX_OUTPUTS:
+        raise InputError(
+            f"U would be {network.output_size:,} on a side, past the limit of {MAX_OUTPUTS:,} outputs; "
+            "decompose the model up to a narrower layer"
+        )
+    construction, effort = choose(Construction, construction), choose(Effort, effort)
+    slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
+    anchor = domain.anchor(anchor, shape)
+    require_unnormalized(anchor, network)
+    graph = network.graph.to(resolve_device(device))
+    with torch.no_grad():
+        ranges = ranges_on(graph, domain)
+        units = bound_units(graph, ranges, progress)
+        if construction is Construction.GAINS:
+            factors = from_gains(coordinate_gains(graph, units, ranges), slack)
+            return GSVD(network, domain, anchor, factors, str(construction), Evidence())
+        proof, notes = upper_bound(graph, units, ranges, Method.ELLIPSOID, effort, seed, progress)
+        factors = from_ellipsoid(proof.ellipsoid, slack, linear=not proof.evidence.multipliers)
+    return GSVD(network, domain, anchor, factors, str(construction), proof.evidence, tuple(notes))

@@ -1,0 +1,115 @@
+"""What `certgsvd.lipschitz` returns."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import sympy
+import torch
+from torch import Tensor
+
+from certgsvd.analyses.lipschitz.formula import Block, Formula
+from certgsvd.analyses.lipschitz.growth import Layer
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import LipschitzClaim
+from certgsvd.core.ellipsoids.check import Proof
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.network import Network
+from certgsvd.core.lipschitz.witness import Witness
+from certgsvd.core.rigor.scalar import UpperBound, text_up
+from certgsvd.options import Verdict
+from certgsvd.storage.certificates import write_certificate
+
+# A stored claim is this much weaker than what was proved, so that other machines prove it too.
+UPPER_SLACK, LAYER_SLACK = 2.0**-21, 2.0**-28
+LOWER_SLACK = 2.0**-8
+
+
+@dataclass(frozen=True, eq=False)
+class LipschitzBound:
+    """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f."""
+
+    network: Network
+    domain: Domain
+    proof: Proof
+    method: str
+    block_bound: UpperBound
+    block_formula: Formula
+    witness: Witness
+    growth: Callable[[], list[Layer]]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def exact_upper(self) -> UpperBound:
+        return self.proof.upper
+
+    @property
+    def output_constants(self) -> Tensor:
+        """A Lipschitz bound for each output."""
+        return self.proof.ellipsoid.output_constants().clamp(max=self.upper)
+
+    @property
+    def margin_constants(self) -> Tensor:
+        """A Lipschitz bound for each difference of two outputs, as a matrix."""
+        return self.proof.ellipsoid.margin_constants()
+
+    @property
+    def upper(self) -> float:
+        """Infinity past float64's range: see `upper_log10`."""
+        return float(self.exact_upper)
+
+    @property
+    def upper_log10(self) -> float:
+        return self.exact_upper.log10
+
+    @property
+    def lower(self) -> float:
+        return self.witness.slope
+
+    def verdict(self, limit: float) -> Verdict:
+        """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""
+        limit = float(limit)  # NumPy and torch would round the bound to a narrower limit's type.
+        if self.upper <= limit:
+            return "proved"
+        return "refuted" if self.lower > limit else "not proved"
+
+    @property
+    def formula(self) -> sympy.Expr:
+        """The block bound, over the `symbol` of each block and the symbols of `definitions`."""
+        return self.block_formula.expression
+
+    @property
+    def definitions(self) -> dict[sympy.Symbol, sympy.Expr]:
+        return self.block_formula.definitions
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.block_formula.blocks
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        return self.network.graph.assumptions
+
+    def certificate(self) -> Certificate:
+        slack = UpperBound.of(1 + UPPER_SLACK + LAYER_SLACK * len(self.blocks))
+        claim = LipschitzClaim(
+            lower=self.lower * (1 - LOWER_SLACK), upper=text_up((self.exact_upper * slack).value, 12)
+        )
+        evidence = self.proof.evidence
+        tensors = {"witness": torch.stack([self.witness.first, self.witness.second]), **evidence.tensors}
+        details = {
+            "method": self.method,
+            "block_bound": str(self.block_bound),
+            "formula": str(self.block_formula),
+            "blocks": [
+                {"name": b.name, "op": b.op, "bound": str(b.exact_bound), "decades": b.decades}
+                for b in self.blocks
+            ],
+            "growth": [asdict(layer) for layer in self.growth()],
+            "notes": list(self.notes),
+        }
+        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)
+
+    def save(self, path: str | Path) -> None:
+        """Write a certificate that `certgsvd.verify` proves again."""
+        write_certificate(path, self.certificate())

@@ -1,0 +1,165 @@
+"""From a network and samples to a bracket on each sample's robustness radius."""
+
+import contextlib
+import math
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
+from certgsvd.analyses.radius.result import Radii
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.graph.network import Network
+from certgsvd.core.options import Arithmetic, Progress, Task, silent
+from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.setting import Constants, Setting
+from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.labels import as_labels
+from certgsvd.frontends.units import require_meant_units
+from certgsvd.options import Effort, Engine, Method, choose, resolve_device
+from certgsvd.runs.connection import connected
+from certgsvd.runs.findings import Findings
+from certgsvd.runs.job import Job
+from certgsvd.runs.journal import Journal
+from certgsvd.runs.schedule import in_order
+from certgsvd.search.ellipsoids.methods import upper_bound
+from certgsvd.search.radii.search import crown_is_affordable
+
+
+@standard_settings()
+def radius(
+    network: Network,
+    x: Any,
+    y: Any = None,
+    *,
+    norm: float | str = 2,
+    eps: float | None = None,
+    eps_only: bool = False,
+    domain: Domain = EVERYWHERE,
+    arithmetic: str | None = None,
+    task: str | None = None,
+    threshold: float | None = None,
+    raw_pixels: bool = False,
+    engine: str = Engine.NATIVE,
+    effort: str = Effort.BALANCED,
+    device: str = "auto",
+    seed: int = 0,
+    progress: Progress = silent,
+    enough: Callable[[Findings], bool] = lambda found: False,
+    journal: str | Path | Journal | None = None,
+    ray: str | None = None,
+) -> Radii:
+    """Prove that each sample keeps its label on the closed ball of its `.radius`, within the domain.
+
+    That holds for the real-valued function and for execution in `arithmetic`, by default the model's own.
+    The class is the largest output, or 1 where a single output exceeds `threshold`. With `task="multilabel"`
+    each output is held against the threshold. Outputs that leave the rule in doubt are refused without these.
+    `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
+    Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
+    `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
+    Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
+    Ray cluster that does the work, or "local".
+    """
+    engine, effort = choose(Engine, engine), choose(Effort, effort)
+    arithmetic = arithmetic_for(network, arithmetic)
+    arithmetic = arithmetic if engine is Engine.NATIVE else Arithmetic.REAL
+    norm, domain = check_norm(norm), domain.fitted(network.input_shape)
+    if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
+        raise InputError("--eps must be a positive number, and --eps-only needs it")
+    eps = None if eps is None else float(eps)
+    if journal is not None and engine is not Engine.NATIVE:
+        raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
+    x = checked_samples(x, network, domain)
+    require_meant_units(x, network, domain, raw_pixels=raw_pixels)
+    rule = rule_for(network, task, threshold, x, labelled=y is not None)
+    labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
+    journal = Journal(journal) if isinstance(journal, str | Path) else journal
+    with _devices(device, ray) as (own_device, working_device):
+        classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
+        constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
+        setting = Setting(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
+        job = Job(network, setting, effort, engine, eps, eps_only, seed, working_device)
+        found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
+    return Radii(
+        **vars(found),
+        network=network,
+        x=x[: len(found.radius)].clone(),  # The caller may reuse the tensor.
+        norm=norm,
+        domain=domain,
+        arithmetic=arithmetic,
+        engine=engine,
+        evidence=constants.proof.evidence if constants else None,
+        rule=rule,
+        labelled=y is not None,
+        eps=eps,
+        eps_only=eps_only,
+        notes=_notes(setting, engine),
+    )
+
+
+def check_norm(norm: float | str) -> float:
+    if norm not in (2, "2", math.inf, "inf"):
+        raise InputError(f"--norm must be 2 or inf, not {norm}")
+    return float(norm)
+
+
+def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
+    if str(getattr(x, "dtype", "")).endswith("uint8"):
+        raise InputError("the samples are uint8, whose scale is ambiguous; convert them as the model expects")
+    if "complex" in str(getattr(x, "dtype", "")):
+        raise InputError("the samples are complex; give real ones, as the model takes them")
+    samples = as_batch(x, network.input_shape, "the data").detach().cpu()
+    if not len(samples):
+        raise InputError("the data holds no samples")
+    outside = (~torch.cat([domain.contains(part) for part in samples.split(1024)])).nonzero()[:, 0]
+    if len(outside):
+        raise InputError(
+            f"sample {int(outside[0])} lies outside {domain.description}, as do {len(outside) - 1} more; "
+            "widen --box, or rescale the data with --scale"
+        )
+    return samples
+
+
+@contextlib.contextmanager
+def _devices(device: str, ray: str | None) -> Iterator[tuple[torch.device, str]]:
+    """This process's device, and the type of those that run the chunks."""
+    # A cluster may have GPUs though this machine has none.
+    own = resolve_device("auto" if ray is not None and device == "cuda" else device)
+    if ray is None:
+        yield own, own.type
+        return
+    with connected(ray):
+        from certgsvd.runs.cluster import device_type
+
+        yield own, device_type(device)
+
+
+def _until(enough: Callable[[Findings], bool], chunks: Generator[Findings, None, None]) -> Findings:
+    parts = []
+    with contextlib.closing(chunks):
+        for part in chunks:
+            parts.append(part)
+            if enough(part):
+                break
+    return Findings.joined(parts)
+
+
+def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Constants | None:
+    # An L∞ ball pays √n to become an L2 ball, which no ellipsoid wins back.
+    method = Method.ELLIPSOID if norm == 2 else Method.BLOCKS
+    return Constants.of(
+        graph, lambda units: upper_bound(graph, units, {}, method, Effort.FAST, seed, progress)[0], progress
+    )
+
+
+def _notes(setting: Setting, engine: Engine) -> tuple[str, ...]:
+    if engine is not Engine.NATIVE:
+        return ("auto_LiRPA does not control rounding, so these radii are not proved.",)
+    if not crown_is_affordable(setting):
+        return ("The model is too large for bound propagation, so only its Lipschitz constants are used.",)
+    return ()

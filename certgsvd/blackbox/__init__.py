@@ -1,0 +1,1 @@
+"""Measures a model by its outputs alone. Nothing here is certified."""

@@ -1,1 +1,0 @@
-"""Upper and lower bounds on the Lipschitz constant."""

@@ -1,1 +1,0 @@
-"""The ellipsoid bound: carry a matrix M with ΔΔᵀ ⪯ ‖Δx‖²·M for the live tensors' differences Δ."""

@@ -1,0 +1,174 @@
+"""A certificate in memory and on disk: a zip of claim.json and tensors.safetensors."""
+
+import importlib.metadata
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import pydantic
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from certgsvd.core.certificate.archive import CLAIM, TENSORS, pack, unpack
+from certgsvd.core.certificate.digest import digest, graph_digest
+from certgsvd.core.certificate.schema import FORMAT, VERSION, Claim, Document, Subject
+from certgsvd.core.errors import InputError, InvalidCertificate
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.network import Network
+
+ANY_JSON: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+DTYPES = (torch.float64, torch.float32, torch.int8)
+# What the zip, JSON and safetensors readers raise on bytes that they cannot read.
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    OSError,
+    OverflowError,
+    KeyError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """What a file says. Nothing in it is proved until `certgsvd.verify` has passed."""
+
+    document: Document
+    tensors: Mapping[str, Tensor]
+
+    @staticmethod
+    def new(
+        network: Network,
+        domain: Domain,
+        claim: Claim,
+        sections: Iterable[Iterable[int]],
+        tensors: Mapping[str, Tensor],
+        details: dict[str, Any],
+    ) -> "Certificate":
+        mean, std = (
+            None if values is None else list(map(float, values)) for values in (network.mean, network.std)
+        )
+        subject = Subject(
+            name=network.name.encode(errors="replace").decode(),
+            digest=graph_digest(network.graph),
+            input_shape=list(network.input_shape),
+            outputs=network.output_size,
+            mean=mean,
+            std=std,
+            assumptions=list(network.graph.assumptions),
+        )
+        document = Document(
+            written_by=f"certgsvd {importlib.metadata.version('certgsvd')}",
+            model=subject,
+            within=domain.within,
+            claim=claim,
+            sections=[list(section) for section in sections],
+            details=details,
+            seal="",
+        )
+        ends = {f"domain/{name}": end for name, end in vars(domain).items() if isinstance(end, Tensor)}
+        if network.graph.lookback is not None:
+            tensors = {**tensors, "lookback": torch.tensor([network.graph.lookback], dtype=torch.float64)}
+        own = {
+            key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for key, value in {**ends, **tensors}.items()
+        }
+        # The seal must cover what a reader sees, and JSON turns an infinity among the details into null.
+        return Certificate(_document(document.model_dump_json().encode()), own).sealed()
+
+    def sealed(self) -> "Certificate":
+        """With a digest of all else in it, which shows damage or a careless edit. It is no signature."""
+        fields = self.document.model_dump(exclude={"seal", "details"}, exclude_unset=True)
+        seal = digest([fields | {"details": self.document.details}, dict(self.tensors)])
+        return Certificate(self.document.model_copy(update={"seal": seal}), self.tensors)
+
+    @property
+    def is_intact(self) -> bool:
+        return self.sealed().document.seal == self.document.seal
+
+    @property
+    def domain(self) -> Domain:
+        """Fitted to the model's input."""
+        shape, keys = tuple(self.document.model.input_shape), ("domain/low", "domain/high", "domain/center")
+        low, high, center = (self.tensor(key, *shape) if key in self.tensors else None for key in keys)
+        try:
+            return Domain(low, high, center, self.document.within).fitted(shape)
+        except InputError as error:
+            raise InvalidCertificate(f"its domain is damaged: {error}") from error
+
+    @property
+    def lookback(self) -> int | None:
+        """What the graph's lookback was when the evidence was found. Any is sound."""
+        if "lookback" not in self.tensors:
+            return None
+        if (stored := float(self.tensor("lookback", 1))) < 1:
+            raise InvalidCertificate("its tensor 'lookback' is damaged")
+        return int(stored)
+
+    def tensor(self, key: str, *shape: int) -> Tensor:
+        """A finite tensor of that shape, in float64."""
+        found = self.tensors.get(key)
+        if (
+            found is None
+            or found.dtype not in (torch.float32, torch.float64)
+            or found.shape != shape
+            or not found.isfinite().all()
+        ):
+            raise InvalidCertificate(f"its tensor '{key}' is missing or damaged")
+        return found.double()
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        return group(self.tensors, prefix)
+
+    def packed(self) -> bytes:
+        claim = self.document.model_dump_json(indent=1, exclude_unset=True).encode()
+        return pack({CLAIM: claim, TENSORS: safetensors.torch.save(dict(self.tensors))})
+
+    @staticmethod
+    def unpacked(file: BinaryIO, name: str) -> "Certificate":
+        try:
+            document = _document(unpack(file, CLAIM))
+            tensors = safetensors.torch.load(unpack(file, TENSORS))
+        except DAMAGE as error:
+            raise InvalidCertificate(f"{name} is damaged, or is not a certificate ({error})") from error
+        for key, tensor in tensors.items():
+            if tensor.dtype not in DTYPES or not tensor.numel():
+                raise InvalidCertificate(f"its tensor '{key}' is damaged")
+        # Every kind stores an input. This bounds the shape before a model is loaded with it.
+        shape = tuple(document.model.input_shape)
+        if not any(shape in (tensor.shape, tensor.shape[1:]) for tensor in tensors.values()):
+            raise InvalidCertificate("it is damaged: none of its tensors has its input shape")
+        return Certificate(document, tensors)
+
+
+def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """The tensors whose keys start with the prefix, by the rest of their keys."""
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def _document(text: bytes) -> Document:
+    try:
+        content = ANY_JSON.validate_json(text)
+    except pydantic.ValidationError as error:
+        raise InvalidCertificate(f"its {CLAIM} is damaged: {error.errors()[0]['msg']}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise InvalidCertificate("it is not a certgsvd certificate")
+    if isinstance(version := content.get("version"), int) and version > VERSION:
+        raise InvalidCertificate(
+            f"its format, version {version}, is newer than this release's {VERSION}; upgrade certgsvd"
+        )
+    try:
+        return Document.model_validate(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidCertificate(
+            f"its field {'.'.join(map(str, first['loc']))} is damaged: {first['msg']}"
+        ) from error

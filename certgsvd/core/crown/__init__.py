@@ -1,0 +1,1 @@
+"""Bounds on a region by interval arithmetic and backward CROWN."""

@@ -1,0 +1,1 @@
+"""Lipschitz bounds by ellipsoids that follow the differences of all live tensors."""

@@ -1,0 +1,146 @@
+"""The checking pass: from sections and multipliers, however they were found, to a proved ellipsoid."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.ellipsoids import dense, frequency, steps
+from certgsvd.core.ellipsoids.costs import check_cost
+from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, relax
+from certgsvd.core.ellipsoids.sectors import Sector
+from certgsvd.core.ellipsoids.stages import Stage
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.lipschitz.blocks import Unit, bound_units, compose
+from certgsvd.core.lipschitz.output import OutputEllipsoid, block_ellipsoid
+from certgsvd.core.lipschitz.rules import Ranges
+from certgsvd.core.options import Progress, silent
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.definite import root_above
+from certgsvd.core.rigor.scalar import ONE, UpperBound
+
+# For a sector, multipliers to try in turn. The first that can be proved is used.
+Proposals = Callable[[Sector], Iterable[Tensor]]
+State = TypeVar("State")
+
+# Evidence cannot make the pass hold larger matrices than this. No effort plans any.
+MOST_ENTRIES = 2**27
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the checking pass needs besides the graph and the ranges. Block rules cover the rest."""
+
+    sections: tuple[Section, ...] = ()
+    multipliers: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def cuts(self) -> list[tuple[int, int, int]]:
+        return [(section.start, section.handover, section.stop) for section in self.sections]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """As a certificate names them."""
+        return {f"multipliers/{key}": value for key, value in self.multipliers.items()}
+
+    def proposals(self, sector: Sector) -> list[Tensor]:
+        return [self.multipliers[sector.key]] if sector.key in self.multipliers else []
+
+
+@dataclass(frozen=True)
+class Proof:
+    """The output's Lipschitz bound and ellipsoid, and the bounds of nodes on the way there."""
+
+    upper: UpperBound
+    ellipsoid: OutputEllipsoid
+    reach: Mapping[int, UpperBound]
+    evidence: Evidence
+
+
+@torch.no_grad()
+def check_section(relaxation: Relaxation, proposals: Proposals) -> OutputEllipsoid:
+    """An ellipsoid for the section's output, as a function of its input."""
+    graph = relaxation.graph
+    ones = torch.ones((), dtype=torch.float64, device=graph.device)
+    if relaxation.handover:
+        first, *others = relaxation.frequency_stages
+        spectrum = frequency.spawn(first, ones.expand(frequency.width(graph.input)))
+        for stage in others:
+            spectrum = advance(frequency.advance, spectrum, stage, proposals, by_channel=True)
+        if not relaxation.dense_stages:
+            return OutputEllipsoid(graph.output.size, UpperBound.of(spectrum.largest_eigenvalue()).sqrt())
+    first, *others = relaxation.dense_stages
+    state = (
+        frequency.hand_over(spectrum, first)
+        if relaxation.handover
+        else dense.spawn(first, ones.expand(graph.input.size))
+    )
+    for stage in others:
+        state = advance(dense.advance, state, stage, proposals)
+    if isinstance(state, dense.Factor):
+        return OutputEllipsoid.spanned_by(Ball(state.rows, state.errors[:, None].expand_as(state.rows)), ONE)
+    return OutputEllipsoid.spanned_by(Ball.exact(root_above(state)), ONE)
+
+
+def advance(
+    step: Callable[[State, Stage, steps.Weights], State],
+    state: State,
+    stage: Stage,
+    proposals: Proposals,
+    by_channel: bool = False,
+) -> State:
+    node: Any = stage.sector
+    shapes = (node.op.groups, node.op.groups) if by_channel else (node.input_shapes[0], node.shape)
+    problem = "no multipliers are given"
+    for multipliers in proposals(node.op):
+        try:
+            return step(state, stage, steps.weigh(node.op, multipliers, *shapes))
+        except ProofFailure as failure:
+            problem = str(failure)
+    raise ProofFailure(f"at layer '{node.name}', {problem}")
+
+
+def conclude(
+    graph: Graph, units: Sequence[Unit], sections: Mapping[Section, OutputEllipsoid], evidence: Evidence
+) -> Proof:
+    """Compose the sections' ellipsoids, which `evidence` proves, with the block rules for the other units."""
+    merged = [unit for unit in units if not any(s.start < unit.output <= s.stop for s in sections)]
+    merged += [
+        Unit(graph.nodes[s.start + 1 : s.stop + 1], found.radius, s.start) for s, found in sections.items()
+    ]
+    merged.sort(key=lambda unit: unit.output)
+    reach = compose(merged)
+    last = next((section for section in sections if section.stop == graph.output.index), None)
+    if last is not None:
+        ellipsoid = OutputEllipsoid(
+            graph.output.size, sections[last].scale * reach[last.start], sections[last].generators
+        )
+    else:
+        ellipsoid = block_ellipsoid(graph, merged)
+    return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence)
+
+
+def check(
+    graph: Graph,
+    ranges: Ranges,
+    evidence: Evidence,
+    progress: Progress = silent,
+    units: Sequence[Unit] | None = None,
+) -> Proof:
+    """What the evidence proves, with no search. ProofFailure if it does not fit the graph."""
+    units, reached = bound_units(graph, ranges, progress) if units is None else units, 0
+    cuts = {0, *(unit.output for unit in units)}.intersection(graph.cuts)
+    for section in evidence.sections:
+        start, handover, stop = ends = section.start, section.handover, section.stop
+        on_cuts = all(isinstance(end, int) and end in cuts for end in ends)
+        if not (on_cuts and reached <= start <= handover <= stop and start < stop):
+            raise ProofFailure("the sections do not follow the graph's cuts")
+        reached = stop
+    relaxations = {section: relax(graph, section, ranges) for section in evidence.sections}
+    if any(check_cost(relaxation).entries > MOST_ENTRIES for relaxation in relaxations.values()):
+        raise ProofFailure(f"a section is too large: its matrices have over {MOST_ENTRIES:,} entries")
+    sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
+    return conclude(graph, units, sections, evidence)

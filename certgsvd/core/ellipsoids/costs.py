@@ -1,0 +1,88 @@
+"""A checking pass's cost: float64 operations at a matrix product's pace, and matrix entries held."""
+
+import math
+from dataclasses import dataclass
+
+from certgsvd.core.ellipsoids.relaxation import Relaxation
+from certgsvd.core.ellipsoids.stages import Nodes, Stage
+from certgsvd.core.graph.cost import node_cost
+from certgsvd.core.graph.ops import Conv
+
+# The passes over a matrix that a stage makes besides its products, for each entry.
+ENTRY_WORK = 1200
+# Python's share of a stage.
+STAGE_WORK = 6e7
+
+
+@dataclass(frozen=True)
+class Cost:
+    work: float = 0.0
+    entries: float = 0.0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.work + other.work, max(self.entries, other.entries))
+
+
+def check_cost(relaxation: Relaxation, continues: bool = False) -> Cost:
+    """With `continues`, the section takes over a full matrix from the nodes before it."""
+    cost = sum(map(_frequency_cost, relaxation.frequency_stages), Cost())
+    if relaxation.handover and relaxation.dense_stages:
+        stage = relaxation.dense_stages[0]
+        source, outputs = stage.sources[0], _entries(stage.after)
+        cost += Cost(source.size * outputs * (2 * outputs + 4 * source.shape[1]), 0)
+    rank = math.inf if continues else None
+    for stage in relaxation.dense_stages:
+        own, rank = _dense_cost(stage, rank)
+        cost += own
+        rank = math.inf if relaxation.handover and stage.sector is None else rank
+    return cost
+
+
+def _entries(nodes: Nodes) -> int:
+    return sum(node.size for node in nodes)
+
+
+def _sector_work(inputs: float, kept: float) -> float:
+    return inputs**3 / 3 + inputs**2 * kept + 2 * inputs * kept**2
+
+
+def _dense_cost(stage: Stage, rank: float | None) -> tuple[Cost, float]:
+    """The stage's cost, and the columns of the factor after it: infinity for a full matrix."""
+    sources, outputs = _entries(stage.sources), _entries(stage.after)
+    push = 4 * sum(map(node_cost, stage.linear))
+    fresh = stage.sources[-1].size
+    spawned = Cost(min(fresh, outputs) * push + ENTRY_WORK / 4 * fresh * outputs, 2 * fresh * outputs)
+    squared = Cost(2 * fresh * outputs**2 + ENTRY_WORK * outputs**2, outputs**2)
+    cost, restarts = Cost(STAGE_WORK), rank is None
+    if stage.sector is not None and rank is not None:
+        inputs = stage.operand.size
+        restarts = stage.sector.op.center is None and len(stage.sources) == 1
+        if rank < math.inf:
+            cost += Cost(2 * rank**2 * inputs + ENTRY_WORK / 4 * rank * inputs)
+            if not restarts:
+                return cost + Cost(_sector_work(rank, outputs) + rank * push) + spawned + squared, math.inf
+        else:
+            cost += Cost(_sector_work(inputs, 0 if restarts else sources) + ENTRY_WORK * inputs**2, inputs**2)
+    if restarts:
+        return (cost + spawned, fresh) if fresh < outputs else (cost + spawned + squared, math.inf)
+    side = max(sources, outputs)
+    return cost + Cost((sources + outputs) * push + ENTRY_WORK * side**2, side**2), math.inf
+
+
+def _frequency_cost(stage: Stage) -> Cost:
+    before, sources, outputs = (
+        sum(n.shape[1] for n in part) for part in (stage.before, stage.sources, stage.after)
+    )
+    blocks, fine, coarse = (
+        math.prod(part[0].shape[2:]) / 2 + 2 for part in (stage.before, stage.sources, stage.after)
+    )
+    cost = Cost(STAGE_WORK)
+    if stage.sector is not None:
+        kept = 0 if stage.sector.op.center is None else sources
+        cost += Cost(
+            blocks * (4 * _sector_work(stage.operand.shape[1], kept) + 2 * ENTRY_WORK * before**2),
+            2 * blocks * before**2,
+        )
+    weights = [node.op.weight for node in stage.linear if isinstance(node.op, Conv)]
+    push = sum(8 * w.shape[0] * w.shape[1] * (sources + outputs) + 4 * w.numel() for w in weights)
+    return cost + Cost(fine * (push + ENTRY_WORK * max(sources, outputs) ** 2), 2 * coarse * outputs**2)

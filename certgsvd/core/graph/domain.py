@@ -1,0 +1,125 @@
+"""The set of inputs that a claim is about."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.ops import Shape
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.rounding import down, norm_up, up
+
+
+def as_batch(values: Any, shape: Shape, what: str) -> Tensor:
+    """A batch of finite float64 samples. Only axes of length 1 and flatness may differ from the shape."""
+    batch = torch.as_tensor(values, dtype=torch.float64)
+    axes = [length for length in batch.shape[1:] if length != 1]
+    wanted = [length for length in shape if length != 1]
+    reordered = axes != wanted and len(axes) > 1 and len(wanted) > 1
+    if not batch.ndim or math.prod(axes) != math.prod(shape) or reordered:
+        raise InputError(f"{what} has shape {tuple(batch.shape[1:])} per sample, but it must be {shape}")
+    if not batch.isfinite().all():
+        raise InputError(f"{what} holds a NaN or an infinity")
+    return batch.reshape(len(batch), *shape)
+
+
+def as_sample(values: Any, shape: Shape, what: str) -> Tensor:
+    """One sample as `as_batch` takes them, copied to the CPU."""
+    return as_batch(torch.as_tensor(values, dtype=torch.float64)[None], shape, what)[0].detach().cpu().clone()
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """A closed box, a closed Euclidean ball, their intersection, or with neither all of Rⁿ.
+
+    `low` and `high` are numbers or samples, `center` is a sample and `within` the ball's radius.
+    """
+
+    low: Any = None
+    high: Any = None
+    center: Any = None
+    within: float | None = None
+
+    def fitted(self, shape: Shape, device: torch.device | None = None) -> Domain:
+        """The same set, checked, with float64 tensors of that shape: what the methods below need."""
+        if (self.low is None) != (self.high is None) or (self.center is None) != (self.within is None):
+            raise InputError("a box needs both ends, and a ball needs both --center and --within")
+        low = high = center = None
+        if self.low is not None:
+            ends = [torch.as_tensor(end, dtype=torch.float64) for end in (self.low, self.high)]
+            low, high = (
+                as_sample(end.expand(shape) if end.ndim == 0 else end, shape, "the box").to(device)
+                for end in ends
+            )
+            if (low > high).any():
+                raise InputError("the box is empty: its lower end lies above its upper end")
+        if self.within is not None:
+            center = as_sample(self.center, shape, "the centre").to(device)
+            if not 0 < self.within < math.inf:
+                raise InputError(f"--within must be a positive number, not {self.within}")
+            if low is not None and high is not None and ((center < low) | (center > high)).any():
+                raise InputError("the centre lies outside the box: widen --box, or rescale the sample")
+        return Domain(low, high, center, None if self.within is None else float(self.within))
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.low is not None or self.center is not None
+
+    @property
+    def description(self) -> str:
+        """A fitted domain in a few words."""
+        parts = [] if self.within is None else [f"a ball of radius {self.within}"]
+        if self.low is not None:
+            lows, highs = self.low.unique(), self.high.unique()
+            parts.append(
+                f"the box [{float(lows)}, {float(highs)}]" if len(lows) == len(highs) == 1 else "a box"
+            )
+        return " within ".join(parts) or "all inputs"
+
+    def middle(self, shape: Shape) -> Tensor:
+        """The ball's centre, else the box's, else zeros."""
+        if self.center is not None:
+            return self.center
+        if self.low is not None:
+            return (self.low / 2 + self.high / 2).clamp(self.low, self.high)
+        return torch.zeros(shape, dtype=torch.float64)
+
+    def anchor(self, given: Any, shape: Shape) -> Tensor:
+        """A decomposition's x₀ in a fitted domain: the given sample, or else the middle."""
+        anchor = self.middle(shape) if given is None else as_sample(given, shape, "the anchor")
+        if not self.contains(anchor[None]):
+            raise InputError("the anchor lies outside the domain; move it, or widen the domain")
+        return anchor
+
+    def hull(self) -> tuple[Tensor, Tensor]:
+        """The ends of a box that holds a bounded domain."""
+        if self.center is None:
+            return self.low, self.high
+        low, high = down(self.center - self.within), up(self.center + self.within)
+        return (low, high) if self.low is None else (low.maximum(self.low), high.minimum(self.high))
+
+    def contains(self, points: Tensor) -> Tensor:
+        """For each float64 point of a batch, whether it is proved to lie in the domain."""
+        inside = points.isfinite().flatten(1).all(1)
+        if self.low is not None:
+            inside &= ((points >= self.low) & (points <= self.high)).flatten(1).all(1)
+        if self.within is not None:
+            gap = Ball.exact(points) - Ball.exact(self.center)
+            inside &= norm_up(gap.magnitude.flatten(1)) <= self.within
+        return inside
+
+    def project(self, points: Tensor) -> Tensor:
+        """Nearby points of the domain, for searches: only `contains` proves anything."""
+        if self.within is not None:
+            gap = points - self.center.to(points)
+            shrink = (self.within * (1 - 1e-6) / gap.flatten(1).norm(dim=1)).clamp(max=1)
+            points = self.center.to(points) + gap * shrink.view(-1, *[1] * (gap.ndim - 1))
+        return points if self.low is None else points.clamp(self.low.to(points), self.high.to(points))
+
+
+EVERYWHERE = Domain()

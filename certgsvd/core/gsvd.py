@@ -1,0 +1,78 @@
+"""Proved U and σ (lemmas `gains-construction` and `ellipsoid-construction`)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.lipschitz.output import OutputEllipsoid
+from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.definite import diagonal, is_positive_definite
+from certgsvd.core.rigor.gram import gram_above
+from certgsvd.core.rigor.rounding import down, norm_up, up
+
+# Checking a dense U of size p errs by up to p²·2⁻⁵³, which is 7.5e-9 at 8,192 outputs.
+MOST_SKEW = 1e-8
+
+
+@dataclass(frozen=True)
+class Factors:
+    """‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − slack)·‖x − x′‖² on the domain, and ‖UᵀU − I‖ ≤ `skew`."""
+
+    U: Tensor
+    sigma: Tensor
+    slack: float
+    skew: float
+
+
+def check_gains(gains: Tensor, U: Tensor, sigma: Tensor, slack: float) -> Factors:
+    """The factors, if the outputs' Lipschitz bounds prove them."""
+    _check_form(U, sigma, len(gains))
+    order = U.argmax(0)
+    if len(order.unique()) < len(U) or not torch.equal(U, torch.eye(len(U), dtype=U.dtype)[:, order]):
+        raise ProofFailure("U is not a permutation")
+    if not (sigma >= up(gains[order] * widening(slack, len(gains)))).all():
+        raise ProofFailure("σ is smaller than the outputs' gains allow")
+    return Factors(U, sigma, slack, 0.0)
+
+
+def check_ellipsoid(ellipsoid: OutputEllipsoid, U: Tensor, sigma: Tensor, slack: float) -> Factors:
+    """The factors, if the ellipsoid proves them."""
+    _check_form(U, sigma, ellipsoid.size)
+    identity = torch.eye(len(U), dtype=torch.float64)
+    skew = float(norm_up((Ball.exact(U.T) @ Ball.exact(U) - Ball.exact(identity)).magnitude.flatten()))
+    if not skew <= MOST_SKEW:
+        raise ProofFailure("U is not orthogonal")
+    unit = up(ellipsoid.rescaled(identity[0, :1]) * widening(slack))
+    # The cap keeps the square finite, and lies far above the ellipsoid's own axes.
+    limits = down(down(sigma / unit).clamp(0, 2.0**200).square())
+    room = -rotated_gram(ellipsoid, U)
+    diagonal(room).copy_(down(diagonal(room) + limits.to(room)))
+    if not is_positive_definite(room):
+        raise ProofFailure("σ is smaller than the output's ellipsoid allows")
+    return Factors(U, sigma, slack, skew)
+
+
+def rotated_gram(ellipsoid: OutputEllipsoid, U: Tensor) -> Tensor:
+    """A matrix above UᵀGGᵀU."""
+    if ellipsoid.generators is None:
+        return gram_above(U.T, U.new_zeros(len(U)))
+    rotated = Ball.exact(U.T.to(ellipsoid.generators.mid)) @ ellipsoid.generators
+    return gram_above(rotated.mid, norm_up(rotated.rad))
+
+
+def _check_form(U: Tensor, sigma: Tensor, size: int) -> None:
+    if U.shape != (size, size) or sigma.shape != (size,) or not U.dtype == sigma.dtype == torch.float64:
+        raise ProofFailure(f"U and σ do not fit the model's {size} outputs")
+    if not (sigma.isfinite().all() and (sigma > 0).all() and (sigma.diff() <= 0).all()):
+        raise ProofFailure("σ is not a descending list of positive numbers")
+
+
+def widening(slack: float, count: int = 1) -> float:
+    """An upper bound on √(count/(1 − slack))."""
+    if not 0 < slack < 1:
+        raise ProofFailure(f"the slack must lie between 0 and 1, not {slack}")
+    quotient = math.nextafter(count / math.nextafter(1 - slack, 0), math.inf)
+    return math.nextafter(math.sqrt(quotient), math.inf)

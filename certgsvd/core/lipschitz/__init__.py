@@ -1,0 +1,1 @@
+"""Lipschitz bounds by block rules, and slopes by witnesses."""

@@ -1,0 +1,28 @@
+"""The choices that are part of a claim. Imports nothing heavy, so that --help is quick."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import StrEnum
+
+# Called with what is being done, and the share of it that is finished.
+Progress = Callable[[str, float], None]
+
+
+class Arithmetic(StrEnum):
+    """The execution that a radius covers, beside the real-valued function."""
+
+    FLOAT32 = "float32"
+    TF32 = "tf32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    REAL = "real"
+
+
+class Task(StrEnum):
+    CLASSIFY = "classify"
+    MULTILABEL = "multilabel"
+
+
+def silent(task: str, done: float) -> None:
+    """The Progress that shows nothing."""

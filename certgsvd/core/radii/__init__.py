@@ -1,0 +1,1 @@
+"""Robustness radii from the other bounds."""

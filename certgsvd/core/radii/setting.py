@@ -1,0 +1,100 @@
+"""What a radius is claimed about, and what every route may use."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.crown.region import Region
+from certgsvd.core.ellipsoids.check import Proof
+from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.graph.ops import PRODUCTS
+from certgsvd.core.lipschitz.blocks import Unit, bound_units, compose
+from certgsvd.core.options import Arithmetic, Progress, silent
+from certgsvd.core.radii.classifier import Classifier
+
+# What one sample may spend on refining ranges in one pass. Stored radii rely on it, so it never shrinks.
+REFINEMENT_WORK = 2e10
+
+# A chunk holds at most so many samples, and so many entries of their inputs and margins.
+CHUNK_SAMPLES = {"cpu": 128, "cuda": 4096}
+CHUNK_ENTRIES = 2**24
+
+
+@dataclass(frozen=True)
+class Constants:
+    """The logits' block bounds and Lipschitz proof on all of Rⁿ."""
+
+    units: Sequence[Unit]
+    proof: Proof
+
+    @staticmethod
+    def of(
+        graph: Graph, prove: Callable[[Sequence[Unit]], Proof], progress: Progress = silent
+    ) -> "Constants | None":
+        """None for a model that has no global bound."""
+        if any(isinstance(node.op, PRODUCTS) for node in graph.nodes):
+            return None  # their rules rest on magnitudes that an execution can exceed
+        try:
+            units = bound_units(graph, {}, progress)
+        except UnsupportedModel:
+            return None
+        return Constants(units, prove(units))
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """`domain` is fitted on the graph's device. Claims cover the classifier's arithmetic."""
+
+    classifier: Classifier
+    norm: float
+    domain: Domain
+    constants: Constants | None
+    # Work that is the same for every sample.
+    shared: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def graph(self) -> Graph:
+        return self.classifier.graph
+
+    @property
+    def least_margin(self) -> float:
+        return self.classifier.least_margin
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.classifier.arithmetic
+
+    @property
+    def rounds(self) -> bool:
+        """Whether claims cover an execution that rounds."""
+        return self.arithmetic != Arithmetic.REAL
+
+    @property
+    def chunk_size(self) -> int:
+        return self.chunk_size_on(self.graph.device.type)
+
+    def chunk_size_on(self, device_type: str) -> int:
+        entries = self.graph.input.size + (self.classifier.margin_count + 1) ** 2
+        return min(CHUNK_SAMPLES[device_type], max(CHUNK_ENTRIES // entries, 1))
+
+    def region(self, x: Tensor, radii: Tensor) -> Region:
+        return Region(x, radii, self.norm, self.domain)
+
+    @cached_property
+    def balls(self) -> dict[int, Tensor] | None:
+        """Lipschitz constants of inner nodes, for CROWN's L2 offsets."""
+        if self.constants is None or self.norm != 2:
+            return None
+
+        bounds = {index: float(bound) for index, bound in compose(self.constants.units).items()}
+        return {
+            index: torch.tensor(bound, dtype=torch.float64, device=self.graph.device)
+            for index, bound in bounds.items()
+            if bound < math.inf
+        }

@@ -1,0 +1,104 @@
+"""Roots, exponentials and the normal distribution on wide balls (lemma `wide-functions`)."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, islice, repeat
+from typing import Any
+
+import mpmath
+import torch
+from torch import Tensor
+
+from certgsvd.core.rigor.rounding import inflate, mean
+from certgsvd.core.rigor.wide import BITS, Wide, carried
+
+# Series are expanded around the multiples of 2^−GRID_BITS.
+GRID_BITS = 8
+# What mpmath works with beyond the bits that are relied on.
+GUARD_BITS = 64
+
+
+def tabulated(function: Callable[[Any], Any], points: Tensor, precision: int) -> Wide:
+    """An mpmath function, of size at most 2, at float64 points."""
+    with mpmath.workprec(BITS * precision + GUARD_BITS):
+        values = (function(mpmath.mpf(point)) for point in points.flatten().tolist())
+        integers = [int(mpmath.ldexp(value, BITS * precision)) for value in values]
+    sums = [[(n >> BITS * place) % (1 << BITS) for n in integers] for place in range(precision)]
+    sums.append([n >> BITS * precision for n in integers])
+    digits = torch.tensor(sums, device=points.device).view(-1, *points.shape).unbind()
+    return carried(
+        digits, -BITS * precision, torch.full_like(points, 2.0 ** (1 - BITS * precision)), precision
+    )
+
+
+def inverse_root(x: Wide) -> Wide:
+    """1/√x. Newton's method proposes it, and its residual bounds the error."""
+    one, half = x.constant(1.0), x.constant(0.5)
+    root = x.constant(x.ball().mid.rsqrt())
+    for _ in range(math.ceil(math.log2(max(_useful_bits(x) / 48, 1)))):
+        root = _midpoint(root + root * (one - x * root * root) * half)
+    residual, ball = (one - x * _midpoint(root) * _midpoint(root)).ball().magnitude, root.ball()
+    proved = (residual <= 0.5) & (ball.low > 0)
+    error = inflate(ball.magnitude * inflate(residual * (0.5 + residual), 2), 1)
+    return replace(root, rad=torch.where(proved, error, math.inf))
+
+
+def reciprocal(x: Wide) -> Wide:
+    """1/x for a positive x."""
+    root = inverse_root(x)
+    return root * root
+
+
+def clamp(x: Wide, floor: Tensor | float, ceiling: Tensor | float) -> Wide:
+    # A limit may be infinite, so one that x cannot reach is brought in.
+    low = x.constant((-x.ball().magnitude.amax()).clamp(min=floor))
+    x = low + (x - low).relu()
+    high = x.constant(x.ball().magnitude.amax().clamp(max=ceiling))
+    return high - (high - x).relu()
+
+
+def exp(x: Wide) -> Wide:
+    """eˣ for x ≤ ¼."""
+    x = clamp(x, -700.0, math.inf)
+    if not (x.ball().high <= 0.25).all():
+        raise OverflowError("an exponential's argument is not known to be small")
+    return _series(x, lambda grid: repeat(tabulated(mpmath.exp, grid, x.precision)))
+
+
+def normal_cdf(x: Wide) -> Wide:
+    def derivatives(grid: Tensor) -> Iterator[Wide]:
+        yield tabulated(mpmath.ncdf, grid, x.precision)
+        previous, current = x.constant(0.0), tabulated(mpmath.npdf, grid, x.precision)
+        for order in count():
+            yield current
+            previous, current = current, -(current * x.constant(grid) + previous * x.constant(order))
+
+    return _series(clamp(x, -40.0, 40.0), derivatives)
+
+
+def _series(x: Wide, derivatives: Callable[[Tensor], Iterator[Wide]]) -> Wide:
+    """Taylor's series around the nearest grid points, for a function with |f⁽ⁿ⁾| ≤ 1.5·n! there."""
+    nearest = (x.ball().mid * 2**GRID_BITS).round() / 2**GRID_BITS
+    grid, index = nearest.unique(return_inverse=True)
+    step, terms = x - x.constant(nearest), _useful_bits(x) // (GRID_BITS + 1) + 1
+    share, coefficients = x.constant(1.0), []
+    for order, derivative in enumerate(islice(derivatives(grid), terms), 1):
+        # A late term is multiplied by a tiny power of the step, so a wider ball spares its low digits.
+        spare = torch.full_like(grid, 2.0 ** ((GRID_BITS + 1) * (order - terms - 2)))
+        coefficients.append(derivative * share + replace(x.constant(0 * grid), rad=spare))
+        share = share * tabulated(lambda n: 1 / n, grid.new_full((), order), x.precision)
+    total = coefficients.pop().rearranged(lambda table: table[index])
+    for coefficient in reversed(coefficients):
+        total = total * step + coefficient.rearranged(lambda table: table[index])
+    return replace(total, rad=inflate(total.rad + 2 * step.ball().magnitude ** terms, 1))
+
+
+def _midpoint(x: Wide) -> Wide:
+    return replace(x, rad=torch.zeros_like(x.rad))
+
+
+def _useful_bits(x: Wide) -> int:
+    """About how many bits a function of x can be known to. It affects only the tightness."""
+    known = (x.ball().magnitude.amax().clamp(min=1) / mean(x.rad.flatten())).log2()
+    return int(known.clamp(1, BITS * x.precision))

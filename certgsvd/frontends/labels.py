@@ -1,0 +1,59 @@
+"""Class labels as people store them, turned into class numbers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.errors import InputError
+
+_WHOLE_LIMIT = 2**53  # float64 tells whole numbers apart up to here
+
+
+def as_labels(values: Any, count: int, classes: int | None, multilabel: bool | None = False) -> Tensor:
+    """One int64 class number on the CPU for each of `count` samples, from whole numbers or one-hot rows.
+
+    `classes` is the number of the model's outputs, where one output means two classes; None if not known.
+    With `multilabel`, each sample gets a row of 0 and 1 instead, and a class number stands for that label
+    alone. None means that the task is not known yet: then rows of 0 and 1 stay rows, unless they are one-hot.
+    """
+    try:
+        labels = torch.atleast_1d(torch.as_tensor(values, dtype=torch.float64).detach().cpu())
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError("the labels must be class numbers from 0 or one-hot rows") from error
+    if len(labels) != count:
+        raise InputError(f"there are {count} samples but {len(labels)} labels; give one label a sample")
+    outputs, classes = classes, None if classes is None else max(classes, 2)
+    axes = [length for length in labels.shape[1:] if length != 1]
+    if len(axes) > 1 or 0 in axes:
+        raise InputError(f"the labels have shape {tuple(labels.shape)}; give class numbers or one-hot rows")
+    labels = labels.reshape(count, *axes)
+    if axes:
+        return _from_rows(labels, outputs if multilabel else classes, multilabel)
+    valid = (labels == labels.floor()) & (labels >= 0) & (labels < (classes or _WHOLE_LIMIT))
+    if not valid.all():
+        sample = int((~valid).nonzero()[0])
+        span = "from 0" if classes is None else f"from 0 to {classes - 1}"
+        raise InputError(
+            f"sample {sample} has the label {float(labels[sample]):.15g}, but classes are whole numbers "
+            f"{span}; number the labels as the model's outputs are, or check --label-column"
+        )
+    if multilabel and outputs:
+        return labels.long()[:, None] if outputs == 1 else torch.nn.functional.one_hot(labels.long(), outputs)
+    return labels.long()
+
+
+def _from_rows(rows: Tensor, classes: int | None, multilabel: bool | None) -> Tensor:
+    width = rows.shape[1]
+    if classes not in (None, width):
+        raise InputError(f"the one-hot labels have {width} columns, but the model has {classes} classes")
+    binary, single = ((rows == 0) | (rows == 1)).all(1), rows.sum(1) == 1
+    if binary.all() and (multilabel or (multilabel is None and not single.all())):
+        return rows.long()
+    if not (valid := binary if multilabel else binary & single).all():
+        raise InputError(
+            f"the label of sample {int((~valid).nonzero()[0])} is a row that is not one-hot; "
+            "give class numbers, or rows with a single 1 among zeros. With --task multilabel, a row may hold "
+            "any number of ones"
+        )
+    return rows.argmax(1)

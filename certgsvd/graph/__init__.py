@@ -1,1 +1,0 @@
-"""A small immutable graph of exact operations, with its walker and evaluators."""

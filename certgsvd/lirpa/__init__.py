@@ -1,1 +1,0 @@
-"""Bound propagation: intervals and CROWN. `propagation` checks; `search` only proposes slopes."""

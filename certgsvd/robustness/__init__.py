@@ -1,1 +1,0 @@
-"""Certified robustness radii from every route, and attacks for the other side of the bracket."""

@@ -1,0 +1,1 @@
+"""Long runs: chunks of samples, the journal, and Ray."""

@@ -1,0 +1,165 @@
+"""One run's fixed choices, and the work on one chunk of its samples."""
+
+import importlib.metadata
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.core.graph.network import Network
+from certgsvd.core.options import Progress, silent
+from certgsvd.core.radii.classifier import same
+from certgsvd.core.radii.routes import Probe
+from certgsvd.core.radii.setting import Setting
+from certgsvd.options import Effort, Engine
+from certgsvd.runs.findings import Findings
+from certgsvd.runs.workload import chunk_size
+from certgsvd.search.attack.rounds import attack
+from certgsvd.search.radii.search import ROUNDS, Search
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """`first` is the number, in the data set, of the chunk's first sample."""
+
+    first: int
+    x: Tensor
+    labels: Tensor | None
+
+    def copy(self) -> "Chunk":
+        """No longer a view of the whole data set, which pickle would send along."""
+        return Chunk(self.first, self.x.clone(), None if self.labels is None else self.labels.clone())
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for.
+
+    `device_type` is that of the process that runs the chunks.
+    """
+
+    network: Network
+    setting: Setting
+    effort: Effort
+    engine: Engine
+    eps: float | None
+    eps_only: bool
+    seed: int
+    device_type: str
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("network", "setting")}
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that a chunk's findings depend on besides its samples, for a digest."""
+        setting = self.setting
+        question = (
+            setting.norm,
+            setting.arithmetic,
+            setting.classifier.rule.model_dump(),
+            vars(setting.domain),
+        )
+        return [
+            importlib.metadata.version("certgsvd"),
+            graph_digest(self.network.graph),
+            question,
+            self.choices,
+        ]
+
+    def chunks(self, x: Tensor, labels: Tensor | None) -> list[Chunk]:
+        size = chunk_size(self.setting, self.effort, self.device_type)
+        return [
+            Chunk(first, x[first : first + size], None if labels is None else labels[first : first + size])
+            for first in range(0, len(x), size)
+        ]
+
+    def classified(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
+        """The samples, their labels and their predicted classes, on the graph's device."""
+        x = chunk.x.to(self.setting.graph.device, torch.float64)
+        predicted = self.setting.classifier.predict(x)
+        return x, predicted if chunk.labels is None else chunk.labels.to(x.device), predicted
+
+    @torch.no_grad()
+    def run(self, chunk: Chunk, progress: Progress = silent) -> Findings:
+        x, labels, predicted = self.classified(chunk)
+        correct = same(labels, predicted).nonzero()[:, 0]
+        radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
+        probes: list[list[Probe]] = [[] for _ in x]
+        if len(correct):
+            search = Search(self.setting, x[correct], labels[correct], self.eps)
+            points[correct], distance[correct] = self._work(search, chunk.first + correct, progress)
+            radius[correct] = search.ledger.radii
+            for row, sample in enumerate(correct.tolist()):
+                probes[sample] = [_on_cpu(probe) for probe in search.ledger.evidence(row)]
+        if self.engine is Engine.NATIVE and ((radius >= distance) & (radius > 0)).any():
+            raise AssertionError("an attack succeeded within a certified radius")
+        return Findings(labels.cpu(), predicted.cpu(), radius.cpu(), distance.cpu(), points.cpu(), probes)
+
+    def _work(self, search: Search, numbers: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
+        """Fill the search's ledger, and return the counterexamples with their distances."""
+        points, distances = search.x.clone(), torch.full_like(search.ceiling, math.inf)
+
+        def strike(effort: Effort) -> None:
+            samples = search.undecided if self.eps_only else torch.arange(len(numbers), device=numbers.device)
+            if len(samples):
+                setting = self.setting
+                with torch.enable_grad():
+                    points[samples], distances[samples] = attack(
+                        self.network,
+                        setting.classifier,
+                        search.x[samples],
+                        search.labels[samples],
+                        norm=setting.norm,
+                        domain=setting.domain,
+                        effort=effort,
+                        seed=self.seed,
+                        indices=numbers[samples],
+                    )
+
+        progress("bounds", 0.0)
+        if self.eps_only:
+            self._cheap_routes(search)
+        # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
+        strike(Effort.FAST)
+        search.ceiling = distances.clone()
+        if not self.eps_only:
+            self._cheap_routes(search)
+        for rung in self.effort.rungs[1:] if self.engine is Engine.NATIVE else ():
+            progress("optimised slopes", 0.1)
+            search.by_optimised_crown(ROUNDS[rung])
+            search.by_ellipsoid(
+                ROUNDS[rung], self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done)
+            )
+        if self.effort is not Effort.FAST:
+            strike(self.effort)
+        return points, distances
+
+    def _cheap_routes(self, search: Search) -> None:
+        if self.engine is Engine.NATIVE:
+            search.by_constants()
+            search.by_crown(beyond_eps=not self.eps_only)
+            return
+        from certgsvd.search.auto_lirpa import AutoLirpa
+
+        for optimised in (False,) if self.effort is Effort.FAST else (False, True):
+            engine = AutoLirpa(self.setting.graph, optimised)
+
+            def bound(samples: Tensor, radii: Tensor, engine: AutoLirpa = engine) -> Tensor:
+                return engine.margin_bounds(
+                    self.setting.region(search.x[samples], radii), search.specs[samples]
+                )
+
+            route = f"auto-lirpa crown{'-optimized' * optimised}"
+            search.by_bounds(route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps))
+
+
+def _on_cpu(probe: Probe) -> Probe:
+    """A copy, since a view would keep its whole batch alive."""
+    return replace(
+        probe, parameters={key: value.to("cpu", copy=True) for key, value in probe.parameters.items()}
+    )

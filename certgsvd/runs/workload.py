@@ -1,0 +1,48 @@
+"""How many samples make about a minute's work, by a cost model and not by the clock."""
+
+from certgsvd.core.crown.propagation import refinement_cost
+from certgsvd.core.graph.cost import pass_cost
+from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
+from certgsvd.options import Effort
+from certgsvd.search.attack import rounds as attack
+from certgsvd.search.radii import search
+from certgsvd.search.radii.bisection import MOST_PROBES
+
+# The multiply-adds that one core, or one GPU, gets through in a minute of these searches.
+MINUTE = {"cpu": 1.2e12, "cuda": 6e13}
+# A step with gradients costs so many plain passes, and an anchored search's pass so many checks.
+GRADIENT_PASSES = 3
+SEARCH_CHECKS = 4
+
+
+def chunk_size(setting: Setting, effort: Effort, device_type: str) -> int:
+    affordable = int(MINUTE[device_type] / sample_work(setting, effort))
+    return max(min(affordable, setting.chunk_size_on(device_type)), 1)
+
+
+def sample_work(setting: Setting, effort: Effort) -> float:
+    """About the multiply-adds for a sample that every route has to serve."""
+    graph = setting.graph
+    rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
+    work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: len(effort.rungs)])
+    if search.crown_is_affordable(setting):
+        margins, refinement = (setting.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
+        work += MOST_PROBES * (margins + min(refinement, REFINEMENT_WORK))
+        for plan in rounds:
+            deep = plan.slope_steps * refinement <= plan.deep_work
+            work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)
+    return work + _ellipsoid_work(setting, rounds)
+
+
+def _attack_work(plan: attack.Round, cost: float) -> float:
+    steps = plan.rivals * plan.starts * plan.scouting_steps + plan.walks * plan.steps
+    least_steps = 2 * plan.scouting_steps + plan.least_steps
+    return max(min(plan.work, GRADIENT_PASSES * steps * cost), GRADIENT_PASSES * least_steps * cost)
+
+
+def _ellipsoid_work(setting: Setting, rounds: list[search.Round]) -> float:
+    cost = search.ellipsoid_cost(setting) if rounds else None
+    if cost is None:
+        return 0.0
+    passes = sum(plan.ellipsoid_passes for plan in rounds if cost.work <= plan.ellipsoid_cost.work)
+    return SEARCH_CHECKS * passes * cost.work

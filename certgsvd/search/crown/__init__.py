@@ -1,0 +1,1 @@
+"""Searches for slopes, and for the ranges that are worth refining."""

@@ -1,0 +1,192 @@
+"""Multipliers from a low-rank ascent on the SDP's dual. Untrusted, and free of matrices.
+
+The dual asks for the largest output when each Δ is a vector with one entry per column, and each
+sector adds a w as long as it allows. The best w points along the adjoint, so the ascent is a power
+iteration: a batch of columns goes forward, then back. At its fixed point a group's multiplier is
+gain·‖Δin‖/(radius·‖adjoint‖), and the gain is the SDP's optimum.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph import linear
+from certgsvd.core.graph.graph import Graph, Node
+from certgsvd.core.graph.ops import Shape
+from certgsvd.core.rigor.lanczos import estimate_largest
+
+AtSector = Callable[[Node[Any], Tensor], Tensor]
+Multipliers = dict[str, Tensor]
+
+MOMENTUM = 0.8
+# Keeps the parts of the graph that the optimum ignores excited, so that their ratios mean something.
+NOISE = 1e-5
+# A group that reaches nothing gets a multiplier this far above the others; one that nothing reaches, below.
+IDLE = 1e6
+# Gains and widenings stay within this factor of 1, since Python's powers raise where torch's overflow.
+WIDEST = 1e300
+
+
+def forward(graph: Graph, x: Tensor, at_sector: AtSector) -> Tensor:
+    values = {0: x}
+    for node in graph.nodes[1:]:
+        inputs = [values[source] for source in node.inputs]
+        values[node.index] = linear.forward(node, *inputs) if node.is_linear else at_sector(node, *inputs)
+        for source in node.inputs:
+            if graph.consumers[source][-1] == node.index:
+                values.pop(source, None)
+    return values[graph.output.index]
+
+
+def backward(graph: Graph, y: Tensor, at_sector: AtSector) -> Tensor:
+    values = {graph.output.index: y}
+    for node in reversed(graph.nodes[1:]):
+        adjoint = values.pop(node.index)
+        sent = linear.adjoint(node, adjoint) if node.is_linear else (at_sector(node, adjoint),)
+        for source, part in zip(node.inputs, sent, strict=True):
+            values[source] = values[source] + part if source in values else part
+    return values[0]
+
+
+def _group_sums(products: Tensor, groups: Shape) -> Tensor:
+    return products.sum_to_size(1, *groups)[0]
+
+
+def _unit(vectors: Tensor, groups: Shape) -> tuple[Tensor, Tensor]:
+    """The vectors with length 1 in each group, and their lengths."""
+    lengths = _group_sums(vectors.square(), groups).sqrt()
+    return vectors * lengths.clamp(min=torch.finfo(vectors.dtype).tiny ** 0.5).reciprocal(), lengths
+
+
+class Ascent:
+    """The iteration on a relaxed graph. `graph` may be replaced by one with other slopes.
+
+    With `readouts` (count × outputs), it aims at the largest of their constants instead of the norm.
+    """
+
+    noise = NOISE
+
+    def __init__(
+        self, graph: Graph, columns: int, dtype: torch.dtype, seed: int, readouts: Tensor | None = None
+    ) -> None:
+        self.graph, self.dtype, self.gain = graph.to(dtype=dtype), dtype, 1.0
+        self.generator = torch.Generator(graph.device).manual_seed(seed)
+        self.readouts = None if readouts is None else readouts.to(graph.device, dtype)
+        self.sectors = [node for node in graph.nodes[1:] if not node.is_linear]
+        self.x = self._random(columns, *graph.input.shape)
+        self.pushes = {
+            node.index: _unit(self._random(columns, *node.shape), node.op.groups)[0] for node in self.sectors
+        }
+        self.inputs: dict[int, tuple[Tensor, Tensor]] = {}
+        self.adjoint_lengths: dict[int, Tensor] = {}
+
+    def step(self) -> None:
+        # Both sweeps start at the root of 1/gain, which centres them in the dtype's range.
+        size = self.gain**-0.5
+        y = self._read(forward(self.graph, self.x * size, self._push))
+        length = float(y.norm())
+        if not 1 / WIDEST < length / size < WIDEST:
+            raise ProofFailure("the search for multipliers overflowed or found no slope")
+        self.gain = length / size
+        x = backward(self.graph, self._jittered(self._read(y / length)) * size, self._pull)
+        x = self._jittered((1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x)
+        self.x = x / x.norm()
+
+    def multipliers(self, times_radius: bool = False) -> Multipliers:
+        """Those of the last step, in float64. They are a little too small until the ascent converges.
+
+        Times the radius, they carry over to other slopes.
+        """
+        ratios = {}
+        for node in self.sectors:
+            ratio = (
+                self.gain * self.inputs[node.index][1].double() / self.adjoint_lengths[node.index].double()
+            )
+            radius = self.graph.nodes[node.index].op.radius.double()
+            ratios[node.op.key] = ratio if times_radius else ratio / radius
+        usable = {key: ratio[(ratio > 0) & ratio.isfinite()] for key, ratio in ratios.items()}
+        ends = {key: [float(end) for end in own.aminmax()] for key, own in usable.items() if len(own)}
+        # A sector that nothing reaches has no scale of its own, and must not drown those that have.
+        idle = [min([1.0, *(least for least, _ in ends.values())]), 1.0]
+        found = {}
+        for key, ratio in ratios.items():
+            least, most = ends.get(key, idle)
+            found[key] = ratio.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
+        return found
+
+    def excess(self, multipliers: Multipliers, most_steps: int, tolerance: float) -> float:
+        """The norm of (x, w) ↦ (sectors' inputs, output/gain) in the multipliers' units: 1 at best."""
+        roots = {node.index: multipliers[node.op.key].sqrt().to(self.dtype) for node in self.sectors}
+        sizes = [self.graph.input.size, *(node.size for node in self.sectors)]
+        size = self.gain**-0.5
+
+        def multiply(vectors: Tensor) -> Tensor:
+            x, *parts = (vectors * size).split(sizes, 1)
+            pushes, inputs = dict(zip(roots, parts, strict=True)), {}
+
+            def push(node: Node[Any], z: Tensor) -> Tensor:
+                inputs[node.index] = z / roots[node.index]
+                w = node.op.radius * roots[node.index] * pushes[node.index].reshape(-1, *node.shape)
+                return w if node.op.center is None else w.addcmul_(node.op.center, z)
+
+            def pull(node: Node[Any], v: Tensor) -> Tensor:
+                pushes[node.index] = (node.op.radius * roots[node.index] * v).flatten(1)
+                z = inputs[node.index] * ((node.op.radius != 0) / (roots[node.index] * size**2))
+                return z if node.op.center is None else z.addcmul_(node.op.center, v)
+
+            y = self._read(forward(self.graph, x.reshape(-1, *self.graph.input.shape), push))
+            x = backward(self.graph, self._read(y / self.gain), pull)
+            return torch.cat([x.reshape(len(x), -1), *pushes.values()], 1) * size
+
+        start = self._random(1 if self.readouts is None else len(self.readouts), sum(sizes))
+        return max(float(estimate_largest(multiply, start, most_steps, tolerance).max()), 1.0) ** 0.5
+
+    def _random(self, *shape: int) -> Tensor:
+        noise = torch.randn(shape, generator=self.generator, dtype=self.dtype, device=self.graph.device)
+        return noise / math.sqrt(noise.numel())
+
+    def _jittered(self, vectors: Tensor) -> Tensor:
+        return vectors + self.noise * vectors.norm() * self._random(*vectors.shape)
+
+    def _read(self, y: Tensor) -> Tensor:
+        """Each column's output, projected on its readout, and scaled by that readout's length."""
+        if self.readouts is None:
+            return y
+        own = self.readouts[torch.arange(len(y), device=y.device) % len(self.readouts)].reshape_as(y)
+        shape = (-1, *[1] * (y.ndim - 1))
+        return own * ((own * y).flatten(1).sum(1) / own.flatten(1).norm(dim=1)).view(shape)
+
+    def _push(self, node: Node[Any], z: Tensor) -> Tensor:
+        self.inputs[node.index] = _unit(z, node.op.groups)
+        w = node.op.radius * self.inputs[node.index][1] * self.pushes[node.index]
+        return w if node.op.center is None else w.addcmul_(node.op.center, z)
+
+    def _pull(self, node: Node[Any], v: Tensor) -> Tensor:
+        groups = node.op.groups
+        along, self.adjoint_lengths[node.index] = _unit(v, groups)
+        push, _ = _unit(self.pushes[node.index].lerp_(along, 1 + MOMENTUM), groups)
+        self.pushes[node.index] = push
+        z = node.op.radius * _group_sums(v * push, groups) * self.inputs[node.index][0]
+        return z if node.op.center is None else z.addcmul_(node.op.center, v)
+
+
+def depths(graph: Graph) -> dict[str, int]:
+    """For each sector, the most sectors on a path up to and including it."""
+    depth, found = [0], {}
+    for node in graph.nodes[1:]:
+        depth.append(max(depth[source] for source in node.inputs) + (not node.is_linear))
+        if not node.is_linear:
+            found[node.op.key] = depth[-1]
+    return found
+
+
+def widened(graph: Graph, multipliers: Multipliers, excess: float) -> Multipliers:
+    """Multipliers that are admissible if `excess` is right, at a cost of that factor for each level."""
+    levels = depths(graph)
+    if not 2 * max(levels.values(), default=0) * math.log(excess) < math.log(WIDEST):
+        raise ProofFailure("the search found no usable multipliers")
+    return {key: multipliers[key] * excess ** (2 * depth) for key, depth in levels.items()}

@@ -1,0 +1,164 @@
+"""Plans, searches and checks, keeping whatever is proved tighter than block rules. Untrusted."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.ellipsoids.check import Evidence, Proof, check_section, conclude
+from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, relax
+from certgsvd.core.ellipsoids.sectors import Sector
+from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph.cost import pass_cost
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.lipschitz.blocks import Unit, compose
+from certgsvd.core.lipschitz.output import OutputEllipsoid
+from certgsvd.core.lipschitz.rules import Ranges
+from certgsvd.core.options import Progress
+from certgsvd.options import Effort
+from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, depths, widened
+from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan
+
+# Python's share of a node in one step of the ascent, in the units of `costs`.
+NODE_WORK = 5e6
+FIRST_LOOK = 16
+# Too few columns cannot reach the optimum, however long they run: steps are given up first, down to this.
+WANTED_STEPS = 64
+LEAST_COLUMNS = 4
+# Multipliers stay this far from the edge of what is admissible, so that they verify elsewhere too.
+CLEARANCE = 1e-6
+MOST_REPAIRS = 16
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A section's proved ellipsoid. Its radius exceeds the search's gain by the share `gap`."""
+
+    ellipsoid: OutputEllipsoid
+    multipliers: Multipliers
+    gap: float
+
+
+class Repairs:
+    """Proposes the multipliers that were found, then ever larger ones. `used` keeps the last of each."""
+
+    def __init__(self, found: Multipliers, step: float, report: Callable[[float], None]) -> None:
+        self.found, self.step, self.report = found, max(step, 16 * CLEARANCE), report
+        self.growth = 1.0
+        self.used: Multipliers = {}
+
+    def __call__(self, sector: Sector) -> Iterator[Tensor]:
+        self.report(len(self.used) / len(self.found))
+        for repair in range(MOST_REPAIRS):
+            self.used[sector.key] = self.found[sector.key] * self.growth
+            yield self.used[sector.key]
+            # Later sectors see a larger M, so they grow as well.
+            self.growth *= 1 + self.step * 3**repair
+
+
+def prove(
+    graph: Graph, units: Sequence[Unit], ranges: Ranges, effort: Effort, seed: int, progress: Progress
+) -> tuple[Proof, list[str]]:
+    """The best proof of this effort and of all lower ones, and a note on each section that fell back."""
+    best, notes = conclude(graph, units, {}, Evidence()), list[str]()
+    attempts: dict[Section, Attempt] = {}
+    for rung in effort.rungs:
+        budget = BUDGETS[rung]
+        sections, notes = plan(graph, units, budget), []
+        relaxations = [relax(graph, section, ranges) for section in sections]
+        total = sum(_step_work(relaxation.graph, 1) for relaxation in relaxations)
+        for section, relaxation in zip(sections, relaxations, strict=True):
+            earlier = attempts.get(section)
+            if earlier and earlier.gap <= budget.tolerance:
+                continue
+            work = budget.search_work * _step_work(relaxation.graph, 1) / total
+            try:
+                attempt = _attempt(relaxation, budget, work, seed, progress)
+            except ProofFailure as failure:
+                first, last = graph.nodes[section.start + 1].name, graph.nodes[section.stop].name
+                notes.append(f"From '{first}' to '{last}' a weaker bound is used: {failure}.")
+                continue
+            if not earlier or attempt.ellipsoid.radius < earlier.ellipsoid.radius:
+                attempts[section] = attempt
+        proof = assemble(
+            graph, units, {section: attempts[section] for section in sections if section in attempts}
+        )
+        best = proof if proof.upper < best.upper else best
+    return best, notes
+
+
+def assemble(graph: Graph, units: Sequence[Unit], attempts: dict[Section, Attempt]) -> Proof:
+    """The proof from those attempts that beat block rules."""
+    kept = {}
+    for section, attempt in attempts.items():
+        own = [unit for unit in units if section.start < unit.output <= section.stop]
+        if attempt.ellipsoid.radius < compose(own, section.start)[section.stop]:
+            kept[section] = attempt
+    multipliers = {
+        key: value.cpu() for attempt in kept.values() for key, value in attempt.multipliers.items()
+    }
+    ellipsoids = {section: attempt.ellipsoid for section, attempt in kept.items()}
+    return conclude(graph, units, ellipsoids, Evidence(tuple(kept), multipliers))
+
+
+def checked(
+    relaxation: Relaxation, found: Multipliers, excess: float, gain: float, progress: Progress
+) -> Attempt:
+    """Prove the multipliers, which are estimated to be too small by the factor `excess` at each level."""
+    margin = 1.05 * (excess - 1) + CLEARANCE
+    repairs = Repairs(
+        widened(relaxation.graph, found, 1 + margin),
+        margin,
+        lambda done: progress("Proving the ellipsoid", done),
+    )
+    ellipsoid = check_section(relaxation, repairs)
+    return Attempt(ellipsoid, repairs.used, float(ellipsoid.radius) / gain - 1)
+
+
+def _step_work(graph: Graph, columns: int) -> float:
+    return 4 * columns * pass_cost(graph) + NODE_WORK * len(graph.nodes)
+
+
+def _attempt(relaxation: Relaxation, budget: Budget, work: float, seed: int, progress: Progress) -> Attempt:
+    graph = relaxation.graph
+    if not depths(graph):
+        return Attempt(check_section(relaxation, lambda sector: ()), {}, 0.0)
+    try:
+        found = _search(graph, torch.float32, budget, work, seed, progress)
+    except ProofFailure:
+        found = _search(graph, torch.float64, budget, work, seed, progress)
+    multipliers, excess, gain = found
+    attempt = checked(relaxation, multipliers, excess, gain, progress)
+    if attempt.gap > 4 * (excess - 1) * (max(depths(graph).values()) + 1) and not relaxation.handover:
+        # The excess was underestimated, and repairs at one level cost more than a wider margin at all.
+        wider = checked(relaxation, multipliers, 1 + 4 * (excess - 1), gain, progress)
+        return min(attempt, wider, key=lambda tried: tried.ellipsoid.radius)
+    return attempt
+
+
+@torch.no_grad()
+def _search(
+    graph: Graph, dtype: torch.dtype, budget: Budget, work: float, seed: int, progress: Progress
+) -> tuple[Multipliers, float, float]:
+    """The most promising multipliers, their excess, and the best gain."""
+    columns = min(max(int(work / WANTED_STEPS / (4 * pass_cost(graph))), LEAST_COLUMNS), budget.columns)
+    steps = min(max(int(work / _step_work(graph, columns)), FIRST_LOOK), budget.most_steps)
+    ascent, levels = Ascent(graph, columns, dtype, seed), max(depths(graph).values()) + 1
+    best, least, gain, look = None, math.inf, 0.0, FIRST_LOOK
+    for step in range(1, steps + 1):
+        progress("Searching for multipliers", step / steps)
+        ascent.step()
+        if step == steps or (step == look and 3 * look < 2 * steps):
+            look, found, gain = 2 * look, ascent.multipliers(), max(gain, ascent.gain)
+            excess = ascent.excess(found, min(max(step * columns // 4, 24), 256), 0)
+            promise = math.log(ascent.gain) + levels * math.log(excess)
+            if promise < least:
+                best, least = (found, excess), promise
+            if least - math.log(gain) <= budget.tolerance:
+                break
+    if best is None:
+        raise ProofFailure("the search for multipliers overflowed")
+    # Among the many eigenvalues next to 1, a Lanczos estimate can miss one that is slightly above.
+    return best[0], max(best[1], 1 + budget.tolerance / (2 * levels)), gain

@@ -1,0 +1,1 @@
+"""Searches for the route and the radius of each sample."""

@@ -1,0 +1,1 @@
+"""Searches for steep pairs of inputs."""

@@ -1,0 +1,193 @@
+"""Finds a steep pair of inputs. Untrusted: only `witness.proved_slope` turns a pair into a number."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.graph.batches import per_sample
+from certgsvd.core.graph.cost import pass_cost
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.evaluate import VALUE_RULES
+from certgsvd.core.graph.graph import Graph, walk
+from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
+from certgsvd.core.options import Progress, silent
+from certgsvd.options import Effort
+from certgsvd.search.witness.ascent import Probes, aligned, ascend, free_axes, gradients
+from certgsvd.vectors import lengths, unit
+
+TASK = "Searching for a witness"
+
+
+@dataclass(frozen=True)
+class Round:
+    """One batched ascent of about `work` multiply-adds, or `least_steps` from one start if that is more."""
+
+    work: float
+    least_steps: int
+    most_steps: int
+    most_starts: int
+
+
+ROUNDS = (Round(8e9, 5, 40, 256), Round(4e10, 20, 120, 512), Round(3e11, 100, 400, 1024))
+
+# What visiting a node costs, in multiply-adds.
+NODE_COST = 1e6
+
+MOST_ALIGNING_STEPS = 100
+MOST_GENERATIONS = 3
+# The scale of a restart over that of a first start.
+NEARBY = 0.1
+
+# A short pair's length over its distance from 0, and the gain over the best slope that earns it a proof.
+SHORT_STEP = 2.0**-22
+WORTHWHILE = 1 + 5e-7
+
+
+def find_witness(
+    graph: Graph, domain: Domain, effort: Effort, seed: int = 0, progress: Progress = silent
+) -> Witness:
+    """The steepest pair found in the domain, with its proved slope. The same seed gives the same pair."""
+    domain = domain.fitted(graph.input.shape, graph.device)
+    middle = domain.middle(graph.input.shape).to(graph.device)
+    best = Witness(middle.cpu(), middle.cpu(), 0.0)
+    generator = torch.Generator().manual_seed(seed)
+    rounds, cost = ROUNDS[: len(effort.rungs)], pass_cost(graph)
+    dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
+    rounded = graph.to(dtype=dtype)
+    steepest: list[Probes] = []
+    for number, plan in enumerate(rounds):
+
+        def report(done: float, number: int = number) -> None:
+            progress(TASK, (number + done) / len(rounds))
+
+        probes = _climb(rounded, dtype, domain, plan, generator, report)
+        passes = int(plan.work / (16 * cost))
+        top, *others = _steepest(probes, min(1 + passes // 64, 4))
+        for probe in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
+            steepest.append(probe)
+            best = _better(best, graph, domain, _best_in_float64(graph, domain, probe, min(passes // 4, 24)))
+    del rounded
+    # A short pair has about its probe's gain as its slope, but may take many digits to prove.
+    for probe in sorted(steepest, key=lambda probe: -float(probe.gains)):
+        if probe.gains > WORTHWHILE * best.slope:
+            best = _better(best, graph, domain, _pairs(domain, probe, probe.gains.new_tensor([SHORT_STEP])))
+    progress(TASK, 1.0)
+    return best
+
+
+def _climb(
+    graph: Graph,
+    dtype: torch.dtype,
+    domain: Domain,
+    plan: Round,
+    generator: torch.Generator,
+    report: Callable[[float], None],
+) -> Probes:
+    """One round's ascent. Work that a small model leaves over goes to restarts near the steepest probes."""
+    # A step carries a value and a tangent, forward and back.
+    step_cost, visits = 4 * pass_cost(graph), NODE_COST * len(graph.nodes)
+    affordable = int(plan.work / step_cost)
+    steps = min(max(min(affordable // 4, int(plan.work / visits)), plan.least_steps), plan.most_steps)
+    count = min(max(affordable // steps, 1), plan.most_starts)
+    spent = steps * (count * step_cost + visits)
+    generations = min(max(int(plan.work / spent), 1), MOST_GENERATIONS)
+    probes, scales = _starts(graph, domain, count, generator)
+    for generation in range(generations):
+
+        def report_part(done: float, generation: int = generation) -> None:
+            report((generation + done) / generations)
+
+        if generation:
+            probes, scales = _restarts(graph, domain, probes, generator)
+        probes = ascend(graph, dtype, domain, probes, scales, steps, report_part)
+    return probes
+
+
+def _restarts(
+    graph: Graph, domain: Domain, probes: Probes, generator: torch.Generator
+) -> tuple[Probes, Tensor]:
+    """The steepest eighth of the probes, and new ones scattered around them, with their scales."""
+    fresh, scales = _starts(graph, domain, len(probes.gains), generator)
+    elite = probes.gains.argsort(descending=True, stable=True)[: 1 + len(probes.gains) // 8]
+    parents = elite.repeat(8)[: len(probes.gains)]
+    offsets = NEARBY * (fresh.points - domain.middle(graph.input.shape).to(scales))
+    offsets[: len(elite)] = 0
+    return Probes(
+        domain.project(probes.points[parents] + offsets), probes.directions[parents], fresh.gains
+    ), NEARBY * scales
+
+
+def _search_dtype(graph: Graph, start: Probes) -> torch.dtype:
+    """float32, unless the model's gain leaves it too little range."""
+    single = graph.to(dtype=torch.float32)
+    _, in_v = gradients(single, start.points.float(), start.directions.float(), 1.0)
+    return torch.float32 if 1e-12 < lengths(in_v) < 1e12 else torch.float64
+
+
+def _starts(graph: Graph, domain: Domain, count: int, generator: torch.Generator) -> tuple[Probes, Tensor]:
+    """Random probes around the domain's middle, and the scale, entry by entry, at which each lies."""
+    shape = graph.input.shape
+    noise = torch.randn(2, count, *shape, generator=generator, dtype=torch.float64).to(graph.device)
+    # A low-discrepancy sequence, so that even a few starts spread over the scales.
+    spread = (0.5 + torch.arange(count).to(noise) * (math.sqrt(5) - 1) / 2) % 1
+    if domain.is_bounded:
+        scales = per_sample(10 ** (-spread), noise[0]) * _half_widths(domain)
+    else:
+        scales = per_sample(10 ** (1 - 3 * spread), noise[0])
+    offsets = scales * noise[0]
+    # The middle itself, where a model that saturates at every one of these scales may still be steep.
+    offsets[3:4] = 0
+    points = domain.project(domain.middle(shape).to(noise) + offsets)
+    return Probes(points, unit(noise[1] * free_axes(domain)), noise.new_zeros(count)), scales
+
+
+def _half_widths(domain: Domain) -> Tensor:
+    low, high = domain.hull()
+    halves = high / 2 - low / 2
+    return halves if domain.within is None else halves.clamp(max=domain.within / math.sqrt(low.numel()))
+
+
+def _steepest(probes: Probes, count: int) -> list[Probes]:
+    order = probes.gains.argsort(descending=True, stable=True)[:count]
+    return [Probes(probes.points[i, None], probes.directions[i, None], probes.gains[i, None]) for i in order]
+
+
+def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) -> Witness:
+    if pair is None:
+        return best
+    first, second = pair.cpu().clone()
+    slope = proved_slope(graph, domain, first, second)
+    return Witness(first, second, slope) if slope > best.slope else best
+
+
+def _best_in_float64(graph: Graph, domain: Domain, probe: Probes, count: int) -> Tensor | None:
+    """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
+    if count == 0:
+        return None
+    pairs = _pairs(domain, probe, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(probe.points))
+    slope, top = slopes_down(enclosed_rise(graph, pairs), pairs).max(0)
+    return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
+
+
+def _pairs(domain: Domain, probe: Probes, shares: Tensor) -> Tensor:
+    """The first points, then the second points, of pairs as long as those shares of the probe's point."""
+    point = probe.points
+    reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * probe.directions / 2
+    if domain.low is not None:
+        # Moving the pair inward keeps its direction, which clamping its ends would not.
+        point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
+    return domain.project(torch.cat([point - reach, point + reach]))
+
+
+@torch.no_grad()
+def witness_growth(graph: Graph, witness: Witness) -> list[float]:
+    """For each node, log10 of ‖Δnode‖/‖Δx‖ for the pair: −inf where the node does not move.
+
+    These are plain float64 estimates for reports, not proved numbers.
+    """
+    pair = torch.stack([witness.first, witness.second]).to(graph.device).reshape(2, *graph.input.shape)
+    moves = torch.cat([lengths(value[:1] - value[1:]) for _, value in walk(graph, VALUE_RULES, pair)])
+    return torch.where(moves > 0, moves.log10() - moves[0].log10(), -math.inf).tolist()

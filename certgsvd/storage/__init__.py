@@ -1,0 +1,1 @@
+"""Certificates on disk, in every released format."""

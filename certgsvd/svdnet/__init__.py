@@ -1,0 +1,1 @@
+"""Networks that are trained in decomposed form, and looks inside a decomposition."""
