@@ -15,7 +15,7 @@ from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
 from certgsvd.options import resolve_device
-from certgsvd.search.radii.outputs import misreading, usual_rule
+from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.storage.certificates import read_certificate
 
 
@@ -48,7 +48,7 @@ def _verified(
     check_subject(certificate.document, network)
     claim, complete = certificate.document.claim, certificate
     if isinstance(claim, RadiusClaim) and claim.rule is None:
-        claim = claim.model_copy(update={"rule": _unstated_rule(claim, network)})
+        claim = claim.model_copy(update={"rule": _unstated_rule(claim, network, certificate)})
         complete = replace(certificate, document=certificate.document.model_copy(update={"claim": claim}))
     found = check_claim(complete, network, resolve_device(device), progress)
     require(certificate.is_intact, "it was changed after it was written")
@@ -58,13 +58,16 @@ def _verified(
     return certificate, found
 
 
-def _unstated_rule(claim: RadiusClaim, network: Network) -> DecisionRule:
+def _unstated_rule(claim: RadiusClaim, network: Network, certificate: Certificate) -> DecisionRule:
     """The rule that release 0.2.0 took for granted, unless its claim then misleads."""
     again = "compute the radii again"
-    problem = misreading(network.graph)
+    problem, rule = misreading(network.graph), usual_rule(network.graph)
+    x = certificate.tensor("samples", len(claim.samples), *network.input_shape)
+    if rule.threshold == 0 and is_far_from_zero(network.graph, x):
+        problem = "the model's one output is far from 0 on every sample, like that of a regression"
     require(problem is None, f"it states no decision rule, and {problem}; {again} with --task or --threshold")
     require(
         claim.arithmetic == "real" or all(dtype.itemsize > 2 for dtype in network.dtypes),
         f"it covers float32 execution, but the model computes in half precision; {again}",
     )
-    return usual_rule(network.graph)
+    return rule

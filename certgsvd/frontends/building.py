@@ -108,7 +108,9 @@ def built_module(
             shape = known(shape)
 
             def again() -> nn.Module:
-                return prepared(factories.rebuilt(place, factory, module, imported))
+                return prepared(
+                    factories.rebuilt(place, factory, module, imported, 1 if weights is None else None)
+                )
 
             yield prepared(module), Origin(name, shape, weights is not None, again=again)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from certgsvd.core.errors import InputError
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
-from certgsvd.frontends.pytorch.isolation import summary
+from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 
 FORMS = "a .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
 
@@ -100,11 +100,12 @@ def _called(source: ModuleType, place: str, factory: str) -> nn.Module:
     return module
 
 
-def rebuilt(place: str, factory: str, first: nn.Module, known: Container[str]) -> nn.Module:
+def rebuilt(place: str, factory: str, first: nn.Module, known: Container[str], seed: int | None) -> nn.Module:
     """The factory's model once more, sharing as little with the `first` as a new process would.
 
     The factory's file runs again, and so does each imported one that keeps a part of the first model,
     or that lies beside it and keeps an array. The modules `known` were imported before the first was built.
+    A `seed` replaces any that the files set as they are imported, as training scripts do.
     """
     parts = {id(part) for part in (*first.modules(), *first.parameters(), *first.buffers())}
     own, neighbours = _module_name(place), {path.stem for path in _folder(place).iterdir()}
@@ -127,6 +128,7 @@ def rebuilt(place: str, factory: str, first: nn.Module, known: Container[str]) -
                 _execute(name, module.__spec__)
             except (Exception, SystemExit):  # noqa: BLE001 - a file that registers names may refuse to run twice
                 sys.modules[name] = module
-        return _called(sys.modules[own], place, factory)
+        with private_randomness(seed):
+            return _called(sys.modules[own], place, factory)
     finally:
         sys.modules.update(stale)

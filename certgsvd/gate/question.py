@@ -38,7 +38,7 @@ class Question:
             vacuity.require_labels(y, "the requirement's ignore_labels")
         task = terms.task or candidate.task
         threshold = candidate.threshold if terms.threshold is None else terms.threshold
-        rule = rule_for(network, task, threshold, x, y is not None)
+        rule = rule_for(network, task, threshold, x, y is not None, strict=True)
         multilabel = rule.task == Task.MULTILABEL
         labels = None if y is None else as_labels(y, len(x), network.output_size, multilabel=multilabel)
         arithmetic = arithmetic_for(network, terms.arithmetic)

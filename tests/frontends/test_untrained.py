@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import certgsvd
 from certgsvd import load, load_bare
 from certgsvd.core.errors import InputError
 from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
@@ -96,3 +97,10 @@ def test_a_file_that_runs_only_once(folder):
     guard = "import neighbour_of_the_factories as n\nassert not hasattr(n, 'taken')\nn.taken = 1"
     (folder / "once.py").write_text(guard + FACTORIES)
     assert load("once.py:set_weights", input_shape=(2,)).graph.assumptions == ()
+
+
+def test_a_seed_at_the_top_of_a_training_script_does_not_make_weights_trained(tmp_path):
+    script = "import torch\ntorch.manual_seed(42)\nbuild = lambda: torch.nn.Linear(2, 2)\n"
+    (tmp_path / "script.py").write_text(script)
+    with pytest.raises(InputError, match="--untrained"):
+        certgsvd.load(f"{tmp_path}/script.py:build", input_shape=(2,))

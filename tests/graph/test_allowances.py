@@ -15,6 +15,7 @@ from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.fusion import fused_roundings
 from certgsvd.core.graph.kernels import least_grid
 from certgsvd.core.graph.ops import Activation
+from certgsvd.core.graph.precision import PRECISIONS
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, up
 from certgsvd.core.rigor.wide import MOST_TERMS
@@ -299,4 +300,4 @@ def test_a_negative_divisor_has_a_positive_size():
 def test_a_term_is_rounded_as_often_as_the_lemma_counts():
     """Two terms, 4 for the constants, 12 for the Affine on each side and 1 for the sum."""
     graph = build((2,), lambda b, x: b.add(x, b.affine(b.dense(b.affine(x), torch.eye(2))))).graph
-    assert fused_roundings(graph, graph.nodes[2]) == (2, 4 + 2 * 12 + 1)
+    assert fused_roundings(graph, graph.nodes[2], PRECISIONS["float32"]) == (2, 4 + 2 * 12 + 1)

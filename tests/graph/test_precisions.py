@@ -193,3 +193,27 @@ def test_a_rule_for_float32_serves_no_other_arithmetic(arithmetic):
     network = certgsvd.trace(nn.Sequential(Sine(), nn.Linear(2, 2)), torch.zeros(1, 2))
     with pytest.raises(certgsvd.UnsupportedModel, match="--arithmetic float32"):
         certgsvd.radius(network, torch.eye(2), arithmetic=arithmetic, effort="fast")
+
+
+@HALVES
+def test_a_transposed_convolution_may_store_its_sum_after_every_tap(half):
+    dtype, layer = (
+        getattr(torch, half),
+        nn.ConvTranspose2d(1, 1, 5, padding=4, bias=False).requires_grad_(False),
+    )
+    layer.weight.fill_(torch.finfo(dtype).eps / 2)[0, 0, 0, 0] = 1
+    graph, x = certgsvd.trace(layer, torch.zeros(1, 1, 5, 5)).graph, torch.ones(1, 1, 5, 5)
+    total = torch.zeros((), dtype=dtype)
+    for tap in layer.weight.flatten().to(dtype):
+        total += tap
+    lost = evaluate(graph, x.double()) - total
+    assert lost <= output_error(graph, x, half) <= 1.7 * lost
+    assert (layer.to(dtype)(x.to(dtype)) - evaluate(graph, x.double())).abs() <= lost
+
+
+@HALVES
+def test_a_pool_in_three_dimensions_may_add_up_in_16_bits(half):
+    pool, x = nn.AdaptiveAvgPool3d((3, 1, 1)), torch.full((1, 1, 4, 12, 12), 0.7)
+    graph = certgsvd.trace(pool, x).graph
+    lost = (pool(x.to(getattr(torch, half))).flatten(1) - evaluate(graph, x.double())).abs()
+    assert (lost <= output_error(graph, x, half).nan_to_num(math.inf)).all()

@@ -22,7 +22,8 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 KILLED = """
 import os, signal
 from certgsvd.cli import main
-from certgsvd.robustness import job, setting
+from certgsvd.core.radii import setting
+from certgsvd.runs import job
 setting.CHUNK_SAMPLES["cpu"], run = 2, job.Job.run
 job.Job.run = lambda self, chunk, report: (
     os.kill(os.getpid(), signal.SIGKILL) if chunk.first == 4 else run(self, chunk, report)

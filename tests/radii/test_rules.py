@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import certgsvd
+from certgsvd import testing
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule
 from tests.nets import build, mlp
@@ -60,6 +61,9 @@ NO_SCORES = {
     "scaled sigmoids": lambda b, x: b.affine(sigmoid(b, x), scale=100.0),
     "hard sigmoids": lambda b, x: b.activation(x, "clamp", 0.0, 1.0),
     "means of sigmoids": lambda b, x: b.dense(sigmoid(b, x), torch.tensor([[0.5, 0.5], [0.25, 0.75]])),
+    "scaled hard sigmoids": lambda b, x: b.affine(
+        b.activation(x, "clamp", -3.0, 3.0), scale=16.0, shift=48.0
+    ),
     "log-sigmoids": lambda b, x: b.affine(b.activation(x, "softplus"), scale=-1.0),
     "softmax for each pixel": lambda b, x: b.softmax(twice(b, x), 1),
     "the same, flattened": lambda b, x: b.reshape(b.softmax(twice(b, x), 1), (4,)),
@@ -73,6 +77,8 @@ SCORES = {
     "logits": lambda b, x: b.affine(x, scale=2.0),
     "relu": lambda b, x: b.activation(x, "relu"),
     "softmax": lambda b, x: b.softmax(x, 0),
+    "percentages": lambda b, x: b.affine(b.softmax(x, 0), scale=100.0),
+    "clipped logits": lambda b, x: b.activation(x, "clamp", -9.0, 9.0),
     "log-softmax": lambda b, x: b.softmax(x, 0, log=True),
     "ensemble": lambda b, x: b.affine(
         b.add(b.softmax(x, 0), b.softmax(b.affine(x, scale=2.0), 0)), scale=0.5
@@ -123,6 +129,30 @@ def test_a_regression_is_not_read_by_its_sign(count):
     with pytest.raises(certgsvd.InputError, match="regression"):
         radius(price, x)
     assert (radius(price, x, threshold=70).radius < 14 / math.sqrt(10)).all()
+
+
+def test_a_regression_that_changes_sign_far_from_the_data_is_refused_too():
+    price, x = mlp([torch.tensor([[30.0, 20.0]])], [torch.tensor([50.0])]), torch.tensor([[10.0, 12], [8, 9]])
+    with pytest.raises(certgsvd.InputError, match="regression"):
+        radius(price, x)
+    with pytest.raises(certgsvd.InvalidCertificate, match="regression"):
+        certgsvd.verify(as_released(radius(price, x, threshold=0).certificate()), price)
+    with pytest.raises(certgsvd.InputError, match="regression"):
+        testing.assert_certified(price, x / 100 - 0.9, eps=0.01, ignore_labels=True)
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda z: z.softmax(-1)])
+def test_an_ensemble_s_sum_is_read_as_its_members_are(squash):
+    class Ensemble(torch.nn.Module):
+        def forward(self, x):
+            return 100 * squash(torch.stack([x, 2 * x], 1)).sum(1)
+
+    network = certgsvd.trace(Ensemble(), X)
+    if squash is torch.sigmoid:
+        with pytest.raises(certgsvd.InputError, match="--task multilabel"):
+            radius(network)
+    else:
+        assert radius(network).rule.threshold is None
 
 
 @pytest.mark.parametrize("threshold", [0, 50, math.nan, math.inf, "0.5", True])

@@ -41,9 +41,17 @@ def arithmetic_for(network: Network, given: str | None) -> Arithmetic:
 
 
 def rule_for(
-    network: Network, task: str | None, threshold: float | None, x: Tensor, labelled: bool
+    network: Network,
+    task: str | None,
+    threshold: float | None,
+    x: Tensor,
+    labelled: bool,
+    strict: bool = False,
 ) -> DecisionRule:
-    """The rule that `task` and `threshold` state, completed where the outputs leave no doubt."""
+    """The rule that `task` and `threshold` state, completed where the outputs leave no doubt.
+
+    With `strict`, as for a requirement, only the labels or the samples can show that one output is a logit.
+    """
     graph, single = network.graph, network.output_size == 1
     chosen = Task.CLASSIFY if task is None else choose(Task, task)
     if threshold is not None:
@@ -63,7 +71,7 @@ def rule_for(
             raise InputError(f"{problem}; {BY_THRESHOLD if single else BY_TASK}")
         threshold = outputs.usual_rule(graph).threshold
         if threshold == 0 and task is None and not labelled:
-            _require_both_signs(network, x)
+            _require_both_signs(network, x, strict)
     rule = DecisionRule(task=chosen.value, threshold=threshold)
     Classifier.of(graph, rule, Arithmetic.REAL)  # It refuses a rule that does not fit the outputs.
     if threshold is not None and outputs.never_crosses(graph, threshold):
@@ -75,9 +83,9 @@ def rule_for(
 
 
 @torch.no_grad()
-def _require_both_signs(network: Network, x: Tensor) -> None:
+def _require_both_signs(network: Network, x: Tensor, strict: bool) -> None:
     """Without labels, nothing else tells a logit from the output of a regression."""
-    if len(x) < TELLING_SAMPLES:
+    if len(x) < TELLING_SAMPLES and not strict and not outputs.is_far_from_zero(network.graph, x):
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(RANDOM_INPUTS, *x.shape[1:], dtype=x.dtype, generator=generator)
         x = torch.cat([x, noise * x.abs().amax(0).clamp(min=1)])

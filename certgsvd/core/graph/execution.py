@@ -78,7 +78,7 @@ def _unsigned_input(graph: Graph, node: Node[Any], ranges: Ranges) -> Tensor:
 
 def _weighted(graph: Graph, node: Node[Any], ranges: Ranges, precision: Precision) -> Tensor:
     op, size, unsigned = node.op, _unsigned_input(graph, node, ranges), linear.absolute(node)
-    total, relative = linear.apply(unsigned, size), precision.in_sum(*fused_roundings(graph, node))
+    total, relative = linear.apply(unsigned, size), precision.in_sum(*fused_roundings(graph, node, precision))
     error = relative * total
     if isinstance(op, ops.Dense) and op.executed_error is not None:
         if precision.is_half:
@@ -96,13 +96,13 @@ def _affine(graph: Graph, node: Node[ops.Affine], ranges: Ranges, precision: Pre
     factor = math.prod(
         growth(other.op) for other in folded_run(graph, node) if isinstance(other.op, ops.Affine)
     )
-    error = precision.in_sum(*fused_roundings(graph, node)) * total
+    error = precision.in_sum(*fused_roundings(graph, node, precision)) * total
     return _within_limit(error, size + node.op.center.abs(), total, factor=factor)
 
 
 def _add(graph: Graph, node: Node[ops.Add], ranges: Ranges, precision: Precision) -> Tensor:
     total = _magnitude(ranges, node.inputs[0]) + _magnitude(ranges, node.inputs[1])
-    return _within_limit(precision.in_sum(*fused_roundings(graph, node)) * total, total)
+    return _within_limit(precision.in_sum(*fused_roundings(graph, node, precision)) * total, total)
 
 
 def _input(graph: Graph, node: Node[ops.Input], ranges: Ranges, precision: Precision) -> Tensor:

@@ -41,7 +41,7 @@ def range_error(
             inputs = inputs if constant is None else inputs.maximum(constant.abs().max())
         inner, sizes = _unsigned(part, sizes)
         peak = peak.maximum(_largest(inner, *sizes))
-    terms, roundings = fused_roundings(graph, node)
+    terms, roundings = fused_roundings(graph, node, precision)
     factors = gain * weight * inputs
     error = 2 * precision.subnormal * (terms + 2 * len(run)) * roundings * factors.clamp(min=division)
     return torch.where(factors.maximum(gain * peak) <= LARGEST, error, math.inf)

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.graph import Graph, Node
+from certgsvd.core.graph.precision import SPLIT_TERMS, Precision
 
 AFFINE_ROUNDINGS = 12
 FOLDABLE = (ops.Affine, ops.Reshape, ops.Gather)
@@ -15,7 +16,7 @@ WEIGHTED = (ops.Dense, ops.Conv, ops.ConvTranspose)
 # Below this, no product of two numbers overflows float32.
 LIMIT = 2.0**60
 
-_counted: WeakKeyDictionary[Graph, list[tuple[int, int]]] = WeakKeyDictionary()
+_counted: WeakKeyDictionary[Graph, dict[bool, list[tuple[int, int]]]] = WeakKeyDictionary()
 
 
 def folded_run(graph: Graph, node: Node[Any]) -> list[Node[Any]]:
@@ -42,15 +43,16 @@ def growth(op: ops.Affine) -> float:
     return float((op.scale.abs().clamp(min=1) / divisor.clamp(max=1)).max())
 
 
-def fused_roundings(graph: Graph, node: Node[Any]) -> tuple[int, int]:
+def fused_roundings(graph: Graph, node: Node[Any], precision: Precision) -> tuple[int, int]:
     """The terms of the sum that the node may be part of, and how often each is rounded outside that sum."""
     # All nodes at once, since along a chain of skips each sum can be fused with every other.
-    if graph not in _counted:
-        _counted[graph] = _count(graph)
-    return _counted[graph][node.index]
+    known, half = _counted.setdefault(graph, {}), precision.is_half
+    if half not in known:
+        known[half] = _count(graph, half)
+    return known[half][node.index]
 
 
-def _count(graph: Graph) -> list[tuple[int, int]]:
+def _count(graph: Graph, half: bool) -> list[tuple[int, int]]:
     before = _reached(graph, graph.nodes, lambda node: node.inputs)
     after = _reached(graph, reversed(graph.nodes), lambda node: graph.consumers[node.index])
     affines, adds = (
@@ -61,7 +63,7 @@ def _count(graph: Graph) -> list[tuple[int, int]]:
     counts = []
     for node in graph.nodes:
         inherited = max(terms[source] for source in node.inputs) if isinstance(node.op, FUSABLE) else 0
-        terms.append(_terms(node) or inherited)
+        terms.append(_terms(node) + half * SPLIT_TERMS * _stored_terms(node) or inherited)
         around = 1 << node.index | before[node.index] | after[node.index]
         fused = AFFINE_ROUNDINGS * (around & affines).bit_count() + (around & adds).bit_count()
         counts.append((terms[-1], 4 + fused))
@@ -78,6 +80,14 @@ def _reached(
             if isinstance(graph.nodes[index].op, FUSABLE):
                 found[node.index] |= 1 << index | found[index]
     return found
+
+
+def _stored_terms(node: Node[Any]) -> int:
+    """How many terms torch's kernels add straight into a 16-bit result, each like a whole slice."""
+    op = node.op
+    if isinstance(op, ops.ConvTranspose):
+        return op.weight[0, 0].numel()
+    return op.executed_terms if isinstance(op, ops.Dense) and len(node.shape) == 5 else 0
 
 
 def _terms(node: Node[Any]) -> int:

@@ -12,13 +12,15 @@ from certgsvd.core.graph import ops
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.lipschitz.magnitudes import magnitudes
-from certgsvd.core.radii.classifier import is_sigmoid, keeps_order, last_computed
+from certgsvd.core.radii.classifier import is_sigmoid, last_computed
 
 # Balls cannot hold a half-line, so one is cut off here.
 FAR = 2.0**20
 # How far a range may overshoot its true end by rounding: at most, and as a share of its width.
 OVER, ROUNDING = 1e-6, 1e-10
-ENTRYWISE = (ops.Reshape, ops.Gather, ops.Affine, ops.Concat, ops.MaxPool)
+# The probability of such a logit is within 1e-14 of 0 or 1.
+LARGEST_LOGIT = 32.0
+ENTRYWISE = (ops.Reshape, ops.Gather, ops.Affine, ops.Concat, ops.MaxPool, ops.Activation)
 
 
 def usual_rule(graph: Graph) -> DecisionRule:
@@ -55,7 +57,7 @@ def doubt(graph: Graph) -> str | None:
         )
     if _is_map(last) and not _sum_to_one(graph):
         return f"the model's outputs are a flattened map of shape {last.shape}"
-    if _come_from(graph, lambda node: getattr(node.op, "kind", None) == "tanh"):
+    if _come_from(graph, lambda node: _kind(node) == "tanh"):
         return "the model's outputs come from a tanh, like actions or several labels"
     return None
 
@@ -66,6 +68,13 @@ def has_usual_threshold(graph: Graph) -> bool:
         return True
     bent = _come_from(graph, lambda node: isinstance(node.op, ops.Activation | ops.Softmax | ops.Length))
     return not bent and not never_crosses(graph, 0.0)
+
+
+@torch.no_grad()
+def is_far_from_zero(graph: Graph, x: Tensor) -> bool:
+    """Whether the one output has one sign on all the samples, and is everywhere too large for a logit."""
+    values = torch.cat([evaluate(graph, part) for part in x.split(64)])
+    return bool((values > LARGEST_LOGIT).all() or (values < -LARGEST_LOGIT).all())
 
 
 def never_crosses(graph: Graph, threshold: float) -> bool:
@@ -79,41 +88,53 @@ def _is_map(node: Node[Any]) -> bool:
     return max(node.shape) < node.size
 
 
-def _squashes(node: Node[Any]) -> bool:
-    clamps = getattr(node.op, "kind", None) == "clamp" and all(p.isfinite().all() for p in node.op.parameters)
-    return is_sigmoid(node) or isinstance(node.op, ops.Softmax) or (clamps and _is_unit(*node.op.parameters))
+def _are_probabilities(graph: Graph) -> bool:
+    """Whether they are made of separate probabilities, or of their logarithms, entry by entry or as means."""
+
+    def squashes(node: Node[Any]) -> bool:
+        if isinstance(node.op, ops.Softmax):
+            return node.shape[node.op.axis] != graph.output.size
+        if _kind(node) == "clamp" and all(end.isfinite().all() for end in node.op.parameters):
+            # A hard sigmoid is scaled afterwards, and clipped logits are not.
+            return node is not last_computed(graph) or _is_unit(*node.op.parameters)
+        return is_sigmoid(node)
+
+    if _come_from(graph, squashes):
+        return True
+    curved = any(squashes(node) or _kind(node) in ("softplus", "tanh") for node in graph.nodes)
+    if not curved or _come_from(graph, lambda node: isinstance(node.op, ops.Softmax)):
+        return False
+    low, high = _output_range(graph)
+    logarithms = ((high.abs() <= OVER) & (low < 0)).all()
+    return bool(logarithms or (_is_unit(low, high) and (high > 0.5).all()))
+
+
+def _kind(node: Node[Any]) -> str | None:
+    return node.op.kind if isinstance(node.op, ops.Activation) else None
 
 
 def _is_unit(low: Tensor, high: Tensor) -> bool:
     return bool(((low >= -OVER) & (high <= 1 + OVER)).all())
 
 
-def _are_probabilities(graph: Graph) -> bool:
-    """Whether they are made of probabilities, or of their logarithms, entry by entry or as means."""
-    if keeps_order(last_computed(graph)):
-        return False
-    if _come_from(graph, _squashes):
-        return True
-    if not any(
-        _squashes(node) or getattr(node.op, "kind", None) in ("softplus", "clamp", "tanh")
-        for node in graph.nodes
-    ):
-        return False
-    low, high = _output_range(graph)
-    return bool(((high.abs() <= OVER) & (low < 0)).all()) or (
-        _is_unit(low, high) and bool((high > 0.5).all())
+def _pools(node: Node[Any]) -> bool:
+    """Whether the node is a sum or a mean along an axis."""
+    op = node.op
+    return (
+        isinstance(op, ops.Dense) and op.executed_terms > 0 and len(op.weight[op.weight != 0].unique()) == 1
     )
 
 
 def _come_from(graph: Graph, wanted: Callable[[Node[Any]], bool]) -> bool:
-    """Whether some outputs are entrywise functions of wanted nodes alone."""
+    """Whether some outputs are entrywise functions, or means, of wanted nodes alone."""
     found = [False]
     for node in graph.nodes[1:]:
         sources = [found[index] for index in node.inputs]
         if isinstance(node.op, ops.Add | ops.Multiply):
             found.append(all(sources))
         else:
-            found.append(wanted(node) or (isinstance(node.op, (*ENTRYWISE, ops.Activation)) and any(sources)))
+            passes = isinstance(node.op, ENTRYWISE) or (graph.output.size > 1 and _pools(node))
+            found.append(wanted(node) or (passes and any(sources)))
     return found[-1]
 
 
