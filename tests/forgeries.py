@@ -12,6 +12,7 @@ import torch
 
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Document
+from certgsvd.domains import project
 from tests.random_graphs import randn
 
 MISSING = object()
@@ -89,7 +90,7 @@ def assert_true_of(network, certificate):
         for sample, x, counterexample in zip(claim.samples, *cases, strict=True):
             _assert_radius(network, domain, float(claim.norm), sample, x[None], counterexample[None])
         return
-    points = domain.project(2 * randn(200, *network.input_shape))
+    points = project(domain, 2 * randn(200, *network.input_shape))
     slopes = (
         torch.autograd.functional.jacobian(lambda x: network(x).sum(0), points).flatten(2).transpose(0, 1)
     )
@@ -109,7 +110,7 @@ def _assert_radius(network, domain, norm, sample, x, counterexample):
     assert domain.contains(x) and network(x)[0, sample.predicted] == network(x).max()
     steps = randn(500, x.numel())
     steps = sample.radius * steps / steps.norm(norm, dim=1, keepdim=True)
-    points = domain.project(x + steps.view(-1, *x.shape[1:]))
+    points = project(domain, x + steps.view(-1, *x.shape[1:]))
     assert sample.radius == 0 or (network(points).argmax(1) == sample.label).all()
     if sample.attack_radius is not None and sample.label == sample.predicted:
         assert domain.contains(counterexample) and network(counterexample).argmax() != sample.label

@@ -6,6 +6,7 @@ import torch
 
 from certgsvd.core.graph.activations import CURVES
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
+from certgsvd.domains import project
 from certgsvd.frontends import layers
 from tests.nets import build
 
@@ -184,4 +185,4 @@ def random_points(domain, shape, count):
     """Points of the domain, many of them next to its edge."""
     noise = randn(count, *shape) * (2 * randn(count, *[1] * len(shape))).exp()
     middle = domain.middle(shape)
-    return middle + 0.999999 * (domain.project(middle + noise) - middle)
+    return middle + 0.999999 * (project(domain, middle + noise) - middle)

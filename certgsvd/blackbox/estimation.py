@@ -15,6 +15,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.domains import anchor_in
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK
 from certgsvd.search.factors import check_slack, from_gains
 
@@ -89,7 +90,7 @@ def estimate(
     """
     model, slack = BlackBox(function, x), check_slack(slack)
     x, domain = model.samples(x), domain.fitted(model.shape)
-    anchor = domain.anchor(anchor, model.shape)
+    anchor = anchor_in(domain, anchor, model.shape)
     require_inside(domain, x)
     least = len(x) + ANCHOR_QUERIES
     budget = least + ASCENT_QUERIES if queries is None else queries

@@ -1,7 +1,5 @@
 """Raises each output's gain |fᵢ(x) − fᵢ(x₀)|/‖x − x₀‖ from the best that the data shows."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from certgsvd.blackbox.queries import BlackBox
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.options import Progress
+from certgsvd.domains import flat_box, project
 
 # The step lengths that a round tries, as shares of ‖x − x₀‖.
 STEPS = 2.0 ** torch.tensor([1.5, 0, -1.5, -3, -5, -7], dtype=torch.float64, device="cpu")
@@ -81,7 +80,7 @@ class GainAscent:
         self._record(candidates, self.model(candidates))
 
     def _projected(self, points: Tensor) -> Tensor:
-        return self.domain.project(points.view(-1, *self.model.shape)).flatten(1)
+        return project(self.domain, points.view(-1, *self.model.shape)).flatten(1)
 
     def _inside(self, points: Tensor) -> Tensor:
         return self.model(self._projected(points))
@@ -94,11 +93,3 @@ class GainAscent:
         raised = (gains > self.gains).nonzero()[:, 0]
         self.gains[raised], self.points[raised] = gains[raised], points[best[raised]]
         self.changes[raised] = changes[best[raised], raised]
-
-
-def flat_box(domain: Domain, size: int) -> tuple[Tensor, Tensor]:
-    """The ends of a fitted domain's box, infinite if it has none."""
-    if domain.low is None:
-        endless = torch.full((size,), math.inf, dtype=torch.float64)
-        return -endless, endless
-    return domain.low.flatten(), domain.high.flatten()

@@ -13,7 +13,6 @@ from certgsvd.blackbox.crossing import Crossing, Target
 from certgsvd.blackbox.decision import Decision, require_plain_rule
 from certgsvd.blackbox.differences import LADDER, Cosines, probe_length, smooth_length
 from certgsvd.blackbox.estimation import require_inside
-from certgsvd.blackbox.gain_ascent import flat_box
 from certgsvd.blackbox.queries import BlackBox
 from certgsvd.blackbox.row_space import RowSpace
 from certgsvd.core.errors import InputError
@@ -22,6 +21,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
 from certgsvd.core.rigor.rounding import norm_up, up
+from certgsvd.domains import flat_box
 from certgsvd.files import write_arrays
 from certgsvd.frontends.bare import BareModel
 from certgsvd.frontends.labels import as_labels

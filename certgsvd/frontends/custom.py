@@ -16,6 +16,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph import custom, ops
+from certgsvd.core.graph.graph import Graph
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.refutation import refute
 
@@ -77,6 +78,15 @@ def lower(builder: Builder, module: nn.Module, x: Value, shape: ops.Shape, dtype
         f"{op.float32_error:.3g}·(1 + L·max|x| + max|f(x)|) in float32, and 2²⁴ times less in float64."
     )
     return builder.custom(x, draft.op, shape)
+
+
+def blame_rules(graph: Graph) -> None:
+    """Call this when a witness contradicts a bound. It returns only if no user's rule can be at fault."""
+    if names := list(dict.fromkeys(node.name for node in graph.nodes if isinstance(node.op, ops.Custom))):
+        raise UnsupportedModel(
+            "', '".join(names[:4]),
+            "the model is steeper than the registered rules allow, so one is false; raise its lipschitz=",
+        )
 
 
 def _positive(number: Any) -> float | None:

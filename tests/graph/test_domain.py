@@ -6,6 +6,7 @@ import torch
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_sample
+from certgsvd.domains import project
 from tests.rigor.exact import floats, rational
 
 
@@ -80,8 +81,8 @@ def test_the_middle_and_projections_lie_inside(domain):
     domain = domain.fitted((2,))
     middle = domain.middle((2,))[None]
     assert domain.contains(middle).all()
-    assert torch.equal(domain.project(middle), middle)
-    assert domain.contains(domain.project(3 * torch.randn(100, 2, dtype=torch.float64))).all()
+    assert torch.equal(project(domain, middle), middle)
+    assert domain.contains(project(domain, 3 * torch.randn(100, 2, dtype=torch.float64))).all()
 
 
 def test_the_hull_of_a_ball_below_its_centre_s_spacing():

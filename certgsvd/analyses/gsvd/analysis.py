@@ -14,6 +14,7 @@ from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.domains import anchor_in
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Method, choose, resolve_device
 from certgsvd.search.ellipsoids.methods import upper_bound
@@ -43,7 +44,7 @@ def gsvd(
         )
     construction, effort = choose(Construction, construction), choose(Effort, effort)
     slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
-    anchor = domain.anchor(anchor, shape)
+    anchor = anchor_in(domain, anchor, shape)
     require_unnormalized(anchor, network)
     graph = network.graph.to(resolve_device(device))
     with torch.no_grad():

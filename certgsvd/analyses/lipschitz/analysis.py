@@ -5,13 +5,13 @@ from functools import partial
 from certgsvd.analyses.lipschitz.formula import describe
 from certgsvd.analyses.lipschitz.growth import growth
 from certgsvd.analyses.lipschitz.result import LipschitzBound
-from certgsvd.core.graph.custom import blame_rules
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.blocks import bound_units, compose
 from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.custom import blame_rules
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, Method, choose, resolve_device
 from certgsvd.search.ellipsoids.methods import upper_bound

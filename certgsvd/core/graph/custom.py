@@ -76,15 +76,6 @@ def with_tangent(node: Node[Custom], dual: tuple[Tensor, Tensor]) -> tuple[Tenso
     return y.to(dual[0]), ((ahead - behind) / _per_sample(2 * step, y)).to(dual[1])
 
 
-def blame_rules(graph: Graph) -> None:
-    """Call this when a witness contradicts a bound. It returns only if no user's rule can be at fault."""
-    if names := list(dict.fromkeys(node.name for node in graph.nodes if isinstance(node.op, Custom))):
-        raise UnsupportedModel(
-            "', '".join(names[:4]),
-            "the model is steeper than the registered rules allow, so one is false; raise its lipschitz=",
-        )
-
-
 class _Differenced(torch.autograd.Function):
     """Gives a layer that autograd cannot follow a gradient from differences, for the searches."""
 

@@ -89,13 +89,6 @@ class Domain:
             return (self.low / 2 + self.high / 2).clamp(self.low, self.high)
         return torch.zeros(shape, dtype=torch.float64)
 
-    def anchor(self, given: Any, shape: Shape) -> Tensor:
-        """A decomposition's x₀ in a fitted domain: the given sample, or else the middle."""
-        anchor = self.middle(shape) if given is None else as_sample(given, shape, "the anchor")
-        if not self.contains(anchor[None]):
-            raise InputError("the anchor lies outside the domain; move it, or widen the domain")
-        return anchor
-
     def hull(self) -> tuple[Tensor, Tensor]:
         """The ends of a box that holds a bounded domain."""
         if self.center is None:
@@ -112,14 +105,6 @@ class Domain:
             gap = Ball.exact(points) - Ball.exact(self.center)
             inside &= norm_up(gap.magnitude.flatten(1)) <= self.within
         return inside
-
-    def project(self, points: Tensor) -> Tensor:
-        """Nearby points of the domain, for searches: only `contains` proves anything."""
-        if self.within is not None:
-            gap = points - self.center.to(points)
-            shrink = (self.within * (1 - 1e-6) / gap.flatten(1).norm(dim=1)).clamp(max=1)
-            points = self.center.to(points) + gap * shrink.view(-1, *[1] * (gap.ndim - 1))
-        return points if self.low is None else points.clamp(self.low.to(points), self.high.to(points))
 
 
 EVERYWHERE = Domain()

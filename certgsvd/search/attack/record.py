@@ -13,6 +13,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.radii.classifier import Classifier, same
 from certgsvd.core.radii.counterexamples import confirmed
 from certgsvd.core.rigor.rounding import FLOAT32_UNIT, UNIT
+from certgsvd.domains import project
 
 BISECTIONS = 18
 # How far past the boundary to replay, over the distance. The first allows for another runtime's rounding.
@@ -63,14 +64,14 @@ class Record:
         share = offsets.new_ones(len(rows), *[1] * len(axes))
         for halving in range(1, BISECTIONS + 1):
             middle = share - 2.0**-halving
-            crossed = ~same(self.classifier.predict(self.inner.project(x + middle * offsets)), labels)
+            crossed = ~same(self.classifier.predict(project(self.inner, x + middle * offsets)), labels)
             share = middle.where(crossed.view_as(share), share)
         # Next to a tie, the boundary is nearer than the model's precision can move.
         size = x.abs().amax(axes, keepdim=True)
         resolution = max(self.unit, UNIT) * size.where(size > 0, 1)
         offsets = offsets * share.maximum(resolution / offsets.abs().amax(axes, keepdim=True))
         for overshoot in OVERSHOOTS:
-            pending = ~self.offer(rows, self.inner.project(self.x[rows] + (1 + overshoot) * offsets))
+            pending = ~self.offer(rows, project(self.inner, self.x[rows] + (1 + overshoot) * offsets))
             rows, offsets = rows[pending], offsets[pending]
             if not len(rows):
                 return

@@ -18,6 +18,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.graph.ops import Activation
+from certgsvd.domains import project
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Walks:
     def inside(self, offsets: Tensor) -> Tensor:
         if self.domain.within is None:
             return self.boxed(offsets)
-        return self.domain.project(self.points(self.boxed(offsets))).flatten(1) - self.x
+        return project(self.domain, self.points(self.boxed(offsets))).flatten(1) - self.x
 
     def points(self, offsets: Tensor) -> Tensor:
         return (self.x + offsets).view(-1, *self.graph.input.shape)

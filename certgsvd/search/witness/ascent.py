@@ -20,6 +20,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES, windows_of
 from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.graph.ops import LINEAR, PRODUCTS, Activation, Custom, Length, MaxPool, Normalize, Softmax
+from certgsvd.domains import free_axes, project
 from certgsvd.vectors import lengths, unit
 
 # A batch of values, and their derivatives along the directions.
@@ -122,11 +123,6 @@ def gradients(graph: Graph, points: Tensor, directions: Tensor, blur: float) -> 
     return in_x.double(), in_v.double()
 
 
-def free_axes(domain: Domain) -> Tensor | float:
-    """1 along the axes on which the domain has any width, else 0."""
-    return 1.0 if domain.low is None else (domain.high > domain.low).double()
-
-
 def ascend(
     graph: Graph,
     dtype: torch.dtype,
@@ -155,7 +151,7 @@ def ascend(
             gains.maximum(best.gains),
         )
         velocity = MOMENTUM * velocity + unit(in_x * free)
-        points = domain.project(points + move * math.sqrt(graph.input.size) * scales * unit(velocity))
+        points = project(domain, points + move * math.sqrt(graph.input.size) * scales * unit(velocity))
     return best
 
 

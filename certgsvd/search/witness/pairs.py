@@ -14,8 +14,9 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Graph, walk
 from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
 from certgsvd.core.options import Progress, silent
+from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
-from certgsvd.search.witness.ascent import Probes, aligned, ascend, free_axes, gradients
+from certgsvd.search.witness.ascent import Probes, aligned, ascend, gradients
 from certgsvd.vectors import lengths, unit
 
 TASK = "Searching for a witness"
@@ -116,7 +117,7 @@ def _restarts(
     offsets = NEARBY * (fresh.points - domain.middle(graph.input.shape).to(scales))
     offsets[: len(elite)] = 0
     return Probes(
-        domain.project(probes.points[parents] + offsets), probes.directions[parents], fresh.gains
+        project(domain, probes.points[parents] + offsets), probes.directions[parents], fresh.gains
     ), NEARBY * scales
 
 
@@ -140,7 +141,7 @@ def _starts(graph: Graph, domain: Domain, count: int, generator: torch.Generator
     offsets = scales * noise[0]
     # The middle itself, where a model that saturates at every one of these scales may still be steep.
     offsets[3:4] = 0
-    points = domain.project(domain.middle(shape).to(noise) + offsets)
+    points = project(domain, domain.middle(shape).to(noise) + offsets)
     return Probes(points, unit(noise[1] * free_axes(domain)), noise.new_zeros(count)), scales
 
 
@@ -179,7 +180,7 @@ def _pairs(domain: Domain, probe: Probes, shares: Tensor) -> Tensor:
     if domain.low is not None:
         # Moving the pair inward keeps its direction, which clamping its ends would not.
         point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
-    return domain.project(torch.cat([point - reach, point + reach]))
+    return project(domain, torch.cat([point - reach, point + reach]))
 
 
 @torch.no_grad()

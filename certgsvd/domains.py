@@ -1,0 +1,42 @@
+"""What searches and constructions need of a fitted domain. Only `Domain.contains` proves anything."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.batches import per_sample
+from certgsvd.core.graph.domain import Domain, as_sample
+from certgsvd.core.graph.ops import Shape
+
+
+def project(domain: Domain, points: Tensor) -> Tensor:
+    """For a batch of points, nearby ones of the domain: drawn into its ball, then clamped to its box."""
+    if domain.within is not None:
+        gap = points - domain.center.to(points)
+        shrink = (domain.within * (1 - 1e-6) / gap.flatten(1).norm(dim=1)).clamp(max=1)
+        points = domain.center.to(points) + gap * per_sample(shrink, gap)
+    return points if domain.low is None else points.clamp(domain.low.to(points), domain.high.to(points))
+
+
+def anchor_in(domain: Domain, given: Any, shape: Shape) -> Tensor:
+    """A decomposition's x₀: the given sample, or else the domain's middle."""
+    anchor = domain.middle(shape) if given is None else as_sample(given, shape, "the anchor")
+    if not domain.contains(anchor[None]):
+        raise InputError("the anchor lies outside the domain; move it, or widen the domain")
+    return anchor
+
+
+def free_axes(domain: Domain) -> Tensor | float:
+    """1 along the axes on which the domain has any width, else 0."""
+    return 1.0 if domain.low is None else (domain.high > domain.low).double()
+
+
+def flat_box(domain: Domain, size: int) -> tuple[Tensor, Tensor]:
+    """The ends of the domain's box, infinite if it has none."""
+    if domain.low is None:
+        endless = torch.full((size,), math.inf, dtype=torch.float64)
+        return -endless, endless
+    return domain.low.flatten(), domain.high.flatten()
