@@ -1,10 +1,10 @@
 """How many samples make about a minute's work, by a cost model and not by the clock."""
 
 from certgsvd.core.crown.propagation import refinement_cost
-from certgsvd.core.graph.cost import pass_cost
 from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.radii import search
 from certgsvd.search.radii.bisection import MOST_PROBES
 

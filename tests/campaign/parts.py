@@ -18,7 +18,6 @@ from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.crown.region import Region
 from certgsvd.core.ellipsoids.check import Evidence, conclude
-from certgsvd.core.ellipsoids.costs import check_cost
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.enclose import enclose
@@ -33,6 +32,7 @@ from certgsvd.core.radii.setting import Setting
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids.ascent import Ascent
+from certgsvd.search.ellipsoids.costs import check_cost
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.ellipsoids.planner import BUDGETS, plan
 from certgsvd.search.ellipsoids.prover import checked

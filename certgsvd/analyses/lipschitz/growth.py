@@ -8,13 +8,13 @@ import torch
 from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.ellipsoids.relaxation import relax
 from certgsvd.core.errors import ProofFailure
-from certgsvd.core.graph.cost import pass_cost
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.ops import Reshape
 from certgsvd.core.lipschitz.blocks import Unit, compose
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import Witness
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.ellipsoids.ascent import Ascent
 from certgsvd.search.witness.pairs import witness_growth
 

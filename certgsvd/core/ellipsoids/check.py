@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.ellipsoids import dense, frequency, steps
-from certgsvd.core.ellipsoids.costs import check_cost
 from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.ellipsoids.stages import Stage
@@ -140,7 +139,7 @@ def check(
             raise ProofFailure("the sections do not follow the graph's cuts")
         reached = stop
     relaxations = {section: relax(graph, section, ranges) for section in evidence.sections}
-    if any(check_cost(relaxation).entries > MOST_ENTRIES for relaxation in relaxations.values()):
+    if any(relaxation.largest_matrix() > MOST_ENTRIES for relaxation in relaxations.values()):
         raise ProofFailure(f"a section is too large: its matrices have over {MOST_ENTRIES:,} entries")
     sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
     return conclude(graph, units, sections, evidence)

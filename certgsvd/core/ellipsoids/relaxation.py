@@ -53,6 +53,25 @@ class Relaxation:
         last = self.graph.output.index
         return schedule(self.graph, self.handover, last) if self.handover < last or not last else []
 
+    def largest_matrix(self, unfactored: bool = False) -> float:
+        """The most entries that a pass holds in one matrix. `unfactored`, it starts from a full matrix."""
+        largest = 0.0
+        for stage in self.frequency_stages:
+            for live in (stage.before, stage.after) if stage.sector else (stage.after,):
+                largest = max(
+                    largest, (math.prod(live[0].shape[2:]) + 4) * sum(n.shape[1] for n in live) ** 2
+                )
+        full = unfactored
+        for stage in self.dense_stages:
+            sources, outputs = (sum(node.size for node in live) for live in (stage.sources, stage.after))
+            fresh, sector = stage.sources[-1].size, stage.sector
+            restarts = sector.op.center is None and len(stage.sources) == 1 if sector else not full
+            largest = max(largest, stage.operand.size**2 if full and sector else 0)
+            largest = max(largest, sources**2 if full and not restarts else 2 * fresh * outputs)
+            full = not restarts or fresh >= outputs or bool(self.handover and not sector)
+            largest = max(largest, outputs**2 * full)
+        return largest
+
 
 def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
     if section.start < section.handover:

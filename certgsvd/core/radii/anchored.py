@@ -11,7 +11,6 @@ from torch import Tensor
 from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.ellipsoids import dense, steps
 from certgsvd.core.ellipsoids.check import Proposals, advance
-from certgsvd.core.ellipsoids.costs import Cost, check_cost
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.core.ellipsoids.stages import Stage
@@ -20,7 +19,7 @@ from certgsvd.core.graph import linear, ops
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
-from certgsvd.core.graph.graph import Graph, Node, walk
+from certgsvd.core.graph.graph import Node, walk
 from certgsvd.core.lipschitz.rules import feeds_max_pool, slopes_on
 from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
 from certgsvd.core.rigor.ball import Ball
@@ -29,10 +28,6 @@ from certgsvd.core.rigor.rounding import down, inflate, up
 
 # Execution errors do not shrink with the radius, so one pass proves radii down to this share of its own.
 LEAST_SHARE = 0.75
-
-
-def anchored_cost(graph: Graph) -> Cost:
-    return check_cost(relax(graph, Section(0, 0, graph.output.index), {}), continues=True)
 
 
 def anchored_slopes(node: Node[ops.Activation], anchor: Ball, box: Interval) -> Interval:

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from certgsvd.core.crown.propagation import in_chunks, margin_bounds
 from certgsvd.core.ellipsoids.check import MOST_ENTRIES
+from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
-from certgsvd.core.radii.anchored import Anchored, anchored_cost
+from certgsvd.core.radii.anchored import Anchored
 from certgsvd.core.radii.constants import constant_radii
 from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
 
@@ -81,7 +82,8 @@ def _by_crown(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Prob
 def _by_ellipsoid(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
     if setting.norm != 2:
         raise ProofFailure("an ellipsoid proves L2 radii only")
-    if anchored_cost(setting.graph).entries > MOST_ENTRIES:
+    whole = relax(setting.graph, Section(0, 0, setting.graph.output.index), {})
+    if whole.largest_matrix(unfactored=True) > MOST_ENTRIES:
         raise ProofFailure("the model is too large for an anchored ellipsoid")
 
     def radii(sample: Tensor, specs: Tensor, stored: Mapping[str, Tensor], radius: float) -> Tensor:

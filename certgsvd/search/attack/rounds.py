@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certgsvd.core.graph.cost import ENTRY_COST, pass_cost
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph
@@ -19,6 +18,7 @@ from certgsvd.core.rigor.rounding import FLOAT32_UNIT
 from certgsvd.options import Effort
 from certgsvd.search.attack.record import Record
 from certgsvd.search.attack.walks import REFINING, SCOUTING, Walks, starting_offsets, walk_to_boundary
+from certgsvd.search.cost import ENTRY_COST, pass_cost
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from certgsvd.core.ellipsoids.costs import Cost, check_cost
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.lipschitz.blocks import Unit, compose
 from certgsvd.core.lipschitz.rules import feeds_max_pool
 from certgsvd.options import Effort
+from certgsvd.search.ellipsoids.costs import Cost, check_cost
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from certgsvd.core.ellipsoids.check import Evidence, Proof, check_section, concl
 from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.errors import ProofFailure
-from certgsvd.core.graph.cost import pass_cost
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.lipschitz.blocks import Unit, compose
 from certgsvd.core.lipschitz.output import OutputEllipsoid
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.options import Progress
 from certgsvd.options import Effort
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, depths, widened
 from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan
 

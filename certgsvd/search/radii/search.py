@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.crown.propagation import refinement_cost
-from certgsvd.core.ellipsoids.costs import Cost
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.activations import SMOOTH
-from certgsvd.core.graph.cost import pass_cost
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.radii import routes
-from certgsvd.core.radii.anchored import anchored_cost
 from certgsvd.core.radii.constants import margin_constants
 from certgsvd.core.radii.routes import Probe
 from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
 from certgsvd.options import Effort
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown.slopes import optimise_radii, optimise_slopes
+from certgsvd.search.ellipsoids.costs import Cost, anchored_cost
 from certgsvd.search.radii import anchored as anchored_search
 from certgsvd.search.radii.bisection import LARGEST_RADIUS, bisect
 from certgsvd.search.radii.ledger import Ledger

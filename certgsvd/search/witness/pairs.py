@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph.batches import per_sample
-from certgsvd.core.graph.cost import pass_cost
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Graph, walk
@@ -16,6 +15,7 @@ from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope
 from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.witness.ascent import Probes, aligned, ascend, gradients
 from certgsvd.vectors import lengths, unit
 
