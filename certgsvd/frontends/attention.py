@@ -1,47 +1,11 @@
-"""Attention and its constant masks, in the form that the dedicated bound recognises."""
-
-import math
-from dataclasses import dataclass
+"""Attention, in the form that the dedicated bound recognises."""
 
 import torch
 from torch import Tensor
 
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
-
-
-@dataclass(frozen=True)
-class Masked:
-    """Scores that are −∞ where `keep`, of their shape, is False. No node holds that: a softmax must."""
-
-    scores: Value
-    keep: Tensor
-
-
-Scores = Value | Masked
-
-
-def hide(builder: Builder, x: Scores, keep: Tensor) -> Scores:
-    """x with −∞ wherever the boolean `keep`, which broadcasts, is False."""
-    if isinstance(x, Masked):
-        return hide(builder, x.scores, x.keep & keep)
-    x = builder.broadcast(x, keep.shape)
-    return x if keep.all() else Masked(x, keep.expand(x.shape))
-
-
-def add_bias(builder: Builder, x: Scores, bias: Tensor) -> Scores:
-    """x plus a constant that may hold −∞."""
-    if isinstance(x, Masked):
-        return hide(builder, add_bias(builder, x.scores, bias), x.keep)
-    keep = bias != -math.inf
-    finite = torch.where(keep, bias, 0.0)
-    return hide(builder, builder.affine(x, shift=finite) if finite.any() else x, keep)
-
-
-def softmax(builder: Builder, x: Scores, axis: int, log: bool = False) -> Value:
-    if isinstance(x, Masked):
-        return builder.softmax(x.scores, axis, log, x.keep)
-    return builder.softmax(x, axis, log)
+from certgsvd.frontends.masks import add_bias, hide, softmax
 
 
 def causal_mask(builder: Builder, queries: int, keys: int) -> Tensor:
@@ -68,7 +32,7 @@ def attend(
         builder.refuse("attention needs a sequence of vectors; check --input-shape")
     keys, values = (_for_each_head(builder, x, queries) for x in (keys, values))
     product = builder.matmul(queries, builder.rearrange(keys, lambda positions: positions.mT))
-    scores: Scores = (
+    scores = (
         builder.affine(product, divisor=float(queries.shape[-1]), eps=0.0)
         if scale is None
         else builder.affine(product, scale=scale)

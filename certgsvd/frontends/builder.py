@@ -169,6 +169,10 @@ class Builder:
             self.refuse("its lower limit lies above its upper limit; swap them")
         return self._emit(ops.Activation(kind, tuple(_of_rank(t, x) for t in tensors)), (x,), x.shape)
 
+    def mark(self, x: Value, kind: str, note: Tensor) -> Value:
+        """x as a pending node of that kind, which holds the note as it is: no copy, in any dtype."""
+        return self._emit(ops.Activation(kind, (note,)), (x,), x.shape)
+
     def max_over(self, x: Value, windows: Tensor, space: Sequence[int]) -> Value:
         self.budget.weigh(self.layer, windows.numel())
         return self._emit(ops.MaxPool(windows), (x,), (*x.shape[:2], *space))

@@ -5,7 +5,7 @@ from certgsvd.core.graph import ops
 from certgsvd.core.graph.graph import Graph
 from certgsvd.frontends.builder import Value
 
-# Each is written as an activation of this kind. A mask's parameter is 0 where the value is −∞.
+# Each is written as an activation of this kind. A mask's parameter is False where the value is −∞.
 # A variance is the identity, on the deviations that it goes on to square.
 ERF, SIGN, RECIPROCAL, VARIANCE, MASK = "erf", "sign", "reciprocal", "variance", "mask"
 

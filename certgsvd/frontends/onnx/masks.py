@@ -8,27 +8,20 @@ from onnx import TensorProto
 from torch import Tensor
 
 from certgsvd.frontends import attention, moves
-from certgsvd.frontends.attention import Masked, Scores
 from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.masks import add_bias, hide, is_masked
 from certgsvd.frontends.onnx.call import Call, Operand, exact
-from certgsvd.frontends.pending import MASK, is_activation
 
 # Exporters write float32's lowest number for −∞. Nothing that low is meant as a number.
 LOWEST_FINITE = -(2.0**126)
 
 
-def scores_of(builder: Builder, x: Value) -> Scores:
-    if not is_activation(x, MASK):
-        return x
-    return Masked(builder.source(x), x.op.parameters[0].bool().expand(x.shape))
-
-
 def shifted(builder: Builder, x: Value, constant: Tensor) -> Value:
     """x plus a constant, where either may hold −∞."""
     constant = _with_infinities(builder, constant)
-    if not is_activation(x, MASK) and not constant.isneginf().any():
+    if not is_masked(x) and not constant.isneginf().any():
         return builder.affine(x, shift=constant)
-    return _as_node(builder, attention.add_bias(builder, scores_of(builder, x), constant))
+    return add_bias(builder, x, constant)
 
 
 def where(call: Call) -> Operand:
@@ -43,10 +36,10 @@ def where(call: Call) -> Operand:
     if not isinstance(b, np.ndarray):
         return builder.add(_only(builder, a, chosen), _only(builder, builder.broadcast(b, a.shape), ~chosen))
     fill = _with_infinities(builder, torch.where(chosen, 0.0, exact(b)))
-    scores, replaced = scores_of(builder, a), ~chosen & ~fill.isneginf()
+    replaced = ~chosen & ~fill.isneginf()
     if replaced.any():
         return shifted(builder, _only(builder, a, ~replaced), fill)
-    return _as_node(builder, attention.hide(builder, scores, chosen))
+    return hide(builder, a, chosen)
 
 
 def is_nan(call: Call) -> np.ndarray:
@@ -100,7 +93,3 @@ def _with_infinities(builder: Builder, constant: Tensor) -> Tensor:
 
 def _only(builder: Builder, x: Value, kept: Tensor) -> Value:
     return builder.rearrange(x, lambda positions: positions * kept)
-
-
-def _as_node(builder: Builder, scores: Scores) -> Value:
-    return builder.activation(scores.scores, MASK, scores.keep) if isinstance(scores, Masked) else scores

@@ -4,9 +4,8 @@ import math
 
 from onnx import TensorProto
 
-from certgsvd.frontends import attention, layers
+from certgsvd.frontends import layers, masks
 from certgsvd.frontends.builder import Value
-from certgsvd.frontends.onnx import masks
 from certgsvd.frontends.onnx.call import Call
 
 
@@ -41,7 +40,7 @@ def softmax(call: Call, log: bool) -> Value:
     builder, x = call.builder, call.x
     axis = builder.axis(x, call.attribute("axis"))
     if call.version >= 13 or axis == len(x.shape) - 1:
-        return attention.softmax(builder, masks.scores_of(builder, x), axis, log)
+        return masks.softmax(builder, x, axis, log)
     # Until then, it spans every axis from this one on.
     rows = builder.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return builder.reshape(builder.softmax(rows, axis, log), x.shape)

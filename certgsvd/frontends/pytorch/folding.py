@@ -7,13 +7,9 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from certgsvd.core.graph.graph import Node
-from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.pytorch import movement
 from certgsvd.frontends.pytorch.normalization import RANDOM
 from certgsvd.frontends.pytorch.rule import Call, aten
-
-# What depends on the input.
-COMPUTED = (Node, Masked)
 
 UNINITIALISED = {aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default}
 
@@ -44,7 +40,7 @@ def leaves(structure: Any, kind: type | tuple[type, ...]) -> list[Any]:
 
 def is_constant(call: Call) -> bool:
     read = call.args[1:] if call.op in SHAPE_READERS else call.args
-    return not leaves((read, dict(call.kwargs)), COMPUTED)
+    return not leaves((read, dict(call.kwargs)), Node)
 
 
 def is_random(op: Any) -> bool:
@@ -55,9 +51,8 @@ def fold(call: Call) -> Any:
     """The op's result as the model itself works it out, in its own precision."""
     if is_random(call.op):
         call.builder.refuse(RANDOM)
-    if call.args and isinstance(first := call.args[0], COMPUTED):
-        shape = first.keep.shape if isinstance(first, Masked) else first.shape
-        result = call.rerun(torch.zeros(shape, dtype=call.dtype))
+    if call.args and isinstance(first := call.args[0], Node):
+        result = call.rerun(torch.zeros(first.shape, dtype=call.dtype))
     else:
         result = call.rerun()
     if call.op in UNINITIALISED:

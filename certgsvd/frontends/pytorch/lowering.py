@@ -13,8 +13,8 @@ from torch.fx.operator_schemas import normalize_function
 
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph.graph import Node
-from certgsvd.frontends.attention import Masked
 from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.masks import is_masked
 from certgsvd.frontends.pytorch import (
     activations,
     arithmetic,
@@ -95,7 +95,7 @@ def lower(
         elif node in needed and node.op == "call_function":
             builder.layer = layer_name(node)
             values[node] = _result(builder, node, values, fixed_batch, narrow)
-    if isinstance(values[output], Masked):
+    if is_masked(values[output]):
         raise UnsupportedModel("output", "a mask sets some of it to −inf; end the model before the mask")
     if not isinstance(values[output], Node):
         raise UnsupportedModel("output", "it does not depend on the input; check the model's forward method")
@@ -176,7 +176,7 @@ def _result(
     args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)
     if node.target is operator.getitem:
         return _item(builder, *args)
-    if node.target in SHAPED and isinstance(args[0], folding.COMPUTED):
+    if node.target in SHAPED and isinstance(args[0], Node):
         args = (args[0], _for_one_sample(args[1], fixed_batch), *args[2:])
     examples = folding.leaves(node.meta.get("val"), Tensor)
     call = Call(builder, node.target, args, kwargs, examples[0].dtype if examples else torch.float32)
@@ -220,7 +220,7 @@ def _lowered(call: Call) -> Any:
     if normalized is None:
         builder.refuse(f"the arguments of {call.op} cannot be read; please report this")
     for name, argument in normalized.kwargs.items():
-        if name not in rule.computed and folding.leaves(argument, folding.COMPUTED):
+        if name not in rule.computed and folding.leaves(argument, Node):
             builder.refuse(
                 f"the argument '{name}' of {call.op} depends on the input, which is not supported; "
                 "make it a constant, or end the model before it"

@@ -1,4 +1,4 @@
-"""Follows scores that hold −∞ from the op that masks them to their softmax."""
+"""Lowerings of the ATen ops that mask scores with −∞, or that stand between a mask and its softmax."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph.graph import Node
-from certgsvd.frontends import attention
-from certgsvd.frontends.attention import Masked, Scores
 from certgsvd.frontends.builder import Value
+from certgsvd.frontends.masks import add_bias, hide, is_masked, parts, softmax
 from certgsvd.frontends.pytorch import activations, arithmetic, folding, movement
 from certgsvd.frontends.pytorch.rule import Call, aten
 
@@ -21,7 +20,7 @@ def lower(call: Call, arguments: dict[str, Any], plain: Callable[..., Any]) -> A
     """The op's result where its usual lowering, `plain`, may meet −∞."""
     if call.op in RULES and (result := RULES[call.op](call, plain, **arguments)) is not None:
         return result
-    if folding.leaves(arguments, Masked):
+    if any(map(is_masked, folding.leaves(arguments, Node))):
         call.builder.refuse(INFINITE)
     return plain(call, **arguments)
 
@@ -30,59 +29,55 @@ def _hides(constant: Any) -> bool:
     return isinstance(constant, Tensor | float) and bool((torch.as_tensor(constant) == -math.inf).any())
 
 
-def _add(call: Call, plain: Any, input: Any, other: Any, alpha: float) -> Scores | None:
-    x, bias = (input, other) if isinstance(input, Node | Masked) else (other, input)
-    if alpha != 1 or isinstance(bias, Node | Masked) or not (isinstance(x, Masked) or _hides(bias)):
+def _add(call: Call, plain: Any, input: Any, other: Any, alpha: float) -> Value | None:
+    x, bias = (input, other) if isinstance(input, Node) else (other, input)
+    if alpha != 1 or isinstance(bias, Node) or not (is_masked(x) or _hides(bias)):
         return None
-    return attention.add_bias(call.builder, x, torch.as_tensor(bias, dtype=torch.float64))
+    return add_bias(call.builder, x, torch.as_tensor(bias, dtype=torch.float64))
 
 
-def _added_product(call: Call, plain: Any, input: Any, **rest: Any) -> Scores | None:
+def _added_product(call: Call, plain: Any, input: Any, **rest: Any) -> Value | None:
     if not _hides(input) or rest["beta"] != 1:
         return None
-    return attention.add_bias(call.builder, plain(call, input=torch.zeros(()), **rest), input)
+    return add_bias(call.builder, plain(call, input=torch.zeros(()), **rest), input)
 
 
-def _where(call: Call, plain: Any, condition: Tensor, input: Any, other: Any) -> Scores | None:
-    x, fill, keep = (
-        (input, other, condition) if isinstance(input, Node | Masked) else (other, input, ~condition)
-    )
+def _where(call: Call, plain: Any, condition: Tensor, input: Any, other: Any) -> Value | None:
+    x, fill, keep = (input, other, condition) if isinstance(input, Node) else (other, input, ~condition)
     if not _hides(fill) or not (torch.as_tensor(fill) == -math.inf).all():
         return None
-    return attention.hide(call.builder, x, keep & torch.ones(torch.as_tensor(fill).shape, dtype=torch.bool))
+    return hide(call.builder, x, keep & torch.ones(torch.as_tensor(fill).shape, dtype=torch.bool))
 
 
-def _masked_fill(call: Call, plain: Any, input: Any, mask: Tensor, value: Any) -> Scores | None:
+def _masked_fill(call: Call, plain: Any, input: Any, mask: Tensor, value: Any) -> Value | None:
     return _where(call, plain, ~mask, input, value)
 
 
-def _scaled(call: Call, plain: Any, input: Any, other: Any, **rest: Any) -> Scores | None:
-    if (
-        not isinstance(input, Masked)
-        or isinstance(other, Node | Masked)
-        or not (torch.as_tensor(other) > 0).all()
-    ):
+def _scaled(call: Call, plain: Any, input: Any, other: Any, **rest: Any) -> Value | None:
+    if not is_masked(input) or isinstance(other, Node) or not (torch.as_tensor(other) > 0).all():
         return None
-    return attention.hide(call.builder, plain(call, input=input.scores, other=other, **rest), input.keep)
+    scores, keep = parts(call.builder, input)
+    return hide(call.builder, plain(call, input=scores, other=other, **rest), keep)
 
 
-def _copied(call: Call, plain: Any, input: Any, **_: Any) -> Scores | None:
-    return input if isinstance(input, Masked) else None
+def _copied(call: Call, plain: Any, input: Any, **_: Any) -> Value | None:
+    return input if is_masked(input) else None
 
 
-def _reshaped(call: Call, plain: Any, input: Any, **rest: Any) -> Scores | None:
-    if not isinstance(input, Masked):
+def _reshaped(call: Call, plain: Any, input: Any, **rest: Any) -> Value | None:
+    if not is_masked(input):
         return None
-    scores = plain(call, input=input.scores, **rest)
-    return Masked(scores, input.keep.reshape(scores.shape))
+    scores, keep = parts(call.builder, input)
+    scores = plain(call, input=scores, **rest)
+    return hide(call.builder, scores, keep.reshape(scores.shape))
 
 
 def _softmax(call: Call, plain: Any, input: Any, dim: int, **_: Any) -> Value | None:
-    return attention.softmax(call.builder, input, dim) if isinstance(input, Masked) else None
+    return softmax(call.builder, input, dim) if is_masked(input) else None
 
 
 # Each returns None where no −∞ is involved, or where it cannot follow it.
-RULES: dict[Any, Callable[..., Scores | None]] = {
+RULES: dict[Any, Callable[..., Value | None]] = {
     **dict.fromkeys((aten.add.Tensor, aten.add.Scalar), _add),
     **dict.fromkeys(arithmetic.ADDED_PRODUCTS, _added_product),
     **dict.fromkeys(movement.CHOICES, _where),
