@@ -1,8 +1,9 @@
 """Loads a model only to run it, so that it may use any op. Nothing can be proved about the result."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,8 @@ from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.building import built_module
 from certgsvd.frontends.layers import Statistics
-from certgsvd.frontends.load import fixed_value, require_whole_model
+from certgsvd.frontends.locating import ModelFile, located
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.archive import open_archive
 from certgsvd.frontends.pytorch.running import batched_if_possible, one_at_a_time
@@ -35,45 +35,33 @@ class BareModel:
         return self.original(x)
 
 
-def load_bare(
-    model: str | Path,
-    *,
-    weights: str | Path | None = None,
-    input_shape: Sequence[int] | None = None,
-    mean: Statistics = None,
-    std: Statistics = None,
-    trust_pickle: bool = False,
-    untrained: bool = False,
-    input: str | None = None,
-    fixed: Mapping[str, Tensor | str | Path] | None = None,
-    output: str | None = None,
-) -> BareModel:
-    """Take what `certgsvd.load` takes, but leave the model in its own runtime, on the CPU."""
-    name, path = str(model), Path(model)
-    shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
-    ports = Ports(input, {key: fixed_value(key, value) for key, value in (fixed or {}).items()}, output)
-    assumptions, published = tuple(ports.sentences()), None
-    if path.suffix.lower() in OPENERS:
-        require_whole_model(path, weights, trust_pickle)
-        name, (run, shape) = path.name, OPENERS[path.suffix.lower()](path, shape, ports)
-    else:
-        with built_module(name, weights, shape, trust_pickle) as (module, origin):
-            published = origin.published() if mean is None and std is None else None
-            shape = origin.shape
-            assumptions += origin.untrained_assumptions(module, ports, untrained)
-            run = batched_if_possible(one_at_a_time(module.requires_grad_(False), name, shape, ports))
-    mean, std = published or (mean, std)
+def load_bare(model: str | Path, **options: Any) -> BareModel:
+    """Take what `certgsvd.load` takes, but leave the model in its own runtime, on the CPU.
+
+    The result maps (batch, *input_shape) to (batch, outputs), after any (x − mean)/std. It suits `estimate`,
+    `guided_attack` and `detection`, which only query a model.
+    """
+    with located(model, **options) as found:
+        assumptions = tuple(found.ports.sentences())
+        if isinstance(found, ModelFile):
+            name, published = found.path.name, False
+            run, shape = (_open_onnx if found.is_onnx else _open_archive)(
+                found.path, found.shape, found.ports
+            )
+        else:
+            name, shape, published = found.name, found.shape, found.published
+            assumptions += found.untrained_assumptions()
+            module = found.module.requires_grad_(False)
+            run = batched_if_possible(one_at_a_time(module, name, shape, found.ports))
+    return BareModel(_normalized(run, shape, found.mean, found.std), name, shape, assumptions, published)
+
+
+def _normalized(run: Run, shape: Shape, mean: Statistics, std: Statistics) -> Run:
     if mean is None and std is None:
-        return BareModel(run, name, shape, assumptions)
+        return run
     builder = Builder(shape)
     normalization = builder.finish(layers.normalize_input(builder, mean, std))
-    return BareModel(
-        lambda x: run(evaluate(normalization, x.to("cpu", torch.float64)).view(x.shape)),
-        name,
-        shape,
-        assumptions,
-        default_normalization=published is not None,
-    )
+    return lambda x: run(evaluate(normalization, x.to("cpu", torch.float64)).view(x.shape))
 
 
 def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
@@ -91,6 +79,3 @@ def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shap
 def _open_archive(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
     source = open_archive(path, shape, ports)[1]
     return source, source.input_shape
-
-
-OPENERS = {".onnx": _open_onnx, ".pt2": _open_archive}
