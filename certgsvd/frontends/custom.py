@@ -18,6 +18,7 @@ from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph import custom, ops
 from certgsvd.core.graph.graph import Graph
 from certgsvd.frontends.builder import Builder, Value
+from certgsvd.frontends.differenced import run_differenced
 from certgsvd.frontends.refutation import refute
 
 MOST_FLOAT32_ERROR = 2.0**-4
@@ -70,7 +71,8 @@ def lower(builder: Builder, module: nn.Module, x: Value, shape: ops.Shape, dtype
     wide = _in_float64(module)
     op = ops.Custom(_constant(builder, rule, wide), rule.float32_error, _fingerprint(wide), wide)
     draft = replace(x, name=builder.layer, op=op, inputs=(x.index,), input_shapes=(x.shape,), shape=shape)
-    draft = replace(draft, op=replace(op, batched=_takes_batches(draft), differentiable=_has_gradient(draft)))
+    batched, differenced = _takes_batches(draft), None if _has_gradient(draft) else run_differenced
+    draft = replace(draft, op=replace(op, batched=batched, differenced=differenced))
     refute(draft, copy.deepcopy(module) if dtype == torch.float32 else None)
     builder.assume(
         f"{builder.layer}: by a registered rule, which is not proved, this {name} has a Lipschitz constant L "

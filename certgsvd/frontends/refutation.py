@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph import custom
+from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.graph import Node
 from certgsvd.core.graph.ops import Custom
+from certgsvd.slope_ascent import SlopeAscent
 from certgsvd.vectors import unit
 
 SCALES = (1e-3, 0.1, 1.0, 3.0, 30.0, 1e3)
@@ -70,15 +72,14 @@ def _require_accuracy(node: Node[Custom], module: nn.Module, points: Tensor) -> 
 
 @torch.enable_grad()
 def _ascend(node: Node[Custom], centers: Tensor, reaches: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """Pairs that have climbed: their directions by power iteration, their centres by ever shorter steps."""
-    lengths = _lengths(reaches).view_as(scales)
+    """The ends of steeper pairs of the same lengths, from those at centers ± reaches."""
+    radii, ascent = _lengths(reaches).view_as(scales), SlopeAscent(centers, unit(reaches))
     for step in range(ASCENT_STEPS):
-        centers, reaches = centers.detach().requires_grad_(), reaches.detach().requires_grad_()
-        rises = _checked_rises(node, centers - reaches, centers + reaches)
-        uphill, steeper = torch.autograd.grad(rises.sum(), (centers, reaches), materialize_grads=True)
-        centers = centers + 8 * 0.85**step * lengths * unit(uphill)
-        reaches = torch.where(_lengths(steeper).view_as(scales) > 0, lengths * unit(steeper), reaches)
-    return (centers - reaches).detach(), (centers + reaches).detach()
+        x, v = ascent.points.detach().requires_grad_(), ascent.directions.detach().requires_grad_()
+        rises = _checked_rises(node, x - radii * v, x + radii * v)
+        in_x, in_v = torch.autograd.grad(rises.sum(), (x, v), materialize_grads=True)
+        ascent.step(in_x, in_v, 8 * 0.85**step * radii)
+    return ascent.points - radii * ascent.directions, ascent.points + radii * ascent.directions
 
 
 @torch.no_grad()
@@ -87,7 +88,7 @@ def _halve(node: Node[Custom], first: Tensor, second: Tensor) -> None:
     for _ in range(HALVINGS):
         middle = (first + second) / 2
         left, right = _checked_rises(node, torch.cat([first, middle]), torch.cat([middle, second])).chunk(2)
-        keep_left = (left >= right).view(-1, *[1] * (first.ndim - 1))
+        keep_left = per_sample(left >= right, first)
         first, second = torch.where(keep_left, first, middle), torch.where(keep_left, middle, second)
 
 

@@ -16,7 +16,7 @@ ERROR_64 = ERROR * 2.0**-24
 
 
 def node_of(function, lipschitz=1.0, size=1):
-    op = ops.Custom(lipschitz, ERROR, "", SimpleNamespace(forward=function), differentiable=True)
+    op = ops.Custom(lipschitz, ERROR, "", SimpleNamespace(forward=function))
     return build((size,), lambda b, x: b.custom(x, op, (1,))).graph.output
 
 

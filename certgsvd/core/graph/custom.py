@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph.activations import Interval
+from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Custom
 from certgsvd.core.rigor.ball import Ball
@@ -16,17 +16,14 @@ from certgsvd.core.rigor.rounding import inflate, norm_up
 
 # The error allowed in float64, as a share of that allowed in float32. Their units differ by 2⁻²⁹.
 FLOAT64_SHARE = 2.0**-24
-# For differences that stand in for derivatives: their relative step, and how many make a gradient.
-STEP = 2.0**-20
-MOST_DIRECTIONS = 32
 
 
 def value(node: Node[Custom], x: Tensor) -> Tensor:
     """The layer on a batch, always worked out in float64 on the CPU; NaN for a sample that is not finite."""
     finite = x.reshape(len(x), -1).isfinite().all(1)
-    clean = torch.where(_per_sample(finite, x), x, 0).to("cpu", torch.float64)
-    y = (run(node, clean) if node.op.differentiable else _Differenced.apply(node, clean)).to(x)
-    return torch.where(_per_sample(finite, y), y, math.nan)
+    clean = torch.where(per_sample(finite, x), x, 0).to("cpu", torch.float64)
+    y = (node.op.differenced if clean.requires_grad and node.op.differenced else run)(node, clean).to(x)
+    return torch.where(per_sample(finite, y), y, math.nan)
 
 
 def run(node: Node[Custom], x: Tensor) -> Tensor:
@@ -55,7 +52,7 @@ def enclose(node: Node[Custom], x: Ball) -> Ball:
     error = 2 * FLOAT64_SHARE * node.op.float32_error * error_scale(node, x.mid, mid)
     reach = inflate(node.op.lipschitz * norm_up(x.rad.reshape(len(mid), -1)) + error, 3)
     # The norm is in float64 even where a search runs in float32.
-    return Ball(mid, _per_sample(reach.to(mid), mid).expand_as(mid).contiguous())
+    return Ball(mid, per_sample(reach.to(mid), mid).expand_as(mid).contiguous())
 
 
 def execution_error(graph: Graph, node: Node[Custom], ranges: Mapping[int, Interval]) -> Tensor:
@@ -63,41 +60,4 @@ def execution_error(graph: Graph, node: Node[Custom], ranges: Mapping[int, Inter
     y = enclose(node, x)
     scale = error_scale(node, x.magnitude, y.magnitude)
     # Past this, the square of an entry overflows float32.
-    return _per_sample(torch.where(scale <= 2.0**60, node.op.float32_error * scale, math.inf), y.mid)
-
-
-def with_tangent(node: Node[Custom], dual: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """The value, and about its derivative along the tangent. For searches only."""
-    x, tangent = (part.double() for part in dual)
-    size, length = (part.detach().reshape(len(x), -1).abs().amax(1) for part in (x, tangent))
-    step = STEP * (size + STEP) / torch.where(length > 0, length, 1)
-    move = _per_sample(step, x) * tangent
-    y, ahead, behind = value(node, torch.cat([x, x + move, x - move])).chunk(3)
-    return y.to(dual[0]), ((ahead - behind) / _per_sample(2 * step, y)).to(dual[1])
-
-
-class _Differenced(torch.autograd.Function):
-    """Gives a layer that autograd cannot follow a gradient from differences, for the searches."""
-
-    @staticmethod
-    def forward(ctx: Any, node: Node[Custom], x: Tensor) -> Tensor:
-        y = run(node, x.detach())
-        ctx.node = node
-        ctx.save_for_backward(x, y)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[None, Tensor]:
-        x, y = (part.detach() for part in ctx.saved_tensors)
-        size, generator = x[0].numel(), torch.Generator().manual_seed(0)
-        draws = torch.randn(size, min(size, MOST_DIRECTIONS), generator=generator, dtype=x.dtype)
-        step = _per_sample(STEP * (x.reshape(len(x), -1).abs().amax(1) + STEP), x)
-        gradient = torch.zeros_like(x)
-        for direction in torch.linalg.qr(draws).Q.T.reshape(-1, *x.shape[1:]):
-            rise = (weights * (run(ctx.node, x + step * direction) - y)).reshape(len(x), -1).sum(1)
-            gradient += _per_sample(rise, x) / step * direction
-        return None, gradient
-
-
-def _per_sample(numbers: Tensor, like: Tensor) -> Tensor:
-    return numbers.view(-1, *[1] * (like.ndim - 1))
+    return per_sample(torch.where(scale <= 2.0**60, node.op.float32_error * scale, math.inf), y.mid)

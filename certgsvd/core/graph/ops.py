@@ -5,6 +5,7 @@ Shapes and axes are those of one sample as the source model sees it, so they usu
 a batch axis of length 1. Evaluators put their own batch axis in front of that.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -159,7 +160,8 @@ class Custom:
     """A user's layer, of which only what its registered rule states is known (lemma `user-rule`).
 
     `module` is a float64 copy on the CPU, and `fingerprint` stands for it in the graph's digest. It is
-    `batched` if it takes many samples along its first axis, and `differentiable` if autograd follows it.
+    `batched` if it takes many samples along its first axis. Where autograd cannot follow it, the searches
+    run it through `differenced`, which adds a gradient.
     """
 
     lipschitz: float
@@ -167,7 +169,7 @@ class Custom:
     fingerprint: str
     module: nn.Module = field(compare=False)
     batched: bool = field(default=False, compare=False)
-    differentiable: bool = field(default=False, compare=False)
+    differenced: Callable[..., Tensor] | None = field(default=None, compare=False)
 
 
 LINEAR = (Dense, Conv, ConvTranspose, Affine, Gather, Reshape, Add, Concat)

@@ -16,7 +16,8 @@ from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
-from certgsvd.search.witness.ascent import Probes, aligned, ascend, gradients
+from certgsvd.search.witness.ascent import Candidates, aligned, ascend
+from certgsvd.search.witness.derivatives import gradients
 from certgsvd.vectors import lengths, unit
 
 TASK = "Searching for a witness"
@@ -58,23 +59,27 @@ def find_witness(
     rounds, cost = ROUNDS[: len(effort.rungs)], pass_cost(graph)
     dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
     rounded = graph.to(dtype=dtype)
-    steepest: list[Probes] = []
+    steepest: list[Candidates] = []
     for number, plan in enumerate(rounds):
 
         def report(done: float, number: int = number) -> None:
             progress(TASK, (number + done) / len(rounds))
 
-        probes = _climb(rounded, dtype, domain, plan, generator, report)
+        candidates = _climb(rounded, dtype, domain, plan, generator, report)
         passes = int(plan.work / (16 * cost))
-        top, *others = _steepest(probes, min(1 + passes // 64, 4))
-        for probe in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
-            steepest.append(probe)
-            best = _better(best, graph, domain, _best_in_float64(graph, domain, probe, min(passes // 4, 24)))
+        top, *others = _steepest(candidates, min(1 + passes // 64, 4))
+        for candidate in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
+            steepest.append(candidate)
+            best = _better(
+                best, graph, domain, _best_in_float64(graph, domain, candidate, min(passes // 4, 24))
+            )
     del rounded
-    # A short pair has about its probe's gain as its slope, but may take many digits to prove.
-    for probe in sorted(steepest, key=lambda probe: -float(probe.gains)):
-        if probe.gains > WORTHWHILE * best.slope:
-            best = _better(best, graph, domain, _pairs(domain, probe, probe.gains.new_tensor([SHORT_STEP])))
+    # A short pair's slope is about its candidate's gain, but may take many digits to prove.
+    for candidate in sorted(steepest, key=lambda candidate: -float(candidate.gains)):
+        if candidate.gains > WORTHWHILE * best.slope:
+            best = _better(
+                best, graph, domain, _pairs(domain, candidate, candidate.gains.new_tensor([SHORT_STEP]))
+            )
     progress(TASK, 1.0)
     return best
 
@@ -86,8 +91,8 @@ def _climb(
     plan: Round,
     generator: torch.Generator,
     report: Callable[[float], None],
-) -> Probes:
-    """One round's ascent. Work that a small model leaves over goes to restarts near the steepest probes."""
+) -> Candidates:
+    """One round's ascent. Work that a small model leaves over goes to restarts near the steepest points."""
     # A step carries a value and a tangent, forward and back.
     step_cost, visits = 4 * pass_cost(graph), NODE_COST * len(graph.nodes)
     affordable = int(plan.work / step_cost)
@@ -95,41 +100,43 @@ def _climb(
     count = min(max(affordable // steps, 1), plan.most_starts)
     spent = steps * (count * step_cost + visits)
     generations = min(max(int(plan.work / spent), 1), MOST_GENERATIONS)
-    probes, scales = _starts(graph, domain, count, generator)
+    candidates, scales = _starts(graph, domain, count, generator)
     for generation in range(generations):
 
         def report_part(done: float, generation: int = generation) -> None:
             report((generation + done) / generations)
 
         if generation:
-            probes, scales = _restarts(graph, domain, probes, generator)
-        probes = ascend(graph, dtype, domain, probes, scales, steps, report_part)
-    return probes
+            candidates, scales = _restarts(graph, domain, candidates, generator)
+        candidates = ascend(graph, dtype, domain, candidates, scales, steps, report_part)
+    return candidates
 
 
 def _restarts(
-    graph: Graph, domain: Domain, probes: Probes, generator: torch.Generator
-) -> tuple[Probes, Tensor]:
-    """The steepest eighth of the probes, and new ones scattered around them, with their scales."""
-    fresh, scales = _starts(graph, domain, len(probes.gains), generator)
-    elite = probes.gains.argsort(descending=True, stable=True)[: 1 + len(probes.gains) // 8]
-    parents = elite.repeat(8)[: len(probes.gains)]
+    graph: Graph, domain: Domain, candidates: Candidates, generator: torch.Generator
+) -> tuple[Candidates, Tensor]:
+    """The steepest eighth of the candidates, and new ones scattered around them, with their scales."""
+    fresh, scales = _starts(graph, domain, len(candidates.gains), generator)
+    elite = candidates.gains.argsort(descending=True, stable=True)[: 1 + len(candidates.gains) // 8]
+    parents = elite.repeat(8)[: len(candidates.gains)]
     offsets = NEARBY * (fresh.points - domain.middle(graph.input.shape).to(scales))
     offsets[: len(elite)] = 0
-    return Probes(
-        project(domain, probes.points[parents] + offsets), probes.directions[parents], fresh.gains
+    return Candidates(
+        project(domain, candidates.points[parents] + offsets), candidates.directions[parents], fresh.gains
     ), NEARBY * scales
 
 
-def _search_dtype(graph: Graph, start: Probes) -> torch.dtype:
+def _search_dtype(graph: Graph, start: Candidates) -> torch.dtype:
     """float32, unless the model's gain leaves it too little range."""
     single = graph.to(dtype=torch.float32)
     _, in_v = gradients(single, start.points.float(), start.directions.float(), 1.0)
     return torch.float32 if 1e-12 < lengths(in_v) < 1e12 else torch.float64
 
 
-def _starts(graph: Graph, domain: Domain, count: int, generator: torch.Generator) -> tuple[Probes, Tensor]:
-    """Random probes around the domain's middle, and the scale, entry by entry, at which each lies."""
+def _starts(
+    graph: Graph, domain: Domain, count: int, generator: torch.Generator
+) -> tuple[Candidates, Tensor]:
+    """Random candidates around the domain's middle, and the scale, entry by entry, at which each lies."""
     shape = graph.input.shape
     noise = torch.randn(2, count, *shape, generator=generator, dtype=torch.float64).to(graph.device)
     # A low-discrepancy sequence, so that even a few starts spread over the scales.
@@ -142,7 +149,7 @@ def _starts(graph: Graph, domain: Domain, count: int, generator: torch.Generator
     # The middle itself, where a model that saturates at every one of these scales may still be steep.
     offsets[3:4] = 0
     points = project(domain, domain.middle(shape).to(noise) + offsets)
-    return Probes(points, unit(noise[1] * free_axes(domain)), noise.new_zeros(count)), scales
+    return Candidates(points, unit(noise[1] * free_axes(domain)), noise.new_zeros(count)), scales
 
 
 def _half_widths(domain: Domain) -> Tensor:
@@ -151,9 +158,12 @@ def _half_widths(domain: Domain) -> Tensor:
     return halves if domain.within is None else halves.clamp(max=domain.within / math.sqrt(low.numel()))
 
 
-def _steepest(probes: Probes, count: int) -> list[Probes]:
-    order = probes.gains.argsort(descending=True, stable=True)[:count]
-    return [Probes(probes.points[i, None], probes.directions[i, None], probes.gains[i, None]) for i in order]
+def _steepest(candidates: Candidates, count: int) -> list[Candidates]:
+    order = candidates.gains.argsort(descending=True, stable=True)[:count]
+    return [
+        Candidates(candidates.points[i, None], candidates.directions[i, None], candidates.gains[i, None])
+        for i in order
+    ]
 
 
 def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) -> Witness:
@@ -164,19 +174,21 @@ def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) ->
     return Witness(first, second, slope) if slope > best.slope else best
 
 
-def _best_in_float64(graph: Graph, domain: Domain, probe: Probes, count: int) -> Tensor | None:
+def _best_in_float64(graph: Graph, domain: Domain, candidate: Candidates, count: int) -> Tensor | None:
     """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
     if count == 0:
         return None
-    pairs = _pairs(domain, probe, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(probe.points))
+    pairs = _pairs(
+        domain, candidate, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(candidate.points)
+    )
     slope, top = slopes_down(enclosed_rise(graph, pairs), pairs).max(0)
     return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
 
 
-def _pairs(domain: Domain, probe: Probes, shares: Tensor) -> Tensor:
-    """The first points, then the second points, of pairs as long as those shares of the probe's point."""
-    point = probe.points
-    reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * probe.directions / 2
+def _pairs(domain: Domain, candidate: Candidates, shares: Tensor) -> Tensor:
+    """The first points, then the second points, of pairs as long as those shares of the candidate's ‖x‖."""
+    point = candidate.points
+    reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * candidate.directions / 2
     if domain.low is not None:
         # Moving the pair inward keeps its direction, which clamping its ends would not.
         point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
