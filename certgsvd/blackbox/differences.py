@@ -1,4 +1,4 @@
-"""Jacobians from queries: one query moves along one direction, and shows how all the outputs respond."""
+"""Jacobians by finite differences. A probe is one query, moved along one direction from a centre."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from certgsvd.core.graph.ops import Shape
 # A probe moves each entry by about this share of the data's spread: far above float32's rounding.
 PROBE_SHARE = 2e-3
 # How many doublings of that are tried, and how far the slopes of two neighbours may differ.
-LADDER, SMOOTH_ENOUGH = 8, 0.25
+DOUBLINGS, SMOOTH_ENOUGH = 8, 0.25
 # Longer axes are cut into pieces of this length, so that a table of their cosines stays small.
 LONGEST_COSINE = 1024
 
@@ -88,12 +88,12 @@ def probe_length(x: Tensor) -> float:
 def smooth_length(
     function: Callable[[Tensor], Tensor], x: Tensor, outputs: Tensor, least: float, box: tuple[Tensor, Tensor]
 ) -> float:
-    """The shortest probe whose slopes its double confirms, from LADDER queries a sample.
+    """The shortest probe whose slopes its double confirms, from DOUBLINGS queries a sample.
 
     It is longer than `least` for a model that rounds coarsely, such as a quantised one.
     """
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0), dtype=x.dtype)
-    headings, lengths = noise / noise.norm(dim=1, keepdim=True), [least * 2**rung for rung in range(LADDER)]
+    headings, lengths = noise / noise.norm(dim=1, keepdim=True), [least * 2**k for k in range(DOUBLINGS)]
     slopes = torch.stack(
         [(function((x + n * headings).clamp(*box)) - outputs).flatten() / n for n in lengths]
     )

@@ -26,7 +26,7 @@ class GainAscent:
         self.model, self.anchor, self.base, self.domain = model, anchor.flatten(), base, domain
         x = x.flatten(1)
         lengths = (x - self.anchor).norm(dim=1)
-        self.nearest, self.probe = NEAREST * float(lengths[lengths > 0].median()), probe_length(x)
+        self.nearest, self.spacing = NEAREST * float(lengths[lengths > 0].median()), probe_length(x)
         self.box = flat_box(domain, len(self.anchor))
         self.gains, self.changes = torch.zeros_like(base), torch.zeros_like(base)
         self.points = x[lengths.argmax()].repeat(len(base), 1)
@@ -48,8 +48,10 @@ class GainAscent:
             if exact:
                 slopes = self._gradients(rows)
             else:
-                probes = cosines.random(count, generator)
-                slopes = jacobian(self._inside, self.points[rows[0]], probes, self.probe, self.box)[rows]
+                directions = cosines.random(count, generator)
+                slopes = jacobian(self._inside, self.points[rows[0]], directions, self.spacing, self.box)[
+                    rows
+                ]
             # The part of the quotient's gradient that is known exactly must shrink as the measured part does.
             self._climb(rows, slopes, 1.0 if exact else count / cosines.size, generator)
         return "none" if not turns else "gradients" if exact else "queries"

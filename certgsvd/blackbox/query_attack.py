@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certgsvd.blackbox.crossing import Crossing, Target
+from certgsvd.blackbox.boundary import BoundarySearch, Target
 from certgsvd.blackbox.decision import Decision, require_plain_rule
-from certgsvd.blackbox.differences import LADDER, Cosines, probe_length, smooth_length
+from certgsvd.blackbox.differences import DOUBLINGS, Cosines, probe_length, smooth_length
 from certgsvd.blackbox.estimation import require_inside
 from certgsvd.blackbox.queries import BlackBox
 from certgsvd.blackbox.row_space import RowSpace
@@ -31,7 +31,7 @@ LEAST_QUERIES = 50
 # The probes' length is chosen at this many samples.
 CALIBRATED_SAMPLES = 8
 # The nearest sample of another class is looked for among this many.
-MOST_STRANGERS = 256
+MOST_OTHERS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,21 +134,19 @@ def guided_attack(
     space = RowSpace(flat.shape[1], flat.dtype) if guided else None
     box, cosines = _box_within(domain, flat), Cosines(model.shape, flat.dtype)
     attacked = (labels == predicted).nonzero()[:, 0]
-    probe, first = probe_length(x.flatten(1)), attacked[:CALIBRATED_SAMPLES]
+    spacing, first = probe_length(x.flatten(1)), attacked[:CALIBRATED_SAMPLES]
     if len(first):
-        probe = smooth_length(model, flat[first], outputs[first], probe, box)
-    target = Target(model, decision, box, probe, cosines, space)
+        spacing = smooth_length(model, flat[first], outputs[first], spacing, box)
+    target = Target(model, decision, box, spacing, cosines, space)
 
     points, classes, spent = flat.clone(), predicted.clone(), torch.ones_like(predicted)
-    spent[first] += LADDER
+    spent[first] += DOUBLINGS
     for sample in attacked.tolist():
         progress("attacking", sample / len(x))
         before = model.queries
-        stranger = _nearest(
-            flat[(predicted != predicted[sample]).nonzero()[:MOST_STRANGERS, 0]], flat[sample]
-        )
-        if found := Crossing(target, flat[sample], outputs[sample], queries - int(spent[sample])).run(
-            stranger
+        other = _nearest(flat[(predicted != predicted[sample]).nonzero()[:MOST_OTHERS, 0]], flat[sample])
+        if found := BoundarySearch(target, flat[sample], outputs[sample], queries - int(spent[sample])).run(
+            other
         ):
             points[sample], classes[sample] = found
         spent[sample] += model.queries - before

@@ -53,7 +53,7 @@ class SVDNet(nn.Module):
         decoder = DECODER_WIDTHS if decoder is None else decoder
         self._widths = {"encoder": _widths(encoder), "decoder": None if exact else _widths(decoder)}
         self.encoder = encoder if isinstance(encoder, nn.Module) else mlp(size, *encoder)
-        features = _probe(self.encoder, self.input_shape, "encoder")
+        features = _dry_run(self.encoder, self.input_shape, "encoder")
         self.code_size = features.shape[1] + (size if exact else 1)
         # If K read the exact form's short tail, any step in K's row space would drown the input in it.
         code = features.shape[1] if exact else self.code_size
@@ -65,7 +65,7 @@ class SVDNet(nn.Module):
             self.decoder = (
                 decoder if isinstance(decoder, nn.Module) else mlp(code, *decoder, size).to(features)
             )
-            if _probe(self.decoder, (code,), "decoder").shape[1] != size:
+            if _dry_run(self.decoder, (code,), "decoder").shape[1] != size:
                 raise InputError(f"the decoder must turn {code} entries into the input's {size}")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -224,7 +224,7 @@ def _widths(part: Part) -> tuple[int, ...] | None:
     return tuple(part)
 
 
-def _probe(part: nn.Module, shape: tuple[int, ...], name: str) -> Tensor:
+def _dry_run(part: nn.Module, shape: tuple[int, ...], name: str) -> Tensor:
     """The part's flat output on two samples. That sizes lazy layers, and leaves running statistics alone."""
     modes = {layer: layer.training for layer in part.modules()}
     like = next(part.parameters(), torch.empty(0))

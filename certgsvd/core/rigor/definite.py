@@ -46,7 +46,7 @@ def is_positive_definite(matrices: Tensor) -> Tensor:
 
 
 def completion(matrices: Tensor, borders: Tensor) -> Tensor:
-    """Matrices T, a hair above BᴴA⁻¹B, such that [[A, B], [Bᴴ, T]] ⪰ 0 and A ≻ 0 are proved."""
+    """Matrices T, just above BᴴA⁻¹B, such that [[A, B], [Bᴴ, T]] ⪰ 0 and A ≻ 0 are proved."""
     inner, size = matrices.shape[-1], matrices.shape[-1] + borders.shape[-1]
     lower, proved = _factor(matrices, size)
     if not proved.all():

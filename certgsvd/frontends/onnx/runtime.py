@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certgsvd.core.errors import InputError
-from certgsvd.frontends.independence import first_mixing, probes
+from certgsvd.frontends.independence import first_mixing, trial_batches
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, nodes_within, opset_of, tensors_of
 from certgsvd.frontends.onnx.signature import Signature
 
@@ -114,7 +114,7 @@ def mixing_layer(runtime: Runtime, layer_names: Mapping[str, str]) -> str | None
     exposed.graph.ClearField("output")
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in layer_names)
     session = _session(exposed, runtime.file)
-    results = (runtime.run(session, batch) for batch in probes(runtime.batch_shape, torch.float32))
+    results = (runtime.run(session, batch) for batch in trial_batches(runtime.batch_shape, torch.float32))
     return first_mixing(zip(layer_names.values(), *results, strict=True))
 
 

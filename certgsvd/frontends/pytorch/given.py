@@ -69,9 +69,11 @@ def replayed_against(module: nn.Module, network: Network, copy: OneToOne, source
 
 
 def _nearly_equal(y: torch.Tensor, expected: torch.Tensor, precision: torch.dtype) -> bool:
-    slack = 2 * torch.finfo(precision).eps * expected.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
+    tolerance = 2 * torch.finfo(precision).eps * expected.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True)
     return y.shape == expected.shape and bool(
-        (y.double().isclose(expected.double(), 0, 0, equal_nan=True) | ((y - expected).abs() <= slack)).all()
+        (
+            y.double().isclose(expected.double(), 0, 0, equal_nan=True) | ((y - expected).abs() <= tolerance)
+        ).all()
     )
 
 

@@ -13,7 +13,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Custom, Shape
 from certgsvd.frontends import layers, pending
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.independence import first_mixing, probes, require_independent_samples
+from certgsvd.frontends.independence import first_mixing, require_independent_samples, trial_batches
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.folding import UNINITIALISED, leaves
@@ -159,7 +159,7 @@ def _require_initialised(program: ExportedProgram, source: Source) -> None:
     # In this mode torch fills new memory with NaN.
     torch.set_deterministic_debug_mode("warn")
     try:
-        outputs = source(probes(source.batch_shape, source.dtype)[0])
+        outputs = source(trial_batches(source.batch_shape, source.dtype)[0])
     finally:
         torch.set_deterministic_debug_mode(previous)
     if outputs.isnan().any():
@@ -174,7 +174,7 @@ def _mixing_layer(source: Source) -> str | None:
         return None
     try:
         module = source.graph_for(source.batch_shape[0])
-        runs = [_Recorder(module).record(probe) for probe in probes(source.batch_shape, source.dtype)]
+        runs = [_Recorder(module).record(x) for x in trial_batches(source.batch_shape, source.dtype)]
     except Exception:  # noqa: BLE001 - the model is refused either way, only without a layer's name
         return None
     node = first_mixing(

@@ -30,24 +30,27 @@ FLAT_GROWTH = 8
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What the searches of all samples share. Points are flat. Unguided, `row_space` is None."""
+    """What the searches of all samples share. Points are flat. Unguided, `row_space` is None.
+
+    A probe is one query of a finite difference, and `spacing` is how far it moves.
+    """
 
     model: BlackBox
     decision: Decision
     box: tuple[Tensor, Tensor]
-    probe: float
+    spacing: float
     cosines: Cosines
     row_space: RowSpace | None
 
 
-class Crossing:
+class BoundarySearch:
     """Linearise, cross the nearest margins of that linear model, and linearise again on the boundary.
 
     A path is x + t·heading for a unit heading, bent by the box. Its reach is a value of t.
     """
 
     def __init__(self, target: Target, x: Tensor, outputs: Tensor, budget: int) -> None:
-        self.target, self.x, self.probe = target, x, target.probe
+        self.target, self.x, self.spacing = target, x, target.spacing
         self.end = target.model.queries + budget - REPLAYS
         self.label = int(target.decision.predict(outputs[None]))
         self.best, self.distance, self.heading, self.outputs = x, math.inf, torch.zeros_like(x), outputs
@@ -57,12 +60,12 @@ class Crossing:
     def left(self) -> int:
         return self.end - self.target.model.queries
 
-    def run(self, stranger: Tensor | None) -> tuple[Tensor, int] | None:
-        """A replayed counterexample and its class. `stranger` is a known input of another class."""
-        self._walk(MOST_LOST_ROUNDS if stranger is not None else MOST_ROUNDS)
+    def run(self, other: Tensor | None) -> tuple[Tensor, int] | None:
+        """A replayed counterexample and its class. `other` is a known input of another class."""
+        self._walk(MOST_LOST_ROUNDS if other is not None else MOST_ROUNDS)
         # Where the model is flat around the sample, only the way to another class leads to the boundary.
-        if stranger is not None:
-            before, gap = self.distance, (stranger - self.x)[None]
+        if other is not None:
+            before, gap = self.distance, (other - self.x)[None]
             self._search(unit(gap), (gap.norm(dim=1) * (1 + OVERSHOOT)).clamp(max=before * (1 - PRECISION)))
             if self.distance < before:
                 self._walk(MOST_ROUNDS)
@@ -79,7 +82,7 @@ class Crossing:
             rivals = order[order != self.label][:MOST_RIVALS]
             slopes = self._measure(point, rivals)
             if not slopes.any():
-                self.probe = min(self.probe * FLAT_GROWTH, self.target.probe * FLAT_GROWTH**3)
+                self.spacing = min(self.spacing * FLAT_GROWTH, self.target.spacing * FLAT_GROWTH**3)
                 continue
             margins = (scores[self.label] - scores[rivals]).to(slopes) + slopes @ (self.x - point)
             guess = self._cross(slopes, margins)
@@ -101,10 +104,10 @@ class Crossing:
         turn, self.rounds = self.rounds, self.rounds + 1
         lost = turn > 0 and self.distance == math.inf
         if space and space.rank and not lost and (turn or space.suffices):
-            return jacobian(margins, point, space.directions(spare), self.probe, target.box)
+            return jacobian(margins, point, space.directions(spare), self.spacing, target.box)
         # A whole Jacobian is worth more than several partial ones.
         count = spare if spare >= target.cosines.size else max(spare // max(ROUNDS_AFFORDED - turn, 1), 1)
-        slopes = jacobian(margins, point, target.cosines.smoothest(count), self.probe, target.box)
+        slopes = jacobian(margins, point, target.cosines.smoothest(count), self.spacing, target.box)
         if space:
             # Centring over all the classes removes what the margins share by having the same label.
             rows = torch.nn.functional.pad(slopes, (0, 0, 0, 1))
@@ -115,7 +118,7 @@ class Crossing:
         """Search the paths down the nearest linear margins, and return the first one's predicted end."""
         sloped = slopes.any(1)
         headings, gaps = unit(-slopes[sloped]), margins[sloped] / slopes[sloped].double().norm(dim=1)
-        reach, distances = self._linear_reach(headings, gaps.clamp(self.probe * OVERSHOOT, 1e15).to(slopes))
+        reach, distances = self._linear_reach(headings, gaps.clamp(self.spacing * OVERSHOOT, 1e15).to(slopes))
         nearest = distances.argsort(stable=True)[:RIVALS_TRIED]
         headings, reach = headings[nearest], reach[nearest]
         guess = self._along(headings[:1], reach[:1])[0]
