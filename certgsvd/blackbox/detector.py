@@ -19,17 +19,18 @@ PAIRS = 2**22
 
 
 class Detector:
-    """Scores an input by the distance from its unit lift's head to the nearest clean sample's.
+    """Scores an input by how far its lift points from that of the nearest clean sample.
 
-    The head, the first p entries of v/‖v‖, is the lift's part in the row space of Σ: how far each output
-    has moved for each unit of distance from the anchor.
+    `svd` is any GSVD f(x) = f(x₀) + UΣv(x) with p outputs, and `clean` is (samples, *shape). The score is a
+    distance between heads. A head is the first p entries of the lift v(x)/‖v(x)‖: how far each output has
+    moved for each unit of distance from the anchor x₀.
     """
 
     def __init__(self, svd: Decomposition, clean: Any) -> None:
         self.svd, self.heads = svd, head_shares(svd, clean).detach()
 
     def score(self, x: Any) -> Tensor:
-        """Higher is more suspect. Each input is scored alone."""
+        """The scores (batch,) of x (batch, *shape). Higher is more suspect. Each input is scored alone."""
         parts = head_shares(self.svd, x).detach().split(max(PAIRS // len(self.heads), 1))
         return torch.cat([torch.cdist(part, self.heads).amin(1) for part in parts])
 
@@ -72,9 +73,11 @@ class Detection:
 def detection(
     function: Any, x: Any, perturbed: Any, index: Any, *, threshold: float | None = None, seed: int = 0
 ) -> Detection:
-    """Cross-validate the detector, where `perturbed[i]` was made from the clean sample `x[index[i]]`.
+    """How well a `Detector` tells perturbed inputs from clean ones, as cross-validated ROC curves.
 
-    A perturbed input and its original are scored by a GSVD and a detector fitted without either.
+    `x` is (samples, *shape), `perturbed` is (count, *shape), and `perturbed[i]` was made from `x[index[i]]`.
+    A perturbed input and its original are scored by a GSVD and a detector fitted without either. One output
+    means class 1 above `threshold`.
     """
     model = BlackBox(function, x)
     x, index = model.samples(x), torch.as_tensor(index)

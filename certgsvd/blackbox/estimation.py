@@ -48,7 +48,7 @@ class EstimatedGSVD(Decomposition):
         self.held_out_gamma = self.gamma(held_out) if len(held_out) else anchor.new_zeros(0)
 
     def gamma(self, x: Any) -> Tensor:
-        """γ for each input. The lift exists where γ > 0, and the slack holds where γ ≥ ε."""
+        """γ = 1 − ‖`head_shares`‖² for each input. The lift exists where γ > 0; the slack asks for γ ≥ ε."""
         return 1 - head_shares(self, x).square().sum(1)
 
     @property
@@ -82,11 +82,16 @@ def estimate(
     seed: int = 0,
     progress: Progress = silent,
 ) -> EstimatedGSVD:
-    """Estimate f(x) = f(x₀) + UΣv(x) from the samples `x`, for any function of batches. Not certified.
+    """Estimate a GSVD f(x) = f(x₀) + UΣv(x), with ‖v(x)‖ = ‖x − x₀‖, of any function. Not certified.
 
-    The function is evaluated on at most `queries` inputs, the data included. The ascent stays in the
-    domain, and uses torch's gradients if there are any and `gradients` allows it. A random share
-    `held_out` of the samples serves only to test the result.
+    `function` maps (batch, *shape) to (batch, p), `x` is (samples, *shape), and the `anchor` x₀ is one
+    sample, by default the domain's middle. Output i has the gain sup |fᵢ(x) − fᵢ(x₀)|/‖x − x₀‖, and σ =
+    gain·√(p/(1 − ε)) for the `slack` ε. Each gain starts as the largest in the data, and an ascent within the
+    domain raises it, by torch's gradients if there are any and `gradients` allows it. So a gain is too small
+    rather than too large.
+
+    The function is evaluated on at most `queries` inputs, the data included. A random share `held_out` of the
+    samples serves only to test the result.
     """
     model, slack = BlackBox(function, x), check_slack(slack)
     x, domain = model.samples(x), domain.fitted(model.shape)

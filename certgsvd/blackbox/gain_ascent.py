@@ -1,4 +1,8 @@
-"""Raises each output's gain |fᵢ(x) − fᵢ(x₀)|/‖x − x₀‖ from the best that the data shows."""
+"""Raises each output's gain |fᵢ(x) − fᵢ(x₀)|/‖x − x₀‖ from the best that the data shows.
+
+One end of each pair is the fixed anchor x₀, and a gradient costs many queries. So unlike `SlopeAscent` it has
+no direction to iterate on, and searches a line for each step.
+"""
 
 import torch
 from torch import Tensor

@@ -111,10 +111,15 @@ def guided_attack(
     threshold: float | None = None,
     progress: Progress = silent,
 ) -> Attacks:
-    """Find a near input of another class for each sample, with at most `queries` evaluations a sample.
+    """For each sample, find an input of another class that is near in L2, from the function's outputs alone.
 
-    Every query lies in the domain, which is a box or all inputs. A loaded model is queried in its own
-    runtime. Without labels `y`, the prediction is the label. One output means class 1 above `threshold`.
+    `function` maps (batch, *shape) to scores (batch, classes), `x` is (samples, *shape), and the labels `y`
+    (samples,) default to the predictions. One output means class 1 above `threshold`. A loaded model is
+    queried in its own runtime.
+
+    The attack measures the Jacobian by finite differences, and searches along it for the decision boundary.
+    If `guided`, it learns which input directions move the outputs, and later measures only those. A sample
+    takes at most `queries` evaluations, all in the domain, which is a box or all inputs.
     """
     model = BlackBox(_original_of(function), x)
     wide = getattr(x, "dtype", None) in (torch.float64, np.float64)

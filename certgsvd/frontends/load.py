@@ -30,13 +30,17 @@ def load(
 ) -> Network:
     """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory`, `timm:NAME` or `hf:NAME`, in eval mode.
 
-    `weights` is a checkpoint for a factory or a timm model. `input_shape` is that of one sample, with no
-    batch axis. With `mean` and `std` the network is x ↦ model((x − mean)/std); with neither, a timm or
-    hf model takes those that it was published with. `trust_pickle` allows files whose loading can run code.
-    A factory whose weights change with the seed is refused unless `untrained` says that they are meant.
+    The network maps (batch, *input_shape) to (batch, outputs). It is compared with the model on sample
+    inputs, and an op without a rule raises `UnsupportedModel`.
 
-    Of several inputs, `input` names the one that is perturbed, and `fixed` gives each other one its value
-    for a batch of one, as a tensor or a file. Of several outputs, `output` names one.
+    `weights` is a checkpoint for a factory or a timm model. `input_shape` is that of one sample, with no
+    batch axis. With `mean` and `std`, one value or one per channel, the network is x ↦ model((x − mean)/std);
+    with neither, a timm or hf model takes those that it was published with. `trust_pickle` allows files whose
+    loading can run code. A factory whose weights change with the seed is refused unless `untrained` says that
+    they are meant.
+
+    Of several inputs, `input` names the one that is perturbed, and `fixed` gives each other one its value for
+    a batch of one, as a tensor or a file. Of several outputs, `output` names one.
     """
     with located(
         model, weights=weights, input_shape=input_shape, mean=mean, std=std, trust_pickle=trust_pickle,

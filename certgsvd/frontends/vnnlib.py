@@ -35,7 +35,10 @@ Bounds = dict[tuple[int, str], Fraction]  # by input and end
 
 
 def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
-    """The smallest float64 box that holds the stated one. X_i is entry i of the flattened input."""
+    """The input box of a VNN-LIB file, as the smallest float64 box that holds the stated one.
+
+    `shape` is one sample's, and X_i is entry i of the flattened sample. Constraints on outputs are ignored.
+    """
     path, size = Path(path), math.prod(shape)
     with reading(path, LIMIT):
         declared, assertions = _statements(_parse(path.read_text(encoding="utf-8-sig", errors="replace")))

@@ -48,7 +48,11 @@ class Bias:
 @repeatable()
 @torch.no_grad()
 def bias(svd: Decomposition | SVDNet, x: Any, y: Any = None, *, progress: Progress = silent) -> Bias:
-    """Measure the spectrum and the classes' energy. `y` numbers any groups; it defaults to the prediction."""
+    """How concentrated the spectrum of f(x) = f(x₀) + UΣv(x) is, and where each class's energy ‖v‖² lies.
+
+    `x` is (samples, *shape), and `y` (samples,) numbers any groups, by default the predicted classes. Of a
+    lift v, the null share is the part of ‖v‖² that Σ sends to 0, and the leading share is v₁²/‖v‖².
+    """
     svd = as_decomposition(svd)
     x = as_batch(x, tuple(svd.anchor.shape), "the data")
     if not len(x):

@@ -34,6 +34,7 @@ class SVDNet(nn.Module):
     in closed form; K's columns for t are 0, and are not stored. Otherwise t = ‖x‖, and `decoder` learns
     a left inverse; it takes one entry more than e has.
     `encoder` and `decoder` are modules, or widths: those of all layers, and of the hidden layers.
+    f maps (batch, *input_shape) to (batch, outputs).
     """
 
     def __init__(

@@ -60,9 +60,12 @@ def null_samples(
 ) -> Pullbacks:
     """Other inputs with nearly the output of x[i], in one row for each index i in `samples`.
 
-    The first column decodes v(x[i]) itself. The others keep its row-space part and its length, and take
-    the null-space direction of a random sample with a similar output: the decoder knows only such
-    directions. `refine` gradient steps on each input then reduce its output error.
+    For f(x) = f(x₀) + UΣv(x), the null-space part of the lift v is what Σ sends to 0, and the row-space part
+    is the rest. `x` is (count, *shape), and the decoded grid is (len(samples), columns, *shape).
+
+    The first column decodes v(x[i]) itself. The others keep its row-space part and its length, and take the
+    null-space direction of a random sample with a similar output: the decoder knows only such directions.
+    `refine` gradient steps on each input then reduce its output error.
     """
     svd, x, samples = _checked(svd, x, samples, (), columns, refine)
     outputs = torch.cat([svd.function(piece.to(svd.anchor.device)) for piece in x.split(BATCH)]).cpu()
@@ -87,7 +90,9 @@ def interpolate(
 ) -> Pullbacks:
     """Inputs along the straight line from the output of x[i] to that of x[j], for each (i, j) in `pairs`.
 
-    The null-space part moves along with the output, or with `hold` stays that of x[i].
+    `x` is (count, *shape), and the decoded grid is (len(pairs), columns, *shape). The null-space part of the
+    lift, which does not reach the output, moves along too, or with `hold` stays that of x[i]. `refine`
+    gradient steps on each input then reduce its output error.
     """
     svd, x, pairs = _checked(svd, x, pairs, (2,), columns, refine)
     starts, ends = x[pairs[:, 0]], x[pairs[:, 1]]

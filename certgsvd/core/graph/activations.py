@@ -19,7 +19,7 @@ SATURATION = 64.0
 
 @dataclass(frozen=True)
 class Turn:
-    """A local extreme: it lies within TURN_WIDTH of `at`, and `value` is on its outer side."""
+    """A turning point: it lies within TURN_WIDTH of `at`, and `value` is on its outer side."""
 
     at: float
     value: float
@@ -244,14 +244,14 @@ def activate(op: Activation, x: Tensor) -> Tensor:
 
 
 def slopes(op: Activation, low: Tensor, high: Tensor) -> Interval:
-    """Bounds on every secant slope within [low, high]. An end that is NaN counts as infinite."""
+    """(a, b) with a ≤ (f(x) − f(y))/(x − y) ≤ b for x ≠ y in [low, high]. A NaN end counts as infinite."""
     low = torch.where(low.isnan(), -math.inf, low)
     high = torch.where(high.isnan(), math.inf, high)
     return CURVES[op.kind].slopes(low, high, *op.parameters)
 
 
 def image(op: Activation, low: Tensor, high: Tensor) -> Interval:
-    """Bounds on every value within [low, high]: NaN where an end is NaN."""
+    """(a, b) with a ≤ f(x) ≤ b for x in [low, high], entry by entry; NaN where an end is NaN."""
     least, most = CURVES[op.kind].image(low, high, *op.parameters)
     unknown = low.isnan() | high.isnan()
     return torch.where(unknown, math.nan, least), torch.where(unknown, math.nan, most)

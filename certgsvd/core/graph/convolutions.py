@@ -19,7 +19,7 @@ PATCH_ENTRIES = 2**26
 
 
 def correlate(op: Conv | ConvTranspose, images: Tensor, padding: Shape) -> Tensor:
-    """Cross-correlation with the op's weight, after that many zeros at both ends of each spatial axis."""
+    """Cross-correlation of (N, C, *space) with the op's weight, after `padding` zeros at both ends."""
     if images.is_cuda:
         return correlate_by_patches(op, images, padding)
     convolve = (F.conv1d, F.conv2d, F.conv3d)[len(padding) - 1]

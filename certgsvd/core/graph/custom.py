@@ -1,4 +1,7 @@
-"""What follows from a user's rule for a layer of their own (lemma `user-rule`)."""
+"""What follows from a user's rule for a layer f of their own (lemma `user-rule`).
+
+The rule states ‖f(x) − f(x′)‖₂ ≤ L·‖x − x′‖₂, and a float32 error of at most float32_error·`error_scale`.
+"""
 
 import math
 from collections.abc import Mapping
@@ -47,6 +50,7 @@ def error_scale(node: Node[Custom], x: Tensor, y: Tensor) -> Tensor:
 
 
 def enclose(node: Node[Custom], x: Ball) -> Ball:
+    """A ball (batch, *node.shape) that holds f(x′) for every x′ in x: f(mid) ± (L·‖rad‖₂ + rounding)."""
     mid = value(node, x.mid)
     # Twice the share, since the rule speaks of the exact result and `mid` is the computed one.
     error = 2 * FLOAT64_SHARE * node.op.float32_error * error_scale(node, x.mid, mid)
@@ -56,6 +60,7 @@ def enclose(node: Node[Custom], x: Ball) -> Ball:
 
 
 def execution_error(graph: Graph, node: Node[Custom], ranges: Mapping[int, Interval]) -> Tensor:
+    """For each sample, a bound on any entry's float32 error while the input stays in its range."""
     x = Ball.between(*ranges[node.inputs[0]])
     y = enclose(node, x)
     scale = error_scale(node, x.magnitude, y.magnitude)

@@ -35,9 +35,9 @@ def as_sample(values: Any, shape: Shape, what: str) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """A closed box, a closed Euclidean ball, their intersection, or with neither all of Rⁿ.
+    """The inputs x with low ≤ x ≤ high and ‖x − center‖₂ ≤ within. Either part may be left out, or both.
 
-    `low` and `high` are numbers or samples, `center` is a sample and `within` the ball's radius.
+    `low` and `high` are numbers or samples, and `center` is a sample: one input, with no batch axis.
     """
 
     low: Any = None
@@ -97,7 +97,7 @@ class Domain:
         return (low, high) if self.low is None else (low.maximum(self.low), high.minimum(self.high))
 
     def contains(self, points: Tensor) -> Tensor:
-        """For each float64 point of a batch, whether it is proved to lie in the domain."""
+        """For float64 points (batch, *shape), which are proved to lie in the domain, as (batch,)."""
         inside = points.isfinite().flatten(1).all(1)
         if self.low is not None:
             inside &= ((points >= self.low) & (points <= self.high)).flatten(1).all(1)

@@ -84,5 +84,5 @@ ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
 
 
 def enclose(graph: Graph, x: Ball) -> Ball:
-    """A ball of shape (batch, p) that holds the exact output for every input in `x`."""
+    """A ball (batch, outputs) that holds the exact f(x′) for every x′ in `x`, of (batch, *input shape)."""
     return walk_to_output(graph, ENCLOSURE_RULES, x).rearranged(lambda t: t.reshape(len(t), -1))

@@ -176,6 +176,6 @@ WIDE_RULES: dict[type, Callable[..., Wide]] = {
 
 
 def enclose_wide(graph: Graph, points: Tensor, precision: int) -> Wide:
-    """The outputs at a batch of float64 points, as (batch, p), from that many digits. May overflow."""
+    """A ball (batch, outputs) around the exact f(points), from `precision` digits. May overflow."""
     output = walk_to_output(graph, WIDE_RULES, Wide.of(points, precision))
     return output.rearranged(lambda t: t.reshape(len(t), -1))

@@ -64,5 +64,5 @@ VALUE_RULES: dict[type, Callable[..., Tensor]] = {
 
 
 def evaluate(graph: Graph, x: Tensor) -> Tensor:
-    """The outputs, as (batch, p), for inputs of the graph's dtype and of shape (batch, *input shape)."""
+    """f(x) as (batch, outputs), for x (batch, *input shape) of the graph's dtype. Rounding is not bounded."""
     return walk_to_output(graph, VALUE_RULES, x).reshape(len(x), -1)

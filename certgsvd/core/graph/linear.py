@@ -1,4 +1,7 @@
-"""The linear ops as operators on batches: forward, adjoint, offset, and their rounding."""
+"""The linear ops, each an affine map x ↦ Ax + b on batches, and bounds on their rounding.
+
+`forward` is x ↦ Ax, `adjoint` is y ↦ Aᵀy and `offset` is b. A node's several inputs together make up x.
+"""
 
 import dataclasses
 import math
@@ -25,12 +28,12 @@ _COPIES: WeakKeyDictionary[Gather, int] = WeakKeyDictionary()
 
 
 def forward(node: Node[Any], *inputs: Tensor) -> Tensor:
-    """The node's linear part, without its offset, on inputs of shape (batch, *input shape)."""
+    """Ax as (batch, *node.shape), for inputs of shape (batch, *input shape)."""
     return rule_for(node, OPERATORS).forward(node, *inputs)
 
 
 def adjoint(node: Node[Any], output: Tensor) -> tuple[Tensor, ...]:
-    """The transpose of `forward`: one tensor for each of the node's inputs."""
+    """Aᵀy for y (batch, *node.shape): one tensor for each of the node's inputs."""
     return rule_for(node, OPERATORS).adjoint(node, output)
 
 
@@ -40,7 +43,7 @@ def roundings(node: Node[Any]) -> int:
 
 
 def offset(node: Node[Any]) -> Tensor | None:
-    """The node's value at zero, in a shape that broadcasts to its own; None where it has none."""
+    """b, in a shape that broadcasts to the node's; None where it has none."""
     op = node.op
     if isinstance(op, Affine):
         return op.shift - op.center * gain(op)
@@ -51,7 +54,7 @@ def offset(node: Node[Any]) -> Tensor | None:
 
 
 def apply(node: Node[Any], *inputs: Tensor) -> Tensor:
-    """The node's value: `forward` plus `offset`."""
+    """The node's value, Ax + b."""
     value, constant = forward(node, *inputs), offset(node)
     return value if constant is None else value + constant
 
@@ -73,7 +76,7 @@ def gain(op: Affine) -> Tensor:
 
 
 def enclose_forward(node: Node[Any], *inputs: Ball, with_offset: bool = False) -> Ball:
-    """A ball that holds `forward`, or `apply`, of everything in the input balls."""
+    """A ball that holds the exact Ax, or Ax + b `with_offset`, for every x in the input balls."""
     count, unsigned = roundings(node), absolute(node)
     spread = forward(unsigned, *(_with_rounding(ball, count) for ball in inputs))
     if with_offset and (constant := offset(unsigned)) is not None:
@@ -83,7 +86,7 @@ def enclose_forward(node: Node[Any], *inputs: Ball, with_offset: bool = False) -
 
 
 def enclose_adjoint(node: Node[Any], output: Ball) -> tuple[Ball, ...]:
-    """Balls that hold `adjoint` of everything in the output ball."""
+    """Balls that hold the exact Aᵀy for every y in the output ball."""
     count = roundings(node)
     spreads = adjoint(absolute(node), _with_rounding(output, count))
     return tuple(

@@ -15,7 +15,7 @@ NORMALIZATION = 2
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """What `certgsvd.load` and `certgsvd.trace` return.
+    """A model as the function f that claims are about, which `graph` defines in exact arithmetic.
 
     `original` runs the source model in its own runtime and precision, with any input
     normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU. `mean` and `std`

@@ -16,8 +16,8 @@ from certgsvd.core.rigor.rounding import UNIT, down, gamma, inflate, up
 class Ball:
     """The float64 tensors within `rad` of `mid`, entry by entry.
 
-    An overflow leaves an infinity or a NaN behind, so whoever draws a conclusion from a ball
-    checks `is_finite`, or compares in the direction that a NaN fails.
+    For a ∈ A, b ∈ B and each operation ∘, the exact a ∘ b lies in A ∘ B. An overflow leaves an infinity or
+    a NaN behind, so a conclusion needs `is_finite`, or a comparison in the direction that a NaN fails.
     """
 
     mid: Tensor

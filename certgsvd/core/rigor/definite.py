@@ -41,12 +41,12 @@ def cover(squares: Tensor, relative: float, size: int) -> Tensor:
 
 
 def is_positive_definite(matrices: Tensor) -> Tensor:
-    """For each matrix, whether it is proved positive definite. False may also mean: too close to call."""
+    """For each A of (…, n, n), whether A ≻ 0 is proved. False may also mean: too close to call."""
     return _factor(matrices, matrices.shape[-1])[1]
 
 
 def completion(matrices: Tensor, borders: Tensor) -> Tensor:
-    """Matrices T, just above BᴴA⁻¹B, such that [[A, B], [Bᴴ, T]] ⪰ 0 and A ≻ 0 are proved."""
+    """For A (…, n, n) and B (…, n, k), T (…, k, k) just above BᴴA⁻¹B: A ≻ 0 and [[A, B], [Bᴴ, T]] ⪰ 0."""
     inner, size = matrices.shape[-1], matrices.shape[-1] + borders.shape[-1]
     lower, proved = _factor(matrices, size)
     if not proved.all():
@@ -63,7 +63,7 @@ def completion(matrices: Tensor, borders: Tensor) -> Tensor:
 
 
 def root_above(matrices: Tensor) -> Tensor:
-    """Lower triangles L with LLᴴ ⪰ A, for matrices A ⪰ 0."""
+    """For matrices A ⪰ 0 of (…, n, n), lower triangles L with LLᴴ ⪰ A."""
     size = matrices.shape[-1]
     # Four times the shift that the factorisation takes off again, so that a singular A succeeds too.
     margin = cover(diagonal(matrices).abs(), 4 * ERROR_MULTIPLE * product_error(size, matrices), size)

@@ -10,7 +10,7 @@ CROSS_TERM = 2.0**-28
 
 
 def gram_above(factor: Tensor, errors: Tensor) -> Tensor:
-    """A symmetric matrix above GGᵀ for every G whose rows are within `errors`, in norm, of the factor's."""
+    """S ⪰ GGᵀ, as (m, m), for every G with rows ‖Gᵢ − factorᵢ‖₂ ≤ errorsᵢ. `factor` is (m, n)."""
     rows, terms = factor.shape
     gram = mirrored(factor @ factor.T).mul_(1 + CROSS_TERM)
     rounding = cover(diagonal(gram), gamma(2 * terms + 4), rows)

@@ -20,10 +20,10 @@ MOST_RETRIES = 12
 
 
 def largest_eigenvalue(batches: Iterable[Tensor]) -> float:
-    """A proved upper bound on every eigenvalue of every Hermitian matrix in the (count, n, n) batches.
+    """t ≥ 0 with A ⪯ t·I, for every Hermitian A in the (count, n, n) batches.
 
-    The peak so far is tried on each new batch with one factorisation. Only where that fails is an
-    eigenvalue estimated.
+    A Cholesky factorisation of t·I − A is the proof. The t so far is tried on each new batch, and only where
+    that fails is an eigenvalue estimated.
     """
     peak = 0.0
     for batch in batches:
@@ -89,7 +89,7 @@ def frobenius_norm(matrices: Tensor) -> UpperBound:
 
 
 def matrix_norm(matrices: Ball) -> UpperBound:
-    """An upper bound on the spectral norm of every matrix in a ball of shape (count, rows, columns)."""
+    """t ≥ ‖W‖₂ for every W in a ball of shape (count, rows, columns), from the Gram matrix WWᵀ."""
     mid, scale = scaled_near_one(matrices)
     if not matrices.mid.any():
         return frobenius_norm(matrices.rad)

@@ -24,7 +24,7 @@ LIBM_ERROR = 2.0**-44
 
 
 def gamma(roundings: int, unit: float = UNIT) -> float:
-    """An upper bound on the relative error after that many roundings."""
+    """γₙ ≥ n·u/(1 − n·u), the relative error after n roundings of unit u; ∞ once n·u ≥ ½."""
     total = roundings * unit
     return math.nextafter(total / (1 - total), math.inf) if total < 0.5 else math.inf
 
@@ -55,6 +55,7 @@ def known_below(bound: Tensor) -> Tensor:
 
 
 def known_above(bound: Tensor) -> Tensor:
+    """An upper bound, or ∞ where it overflowed or is NaN."""
     return bound.nan_to_num(math.inf, math.inf, math.inf)
 
 
@@ -70,14 +71,14 @@ def power_of_two_near(magnitude: Tensor) -> Tensor:
 
 
 def norm_up(vectors: Tensor) -> Tensor:
-    """An upper bound on the Euclidean norm along the last axis."""
+    """r ≥ ‖v‖₂ for each vector v: (…, n) gives (…)."""
     scale = power_of_two_near(vectors.abs().amax(-1, keepdim=True))
     squares = inflate((vectors / scale).square().sum(-1), vectors.shape[-1] + 1)
     return up(up(squares.sqrt()) * scale.squeeze(-1))
 
 
 def norm_down(vectors: Tensor) -> Tensor:
-    """A lower bound on the Euclidean norm along the last axis."""
+    """0 ≤ r ≤ ‖v‖₂ for each vector v: (…, n) gives (…)."""
     scale = power_of_two_near(vectors.abs().amax(-1, keepdim=True))
     squares = (vectors / scale).square().sum(-1) * (1 - gamma(vectors.shape[-1] + 4)) - TINY
     return down(down(squares.clamp(min=0).sqrt()) * scale.squeeze(-1)).clamp(min=0)

@@ -48,9 +48,10 @@ def phases(frequencies: Tensor, offsets: Tensor, grid: Sequence[int]) -> Tensor:
 
 
 def circular_norm(taps: Ball, offsets: Tensor, grid: Sequence[int]) -> UpperBound:
-    """A bound on the norm of x ↦ Σₜ taps[t]·x(· + offsets[t]) on the circular grid.
+    """t ≥ ‖C‖₂ for the convolution C: x ↦ Σₜ taps[t]·x(· + offsets[t]) on a circular grid of that shape.
 
-    `taps` is (taps, groups, out, in), and the groups act on separate channels.
+    The DFT turns C into one matrix for each frequency ω, its symbol Σₜ taps[t]·exp(iω·offsets[t]), and ‖C‖₂
+    is their largest norm. `taps` is (taps, groups, out, in), and `offsets` (taps, axes).
     """
     count = len(offsets)
     if count == 1:

@@ -98,7 +98,7 @@ class Walks:
 
 
 def _blurred(blur: float, node: Node[Activation], x: Tensor) -> Tensor:
-    """The activation's value, with a wide secant's slope: units that are nearly awake have a say."""
+    """The activation's value, with a wide secant's slope: units that are nearly active have a say."""
     fixed = x.detach()
     width = blur * fixed.abs().mean(tuple(range(1, x.ndim)), keepdim=True) + 1e-20
     slope = (activate(node.op, fixed + width) - activate(node.op, fixed - width)).div_(2 * width)

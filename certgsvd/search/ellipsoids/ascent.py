@@ -1,8 +1,12 @@
-"""Multipliers from a low-rank ascent on the SDP's dual. Untrusted, and free of matrices.
+"""Multipliers for the ellipsoid bound, from a low-rank ascent on its SDP's dual. Untrusted.
 
-The dual asks for the largest output when each Δ is a vector with one entry per column, and each
-sector adds a w as long as it allows. The best w points along the adjoint, so the ascent is a power
-iteration: a batch of columns goes forward, then back. At its fixed point a group's multiplier is
+Let Δ be the difference between a tensor's values at two inputs. In the relaxed graph each nonlinear node is a
+sector: Δout = center·Δin + w, with ‖w‖ ≤ radius·‖Δin‖ in each group of entries. The semidefinite program
+(SDP) of LipSDP seeks one multiplier for each group, so as to prove the least L with ‖Δf‖ ≤ L·‖Δx‖.
+
+Its dual asks for the largest ‖Δf‖/‖Δx‖, the gain, when each entry of a Δ is a vector with one number for each
+of several columns. The best w points along the adjoint, so the ascent is a power iteration that forms no
+matrix: the columns go forward, then back. At its fixed point a group's multiplier is
 gain·‖Δin‖/(radius·‖adjoint‖), and the gain is the SDP's optimum.
 """
 

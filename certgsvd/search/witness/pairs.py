@@ -51,7 +51,11 @@ WORTHWHILE = 1 + 5e-7
 def find_witness(
     graph: Graph, domain: Domain, effort: Effort, seed: int = 0, progress: Progress = silent
 ) -> Witness:
-    """The steepest pair found in the domain, with its proved slope. The same seed gives the same pair."""
+    """The steepest pair x, x′ found in the domain, with a proved slope ≤ ‖f(x) − f(x′)‖₂/‖x − x′‖₂.
+
+    An ascent finds points and directions where the Jacobian is large, and pairs of several lengths are laid
+    along those. The same seed gives the same pair.
+    """
     domain = domain.fitted(graph.input.shape, graph.device)
     middle = domain.middle(graph.input.shape).to(graph.device)
     best = Witness(middle.cpu(), middle.cpu(), 0.0)
