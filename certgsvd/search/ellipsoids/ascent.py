@@ -17,10 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import linear
-from certgsvd.core.graph.graph import Graph, Node
-from certgsvd.core.graph.ops import Shape
+from certgsvd.core.graph.batches import per_sample
+from certgsvd.core.graph.graph import Graph, Node, walk_to_output
+from certgsvd.core.graph.ops import LINEAR, Shape
 from certgsvd.core.rigor.lanczos import estimate_largest
 
 AtSector = Callable[[Node[Any], Tensor], Tensor]
@@ -36,14 +38,7 @@ WIDEST = 1e300
 
 
 def forward(graph: Graph, x: Tensor, at_sector: AtSector) -> Tensor:
-    values = {0: x}
-    for node in graph.nodes[1:]:
-        inputs = [values[source] for source in node.inputs]
-        values[node.index] = linear.forward(node, *inputs) if node.is_linear else at_sector(node, *inputs)
-        for source in node.inputs:
-            if graph.consumers[source][-1] == node.index:
-                values.pop(source, None)
-    return values[graph.output.index]
+    return walk_to_output(graph, {**dict.fromkeys(LINEAR, linear.forward), Sector: at_sector}, x)
 
 
 def backward(graph: Graph, y: Tensor, at_sector: AtSector) -> Tensor:
@@ -161,8 +156,7 @@ class Ascent:
         if self.readouts is None:
             return y
         own = self.readouts[torch.arange(len(y), device=y.device) % len(self.readouts)].reshape_as(y)
-        shape = (-1, *[1] * (y.ndim - 1))
-        return own * ((own * y).flatten(1).sum(1) / own.flatten(1).norm(dim=1)).view(shape)
+        return own * per_sample((own * y).flatten(1).sum(1) / own.flatten(1).norm(dim=1), y)
 
     def _push(self, node: Node[Any], z: Tensor) -> Tensor:
         self.inputs[node.index] = _unit(z, node.op.groups)
