@@ -1,111 +1,114 @@
-"""Runs tests in forked processes, each of which imports one weakened module. No file is changed."""
+"""Finds, for each mutant, a test that fails with it and passes without it."""
 
-import gc
-import importlib.util
 import multiprocessing
-import os
-import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader
-from multiprocessing.connection import wait
 
 import pytest
 
-from tests.mutation.table import ROOT
+from tests.mutation import history, ranking, trials
+from tests.mutation.source import ROOT
 
-CAUGHT, SURVIVED, BROKEN = "caught", "survived", "broken"
-# Anything else, such as a NameError, says that the mutant is no working program.
-DETECTIONS = ("AssertionError", "Failed", "ProofFailure", "InputError", "UnsupportedModel", "OverflowError")
-CPU_SECONDS = 120
-# Plugins take longer to load than most mutants to run, and the project's own options need them.
-NO_PLUGINS = ["--disable-plugin-autoload", "-p", "no:cacheprovider", "-o", "addopts=--import-mode=importlib"]
-QUICKLY = ["-x", "--assert=plain", "--tb=no", "--capture=no"]
+CAUGHT, SURVIVED, BROKEN, EXEMPT = "caught", "survived", "broken", "exempt"
+# These are slow, or do their work in other processes, which no mutant reaches.
+IGNORED = [
+    "campaign",
+    "cuda",
+    "examples",
+    "mutation",
+    "*_browser.py",
+    "*_cluster.py",
+    "*_corpus.py",
+    "*_docs.py",
+]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Verdict:
-    """As a pytest plugin, it records the first failure."""
-
-    outcome: str = SURVIVED
+    outcome: str
     detail: str = ""
 
-    def pytest_exception_interact(self, node, call):
-        raised = call.excinfo.value
-        # Hypothesis reports several failures as a group.
-        error = type(raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised).__name__
-        self.outcome = CAUGHT if call.when == "call" and error in DETECTIONS else BROKEN
-        self.detail = f"{node.nodeid} ({error})"
+
+class Search:
+    def __init__(self, suite, mutants, patience):
+        self.suite, self.mutants, self.patience, self.controls = suite, mutants, patience, {}
+
+    def passes(self, test, fresh):
+        """Whether the test passes by itself on the true source."""
+        if (test, fresh) not in self.controls:
+            trial = self.suite.trial([test], fresh=fresh)
+            self.controls[test, fresh] = trial is not None and test in trial.passed and not trial.errors
+        return self.controls[test, fresh]
+
+    def likeliest(self, mutant):
+        return [test for test in [history.catches().get(mutant.name)] if test in self.suite.items]
+
+    def verdict(self, mutant):
+        fresh, rejected, likeliest = self.suite.needs_import(mutant), set(), self.likeliest(mutant)
+        while True:
+            tests = likeliest or ranking.ranked(mutant, [t for t in self.suite.items if t not in rejected])
+            trial = self.suite.trial(tests, mutant, self.patience, fresh)
+            if trial is None:
+                return Verdict(BROKEN, "a test hung, or its process died")
+            if test := trial.catcher:
+                # A failure counts only if no earlier test caused it.
+                alone = trial if test == tests[0] else self.suite.trial([test], mutant, fresh=fresh)
+                if alone and alone.catcher and self.passes(test, fresh):
+                    history.record_catch(mutant.name, test)
+                    return Verdict(CAUGHT, f"{test} ({trial.errors[test]})")
+                rejected.add(test)
+            elif not likeliest:
+                for test, error in trial.errors.items():
+                    if test in self.suite.items and self.passes(test, fresh):
+                        return Verdict(BROKEN, f"{test} ({error})")
+                return Verdict(SURVIVED, f"{len(trial.passed)} tests pass")
+            likeliest = []
+
+    def unmapped(self):
+        """The tests never seen to run, by file, that lie near a mutant with no known catch."""
+        times, catches, files = history.times(), history.catches(), {}
+        modules = {m.definition.module for m in self.mutants if m.name not in catches}
+        for test in self.suite.items:
+            file = ranking.file_of(test)
+            if test not in times and any(ranking.nearness(file, module) > 3 for module in modules):
+                files.setdefault(file, []).append(test)
+        return list(files.values())
 
 
-class Weakened(SourceFileLoader):
-    """An import hook for the mutant's module. It neither reads nor writes cached bytecode."""
-
-    def __init__(self, mutant):
-        module = ".".join(mutant.path.relative_to(ROOT).with_suffix("").parts)
-        super().__init__(module, str(mutant.path))
-        self.text = mutant.source()
-
-    def find_spec(self, name, path, target=None):
-        if name != self.name:
-            return None
-        return importlib.util.spec_from_file_location(name, self.path, loader=self)
-
-    def get_code(self, fullname):
-        return compile(self.text, self.path, "exec")
+# The workers inherit it, as collected tests cannot be pickled.
+_search = None
 
 
-def run_tests(tests, *options):
-    verdict, paths = Verdict(), [str(ROOT / "tests" / test) for test in tests]
-    status = pytest.main([*paths, *NO_PLUGINS, *options], [verdict])
-    if status and verdict.outcome == SURVIVED:
-        return Verdict(BROKEN, f"pytest ended with status {status}")
-    return verdict
+def _map(tests):
+    _search.suite.trial(tests)
 
 
-def prepare(tests):
-    """Run the tests on the true source, which also imports every library once for all the forks."""
-    # Neither threads nor a GPU survive a fork.
-    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    import torch
-
-    # If its first pass comes after an export, autograd refuses to run in any fork.
-    torch.zeros((), requires_grad=True).backward()
-    verdict = run_tests(tests, "-q")
-    for name in list(sys.modules):
-        if name.split(".")[0] in ("certgsvd", "tests", "proofs") and not name.startswith("tests.mutation"):
-            del sys.modules[name]
-    gc.freeze()
-    return verdict.outcome == SURVIVED
+def _verdict(index):
+    return _search.verdict(_search.mutants[index])
 
 
-def _try(mutant, sender, cache):
-    import resource  # Unix only, as forks are
+def run(mutants, report, jobs, patience, mapping, paths=()):
+    """Call `report(mutant, verdict)` for each mutant, and return pytest's status for the collection.
 
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.pycache_prefix, sys.dont_write_bytecode = cache, False
-    sys.meta_path.insert(0, Weakened(mutant))
-    sender.send(run_tests(mutant.tests, *QUICKLY))
+    With `mapping`, the nearby tests first run once on the true source to show which functions they call.
+    """
 
+    class Plugin:
+        def pytest_runtestloop(self, session):
+            global _search
+            if session.testsfailed:
+                raise session.Interrupted("some tests could not be collected")
+            _search = Search(trials.Suite(session, ran_on_import, bytecode), mutants, patience)
+            with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+                list(pool.map(_map, _search.unmapped() if mapping else []))
+                for mutant, verdict in zip(mutants, pool.map(_verdict, range(len(mutants))), strict=True):
+                    report(mutant, verdict)
+            return True
 
-def verdicts(mutants, jobs):
-    """Each mutant with its verdict, as they finish."""
-    # The forks share the bytecode of the other modules, even where Python is told to write none.
-    with tempfile.TemporaryDirectory() as cache:
-        yield from _forked(mutants, jobs, cache)
-
-
-def _forked(mutants, jobs, cache):
-    context, waiting, running = multiprocessing.get_context("fork"), list(mutants), {}
-    while waiting or running:
-        while waiting and len(running) < jobs:
-            mutant, (receiver, sender) = waiting.pop(0), context.Pipe(duplex=False)
-            process = context.Process(target=_try, args=(mutant, sender, cache), daemon=True)
-            process.start()
-            running[process.sentinel] = mutant, process, receiver, sender
-        for sentinel in wait(list(running)):
-            mutant, process, receiver, _ = running.pop(sentinel)
-            process.join()
-            died = Verdict(BROKEN, f"the process ended with status {process.exitcode}")
-            yield mutant, receiver.recv() if receiver.poll() else died
+    history.create()
+    ran_on_import = trials.import_package()
+    ignored = [f"--ignore-glob={ROOT}/tests/{pattern}" for pattern in IGNORED]
+    with tempfile.TemporaryDirectory() as bytecode:
+        where = paths or [str(ROOT / "tests"), str(ROOT / "proofs")]
+        return pytest.main([*where, *ignored, *trials.OPTIONS], [Plugin()])

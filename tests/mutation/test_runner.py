@@ -3,27 +3,38 @@ import subprocess
 import sys
 
 from tests.conftest import require
-from tests.mutation.table import ROOT
+from tests.mutation.source import ROOT
 
 # The runner forks and unloads modules, so it gets a process of its own.
 SAMPLE = """
-import random, sys
+import pathlib, sys
 from dataclasses import replace
-from tests.mutation import __main__, table
+from tests.mutation import __main__, history, table
 
-quick = [m for m in table.load() if all(test.startswith("rigor/") for test in m.tests)]
-sample = random.Random(0).sample(quick, 4)
-up = next(m for m in quick if m.name == "core/rigor/rounding.py:up")
-sample += [replace(up, label="harmless", new=up.old), replace(up, label="crash", new="unknown; " + up.old)]
-table.load = lambda: sample
+history.PATH = pathlib.Path(sys.argv.pop(1))
+def mutant(label, replacement):
+    return table.keyed("rounding:divided", label, "x / _1", replacement)
+mutants = [
+    mutant("wrong", "2 * _0"),
+    table.keyed("rounding:UNIT", "wrong-on-import", "2.0**-53", "0.0"),
+    mutant("harmless", "1 * _0"),
+    mutant("crash", "unknown"),
+    replace(mutant("excused", "2 * _0"), exemption="a reason"),
+]
+table.load = lambda: (mutants, [])
 sys.exit(__main__.main())
 """
 
 
-def test_a_sample_is_caught_and_neither_a_harmless_change_nor_a_crash_counts():
+def test_only_a_failure_that_the_mutant_causes_counts_as_a_catch(tmp_path):
     require(hasattr(os, "fork"), "the mutation runner needs fork")
-    run = subprocess.run(
-        [sys.executable, "-c", SAMPLE, "--jobs", "1"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert run.stdout.endswith("6 mutants: 4 caught, 1 survived, 1 broken\n"), run.stdout + run.stderr
-    assert run.returncode == 1
+    arguments = [tmp_path / "history", "--jobs", "1", "--tests", "tests/mutation/decoys.py"]
+    run = subprocess.run([sys.executable, "-c", SAMPLE, *arguments], cwd=ROOT, capture_output=True, text=True)
+    words = [line.split() for line in run.stdout.splitlines()]
+    assert {line[1].rpartition(":")[2]: line[0] for line in words if line and line[0].isalpha()} == {
+        "wrong": "caught",
+        "wrong-on-import": "caught",
+        "harmless": "survived",
+        "crash": "broken",
+    }, run.stdout + run.stderr
+    assert "1 exempt" in run.stdout and run.returncode == 1
