@@ -1,9 +1,10 @@
-"""Our checked CROWN against auto_LiRPA's CROWN at its best setting, on 100 samples at a fixed L∞ eps.
+"""Our checked CROWN against auto_LiRPA's CROWN at its best setting, at a fixed L∞ eps.
 
 python benchmarks/crown.py [CORPUS] [--device cuda] [--memory-cap GB] [--models NAME ...]
 
-Each measurement has a process of its own. Times leave out loading, building and one warm-up sample.
-They are CPU seconds on the CPU, and wall-clock seconds on CUDA. Needs Linux.
+Both get those of 100 samples that are classified correctly. Each measurement has a process of its own. Times
+leave out loading, building and one warm-up sample. They are CPU seconds on the CPU, and wall-clock seconds on
+CUDA. Needs Linux.
 """
 
 import argparse
@@ -17,21 +18,23 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import certgsvd
-from certgsvd.core.crown import propagation
-from certgsvd.core.crown.region import Region
 from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import EVERYWHERE
+from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.ops import Conv
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.query import Query
+from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.search.auto_lirpa import AutoLirpa, compatibility
 from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.search.radii.search import Search
 
 # Each model's samples, and an eps at which CROWN certifies about half of them.
 MODELS = {
@@ -50,28 +53,44 @@ class Measurement:
     peak_gb: float
 
 
+def certifier(graph, eps, setting=None):
+    """Counts the samples that hold at eps: as `radius --effort fast` does by CROWN, or by auto_LiRPA."""
+    query = Query(Classifier.of(graph, usual_rule(graph), Arithmetic.FLOAT32), math.inf, EVERYWHERE, None)
+
+    @standard_settings()
+    @torch.no_grad()
+    def ours(x, y):
+        search = Search(query, x, y, eps)
+        search.by_crown(beyond_eps=False)
+        return int((search.best.radii >= eps).sum())
+
+    def peer(x, y):
+        margins = engine.margin_bounds(
+            query.region(x, x.new_full((len(x),), eps)), query.classifier.margins(y)
+        )
+        return int((margins > 0).all(1).sum())
+
+    engine = setting and AutoLirpa(graph, optimised=False, conv_mode=setting[0], chunk=setting[1])
+    return peer if engine else ours
+
+
 def measure(options, name, setting=None, repeats=1):
     """Ours, or with a (conv_mode, batch) setting auto_LiRPA's. Runs in the child."""
     device, (file, eps) = torch.device(options.device), MODELS[name]
     graph = certgsvd.load(options.corpus / f"{name}.onnx").graph.to(device)
     data = np.load(options.corpus / file)
     x, y = (torch.from_numpy(np.concatenate([data[key]] * repeats)).to(device) for key in "xy")
+    count = certifier(graph, eps, setting)
     x = x.double().reshape(-1, *graph.input.shape)
-    region, specs = (
-        Region(x, x.new_full((len(x),), eps), math.inf),
-        Classifier.of(graph, usual_rule(graph), Arithmetic.FLOAT32).margins(y),
-    )
-    if setting is None:
-        bound = partial(propagation.margin_bounds, graph, arithmetic="float32")
-    else:
-        bound = AutoLirpa(graph, optimised=False, conv_mode=setting[0], chunk=setting[1]).margin_bounds
+    correct = evaluate(graph, x).argmax(1) == y
+    x, y = x[correct], y[correct]
     if device.type == "cpu":
         # Unlike the address space, the data segment leaves out torch's huge mapped libraries.
         resource.setrlimit(resource.RLIMIT_DATA, (int(options.memory_cap * GB),) * 2)
     clock = time.process_time if device.type == "cpu" else time.perf_counter
-    bound(region[:1], specs[:1]).cpu()
+    count(x[:1], y[:1])
     started = clock()
-    certified = int((bound(region, specs) > 0).all(1).sum())
+    certified = count(x, y)
     return Measurement(certified, clock() - started, peak_memory(device) / GB)
 
 

@@ -29,6 +29,7 @@ from certgsvd.core.crown.region import Region
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.search.auto_lirpa import AutoLirpa
+from certgsvd.search.crown.refining import within_budget
 
 ROOT = Path(__file__).resolve().parents[1]
 # In seconds: for everything, for the tests, and for one job with its warm-up.
@@ -97,7 +98,12 @@ def crown(ours, name, network, x, device):
     region = Region(x.view(-1, *graph.input.shape), x.new_full((len(x),), EPS[name]), math.inf)
     specs = identity[order[:, :1]] - identity[order[:, 1:]]
     if ours:
-        bound = standard_settings()(partial(propagation.margin_bounds, graph, arithmetic=Arithmetic.FLOAT32))
+
+        @standard_settings()
+        def bound(region, specs):
+            problem = propagation.Problem(graph, region, Arithmetic.FLOAT32)
+            return propagation.margin_bounds(problem, specs, within_budget(graph))[0]
+
     else:
         bound = AutoLirpa(graph, optimised=False).margin_bounds
     return lambda: f"{int((bound(region, specs) > 0).all(1).sum())} of {len(x)}"

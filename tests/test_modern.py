@@ -12,8 +12,8 @@ from torch.nn.utils import parametrizations
 import certgsvd
 from certgsvd import Domain
 from certgsvd.core.lipschitz.blocks import bound_units, compose
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from tests.conftest import require
+from tests.crown.passes import ranges_on
 from tests.frontends.test_pytorch_trace import Apply
 from tests.nets import jacobian
 

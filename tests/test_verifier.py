@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import functools
 import json
 import math
 import os
@@ -18,10 +19,11 @@ import certgsvd
 from certgsvd import Domain, InputError, InvalidCertificate
 from certgsvd.cli import app
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim
 from certgsvd.core.radii.routes import ANCHORED, ROUTES
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
 from certgsvd.storage.certificates import read_certificate, write_certificate
 from tests.forgeries import assert_true_of, field_changes, tensor_changes, with_field, write_forgery
 from tests.nets import build, mlp
@@ -39,16 +41,24 @@ def network():
     return certgsvd.load(MODEL, mean=[0.5], std=[0.25])
 
 
+@functools.cache
+def converted(kind):
+    return certgsvd.verify(SAMPLES / f"{kind}.cert", certgsvd.load(MODEL, mean=[0.5], std=[0.25]))
+
+
 def contents(name):
     """A sample certificate's fields and tensors. A route's name gives the one sample that it proves."""
-    stored = read_certificate(SAMPLES / f"{name.partition(':')[0]}.cert")
+    kind, _, route = name.partition(":")
+    stored = converted(kind)
     fields, tensors = stored.document.model_dump(), dict(stored.tensors)
-    if ":" in name:
-        row = [s.probes[0].route for s in stored.document.claim.samples].index(name.partition(":")[2])
-        fields["claim"]["samples"] = fields["claim"]["samples"][row : row + 1]
-        tensors = {key: value for key, value in tensors.items() if not key.startswith("probes/")}
+    if route:
+        claim = fields["claim"]
+        row, batch = ([each["route"] for each in claim[key]].index(route) for key in ("samples", "proofs"))
+        claim["samples"], claim["proofs"] = [claim["samples"][row]], [claim["proofs"][batch]]
+        tensors = {key: value for key, value in tensors.items() if not key.startswith("proofs/")}
         tensors |= {key: tensors[key][row, None].clone() for key in ("samples", "counterexamples")}
-        tensors |= {f"probes/0/{key}": value for key, value in stored.group(f"probes/{row}/").items()}
+        tensors |= {f"proofs/0/{key}": value for key, value in stored.group(f"proofs/{batch}/").items()}
+        tensors["proofs/0/sample"] = torch.tensor([0])
     return fields, tensors
 
 
@@ -65,7 +75,7 @@ def test_format_1_still_verifies(kind, network):
 
 
 def test_the_samples_cover_every_route_and_both_forms():
-    assert {s["probes"][0]["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES)
+    assert {s["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES)
     [(start, handover, stop)] = contents("lipschitz")[0]["sections"]
     assert start < handover < stop
 
@@ -164,7 +174,7 @@ def test_a_stronger_claim_fails_with_its_reason(name, place, change, reason, net
         ("gsvd", "U", 0.999, "not orthogonal"),
         ("gsvd", "domain/center", 9, "anchor lies outside"),
         ("radius:crown", "domain/high", 0.01, "outside the domain"),
-        (f"radius:{ANCHORED}", "probes/", math.nan, "not all positive"),
+        (f"radius:{ANCHORED}", "proofs/0/multipliers", math.nan, "not all positive"),
     ],
 )
 def test_changed_tensors_fail_with_their_reason(name, prefix, factor, reason, network, tmp_path):
@@ -202,7 +212,7 @@ def test_no_false_forgery_verifies(name, network, tmp_path):
     forgeries += [(key, fields, changed) for key, changed in tensor_changes(tensors)]
     if name.startswith("radius") and name != "radius:crown":
         # The other fields are read the same way whatever the route.
-        own = ("probes", "radius", "norm", "arithmetic", "label")
+        own = ("proofs", "route", "radius", "norm", "arithmetic", "label")
         own += ("sections", "multipliers/") if name == "radius:lipschitz" else ()
         forgeries = [case for case in forgeries if any(f"'{word}" in repr(case[0]) for word in own)]
     accepted = 0
@@ -268,12 +278,14 @@ def test_a_huge_input_shape_is_refused_before_the_model_is_loaded(tmp_path):
 @pytest.mark.parametrize(("outputs", "reason"), [(1, "too large"), (10**5, "limit of 8,192 classes")])
 def test_a_small_file_cannot_ask_for_a_huge_matrix(outputs, reason):
     wide = build((10**5,), lambda b, x: b.rearrange(b.activation(x, "relu"), lambda t: t[:outputs]))
-    probes = [StoredProbe(route=ANCHORED, radius=1.0)]
-    sample = SampleClaim(label=0, predicted=0, radius=1.0, attack_radius=None, probes=probes)
-    claim = RadiusClaim(norm="2", arithmetic="real", samples=[sample], rule=usual_rule(wide.graph))
+    records, proofs = as_stored(batched([[RadiusProof(ANCHORED, 1.0, {"least_share": torch.tensor(1.0)})]]))
+    sample = SampleClaim(label=0, predicted=0, radius=1.0, attack_radius=None, route=ANCHORED)
+    claim = RadiusClaim(
+        norm="2", arithmetic="real", samples=[sample], proofs=records, rule=usual_rule(wide.graph)
+    )
     tensors = dict.fromkeys(("samples", "counterexamples"), torch.zeros(1, 10**5))
     with pytest.raises(InvalidCertificate, match=reason):
-        certgsvd.verify(Certificate.new(wide, Domain(), claim, [], tensors, {}), wide)
+        certgsvd.verify(Certificate.new(wide, Domain(), claim, [], tensors | proofs, {}), wide)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -14,10 +14,12 @@ import certgsvd
 from certgsvd import Domain, InvalidCertificate
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim, StoredProbe
-from certgsvd.core.radii import setting
+from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim
+from certgsvd.core.radii import query
 from certgsvd.reporting import sections, stored, terminal
 from certgsvd.reporting.claims import statement
+from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
 from tests.nets import build, mlp
 from tests.rigor.exact import floats
 
@@ -25,18 +27,23 @@ IDENTITY = mlp([floats([[1.0]])])
 
 
 def radius_certificate(radii, x=1.0, predicted=1, domain=Domain()):  # noqa: B008
-    probes = [StoredProbe(route="crown", radius=0.5)]
+    records, proofs = as_stored(batched([[RadiusProof("crown", 0.5)]] * len(radii)))
     samples = [
-        SampleClaim(label=1, predicted=predicted, radius=r, attack_radius=None, probes=probes) for r in radii
+        SampleClaim(
+            label=1, predicted=predicted, radius=r, attack_radius=None, route="crown" if r else "none"
+        )
+        for r in radii
     ]
     tensors = dict.fromkeys(("samples", "counterexamples"), floats([[x]] * len(radii)))
-    claim = RadiusClaim(norm="2", arithmetic="real", samples=samples)
-    return Certificate.new(IDENTITY, domain.fitted((1,)), claim, [], tensors, {})
+    claim = RadiusClaim(
+        norm="2", arithmetic="real", samples=samples, proofs=records, rule=usual_rule(IDENTITY.graph)
+    )
+    return Certificate.new(IDENTITY, domain.fitted((1,)), claim, [], tensors | proofs, {})
 
 
 @pytest.mark.parametrize("chunk", [1, 2])
 def test_every_sample_of_every_chunk_is_checked(chunk, monkeypatch):
-    monkeypatch.setitem(setting.CHUNK_SAMPLES, "cpu", chunk)
+    monkeypatch.setitem(query.CHUNK_SAMPLES, "cpu", chunk)
     certgsvd.verify(radius_certificate([0.5, 0.5]), IDENTITY, device="cpu")
     with pytest.raises(InvalidCertificate, match="sample 1 has a larger radius"):
         certgsvd.verify(radius_certificate([0.5, math.nextafter(0.5, 1)]), IDENTITY, device="cpu")
@@ -50,7 +57,8 @@ def test_a_sample_lies_in_the_ball_and_not_only_in_its_hull():
 
 def test_a_near_tie_is_no_tie():
     network, tied = mlp([floats([[1.0], [1 - 1e-6]])]), radius_certificate([0.0])
-    certificate = Certificate.new(network, Domain(), tied.document.claim, [], tied.tensors, {})
+    claim = tied.document.claim.model_copy(update={"rule": usual_rule(network.graph)})
+    certificate = Certificate.new(network, Domain(), claim, [], tied.tensors, {})
     with pytest.raises(InvalidCertificate, match="not predicted"):
         certgsvd.verify(certificate, network)
 

@@ -1,6 +1,5 @@
 """Proves a stored claim again."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,15 +7,15 @@ import torch
 
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import DecisionRule, GSVDClaim, RadiusClaim
-from certgsvd.core.errors import InputError
+from certgsvd.core.certificate.schema import GSVDClaim
+from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
 from certgsvd.options import resolve_device
-from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.storage.certificates import read_certificate
+from certgsvd.storage.format1 import Unconverted
 
 
 def verify(
@@ -46,28 +45,32 @@ def _verified(
     certificate = source if isinstance(source, Certificate) else read_certificate(source)
     network = network.as_certified(certificate.document.model.mean, certificate.document.model.std)
     check_subject(certificate.document, network)
-    claim, complete = certificate.document.claim, certificate
-    if isinstance(claim, RadiusClaim) and claim.rule is None:
-        claim = claim.model_copy(update={"rule": _unstated_rule(claim, network, certificate)})
-        complete = replace(certificate, document=certificate.document.model_copy(update={"claim": claim}))
-    found = check_claim(complete, network, resolve_device(device), progress)
-    require(certificate.is_intact, "it was changed after it was written")
+    intact, working = certificate.is_intact, resolve_device(device)
+    if isinstance(certificate, Unconverted):
+        certificate, found = _converted(certificate, network, working, progress)
+    else:
+        found = check_claim(certificate, network, working, progress)
+    require(intact, "it was changed after it was written")
+    claim = certificate.document.claim
     if isinstance(claim, GSVDClaim):
         anchor = certificate.tensor("anchor", *network.input_shape)
         found = GSVD(network, certificate.domain, anchor, found, claim.construction, evidence_of(certificate))
     return certificate, found
 
 
-def _unstated_rule(claim: RadiusClaim, network: Network, certificate: Certificate) -> DecisionRule:
-    """The rule that release 0.2.0 took for granted, unless its claim then misleads."""
-    again = "compute the radii again"
-    problem, rule = misreading(network.graph), usual_rule(network.graph)
-    x = certificate.tensor("samples", len(claim.samples), *network.input_shape)
-    if rule.threshold == 0 and is_far_from_zero(network.graph, x):
-        problem = "the model's one output is far from 0 on every sample, like that of a regression"
-    require(problem is None, f"it states no decision rule, and {problem}; {again} with --task or --threshold")
-    require(
-        claim.arithmetic == "real" or all(dtype.itemsize > 2 for dtype in network.dtypes),
-        f"it covers float32 execution, but the model computes in half precision; {again}",
-    )
-    return rule
+def _converted(
+    old: Unconverted, network: Network, device: torch.device, progress: Progress
+) -> tuple[Certificate, Any]:
+    """The first conversion that holds. If none does, the first one's reason is given."""
+    from certgsvd.storage.format1.evidence import conversions
+
+    reasons = []
+    try:
+        for candidate in conversions(old, network, device):
+            try:
+                return candidate, check_claim(candidate, network, device, progress)
+            except InvalidCertificate as reason:
+                reasons.append(reason)
+    except (ProofFailure, InputError) as failure:
+        reasons.append(InvalidCertificate(f"its claim could not be proved: {failure}"))
+    raise reasons[0]

@@ -1,9 +1,7 @@
 """Proves a stored claim again, with no search. docs/guarantees.md lists what this rests on."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -13,9 +11,11 @@ from torch import Tensor
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Document, GSVDClaim, LipschitzClaim, RadiusClaim
+from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
+from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.execution import FROM_THE_LEFT
 from certgsvd.core.graph.graph import Graph
@@ -24,12 +24,13 @@ from certgsvd.core.gsvd import Factors, check_ellipsoid, check_gains
 from certgsvd.core.lipschitz.blocks import bound_units
 from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains
+from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.options import Arithmetic, Progress
 from certgsvd.core.radii.classifier import Classifier, same
 from certgsvd.core.radii.counterexamples import distances_to
-from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Probe, proved_radii
-from certgsvd.core.radii.setting import Constants, Setting
+from certgsvd.core.radii.query import Constants, Query
+from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.rigor.machine import standard_settings
 
 # Logits that differ by less than this, relatively, may swap between machines.
@@ -41,10 +42,7 @@ TIE = 1e-9
 def check_claim(certificate: Certificate, network: Network, device: torch.device, progress: Progress) -> Any:
     """Raise InvalidCertificate unless the claim is proved for the network. A GSVD's gives its Factors."""
     check_subject(certificate.document, network)
-    claim, graph = (
-        certificate.document.claim,
-        replace(network.graph, lookback=certificate.lookback).to(device),
-    )
+    claim, graph = certificate.document.claim, network.graph.to(device)
     try:
         return CHECKS[type(claim)](certificate, claim, network, graph, progress)
     except (ProofFailure, InputError) as failure:
@@ -76,14 +74,23 @@ def check_subject(document: Document, network: Network) -> None:
 
 def evidence_of(certificate: Certificate) -> Evidence:
     sections = tuple(Section(*cuts) for cuts in certificate.document.sections)
-    return Evidence(sections, certificate.group("multipliers/"))
+    return Evidence(
+        sections,
+        certificate.group("multipliers/"),
+        certificate.tensors.get("refined"),
+        certificate.document.lookback,
+    )
+
+
+def _ranges(graph: Graph, domain: Domain, evidence: Evidence) -> Ranges:
+    return ranges_on(graph, domain, refinement.stored(graph, evidence.refined, 1, evidence.lookback))[0]
 
 
 def _lipschitz(
     certificate: Certificate, claim: LipschitzClaim, network: Network, graph: Graph, progress: Progress
 ) -> None:
-    domain = certificate.domain
-    upper = check(graph, ranges_on(graph, domain), evidence_of(certificate), progress).upper
+    domain, evidence = certificate.domain, evidence_of(certificate)
+    upper = check(graph, _ranges(graph, domain, evidence), evidence, progress).upper
     require(
         upper.value <= Decimal(claim.upper), f"it claims a bound of {claim.upper}, but only {upper} is proved"
     )
@@ -100,7 +107,7 @@ def _gsvd(
     U, sigma, ranges = (
         certificate.tensor("U", size, size),
         certificate.tensor("sigma", size),
-        ranges_on(graph, domain),
+        _ranges(graph, domain, evidence),
     )
     if claim.construction == "gains":
         gains = coordinate_gains(graph, bound_units(graph, ranges, progress), ranges)
@@ -110,45 +117,41 @@ def _gsvd(
     return factors
 
 
-def _radius(
-    certificate: Certificate, claim: RadiusClaim, network: Network, graph: Graph, progress: Progress
-) -> None:
+def query_of(certificate: Certificate, claim: RadiusClaim, graph: Graph) -> Query:
     if claim.rule is None:
         raise InvalidCertificate("it states no decision rule")
-    classifier = Classifier.of(graph, claim.rule, Arithmetic(claim.arithmetic))
-    shape, probes = network.input_shape, _probes(certificate, claim)
-    x, points = (certificate.tensor(key, len(probes), *shape) for key in ("samples", "counterexamples"))
-    constants = None
-    if any(probe.route in (CONSTANTS, OPTIMISED) for own in probes for probe in own):
+    classifier, constants = Classifier.of(graph, claim.rule, Arithmetic(claim.arithmetic)), None
+    if any(batch.route in (CONSTANTS, OPTIMISED) for batch in claim.proofs):
         constants = Constants.of(
             classifier.graph, lambda units: check(classifier.graph, {}, evidence_of(certificate), units=units)
         )
-    domain = certificate.domain.fitted(shape, graph.device)
-    setting = Setting(classifier, float(claim.norm), domain, constants)
-    for first in range(0, len(x), setting.chunk_size):
+    return Query(
+        classifier, float(claim.norm), certificate.domain.fitted(graph.input.shape, graph.device), constants
+    )
+
+
+def _radius(
+    certificate: Certificate, claim: RadiusClaim, network: Network, graph: Graph, progress: Progress
+) -> None:
+    count, query = len(claim.samples), query_of(certificate, claim, graph)
+    x, points = (
+        certificate.tensor(key, count, *network.input_shape) for key in ("samples", "counterexamples")
+    )
+    batches = stored_batches(claim.proofs, certificate.tensors, count)
+    routes = {(sample, batch.route) for batch in batches for sample in batch.samples.tolist()}
+    for number, sample in enumerate(claim.samples):
+        named = (number, sample.route) in routes if sample.radius else sample.route == "none"
+        require(named, f"sample {number} names a route that does not prove it")
+    for first in range(0, len(x), query.chunk_size):
         progress("Checking the samples", first / len(x))
-        part = slice(first, first + setting.chunk_size)
-        _samples(setting, claim, first, x[part].to(graph.device), points[part].to(graph.device), probes[part])
-
-
-def _probes(certificate: Certificate, claim: RadiusClaim) -> list[list[Probe]]:
-    parameters: dict[tuple[str, ...], dict[str, Tensor]] = defaultdict(dict)
-    for key, value in certificate.group("probes/").items():
-        *owner, name = key.split("/", 2)
-        parameters[tuple(owner)][name] = value
-    return [
-        [
-            Probe(probe.route, probe.radius, parameters[str(row), str(slot)])
-            for slot, probe in enumerate(sample.probes)
-        ]
-        for row, sample in enumerate(claim.samples)
-    ]
+        part = slice(first, first + query.chunk_size)
+        _samples(query, claim, first, x[part].to(graph.device), points[part].to(graph.device), batches)
 
 
 def _samples(
-    setting: Setting, claim: RadiusClaim, first: int, x: Tensor, points: Tensor, probes: list[list[Probe]]
+    query: Query, claim: RadiusClaim, first: int, x: Tensor, points: Tensor, batches: list[Proofs]
 ) -> None:
-    samples, classifier = claim.samples[first : first + len(x)], setting.classifier
+    samples, classifier = claim.samples[first : first + len(x)], query.classifier
 
     def require_each(holds: Tensor, problem: str) -> None:
         require(holds.all(), f"sample {first + int(holds.byte().argmin())} {problem}")
@@ -165,14 +168,15 @@ def _samples(
     radii, attacks = x.new_tensor(
         [(s.radius, math.inf if s.attack_radius is None else s.attack_radius) for s in samples]
     ).T
-    require_each(setting.domain.contains(x), "lies outside the domain")
+    require_each(query.domain.contains(x), "lies outside the domain")
     logits = evaluate(classifier.graph, x)
     leads = (classifier.margins(predicted) @ logits[..., None]).amin((1, 2))
     require_each(leads >= -TIE * logits.abs().amax(1), "is not predicted as the certificate says")
     require_each(
-        radii <= proved_radii(setting, x, labels, probes), "has a larger radius than is proved for its label"
+        radii <= proved_radii(query, x, labels, batches, first),
+        "has a larger radius than is proved for its label",
     )
-    found = distances_to(classifier, x, labels, points, setting.norm, setting.domain)
+    found = distances_to(classifier, x, labels, points, query.norm, query.domain)
     require_each(
         ~same(labels, predicted) | (found * (1 - TIE) <= attacks), "has no counterexample as near as it says"
     )

@@ -36,7 +36,7 @@ class Builder:
 
     def finish(self, output: Value) -> Graph:
         graph = Graph(tuple(self._nodes), tuple(self._assumptions))
-        return graph.up_to(output.index).with_affordable_lookback()
+        return graph.up_to(output.index)
 
     def refuse(self, problem: str) -> NoReturn:
         raise UnsupportedModel(self.layer, problem)

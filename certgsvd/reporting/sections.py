@@ -111,7 +111,7 @@ def _radius(stored: Stored) -> Section:
     rows = [
         (
             str(index),
-            s.probes[0].route if s.probes else "none",
+            s.route,
             label_text(s.label),
             text_down(s.radius, 4),
             attack_text(s.attack_radius, 4),

@@ -26,7 +26,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.radii.classifier import Classifier
-from certgsvd.core.radii.setting import Constants, Setting
+from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.options import resolve_device
 from certgsvd.runs.findings import Findings
@@ -54,17 +54,17 @@ class Order:
 
     @staticmethod
     def of(job: Job, mailbox: Any) -> "Order":
-        setting, cpu = job.setting, torch.device("cpu")
+        query, cpu = job.query, torch.device("cpu")
         original = functools.partial(_ask_driver, mailbox)
         return Order(
             uuid.uuid4().hex,
             importlib.metadata.version("certgsvd"),
             replace(job.network, graph=job.network.graph.to(cpu), original=original),
-            setting.domain.fitted(job.network.input_shape),
-            setting.constants.proof.evidence if setting.constants else None,
-            setting.norm,
-            setting.classifier.rule,
-            setting.arithmetic,
+            query.domain.fitted(job.network.input_shape),
+            query.constants.proof.evidence if query.constants else None,
+            query.norm,
+            query.classifier.rule,
+            query.arithmetic,
             job.choices,
         )
 
@@ -154,4 +154,4 @@ def _job(order: Order) -> Job:
             classifier.graph, lambda units: check(classifier.graph, {}, evidence, units=units)
         )
     domain = order.domain.fitted(order.network.input_shape, device)
-    return Job(order.network, Setting(classifier, order.norm, domain, constants), **order.choices)
+    return Job(order.network, Query(classifier, order.norm, domain, constants), **order.choices)

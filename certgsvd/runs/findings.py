@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.radii.classifier import same
-from certgsvd.core.radii.routes import Probe
+from certgsvd.search.radii.proofs import RadiusProof
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,18 +19,23 @@ class Findings:
     radius: Tensor
     attack_radius: Tensor
     counterexamples: Tensor
-    probes: Sequence[Sequence[Probe]]
+    proofs: Sequence[Sequence[RadiusProof]]
 
     @property
     def correct(self) -> Tensor:
         """For each sample, whether the model gives it its label."""
         return same(self.label, self.predicted)
 
+    @property
+    def method(self) -> list[str]:
+        """For each sample, the route that proved its closest rival class."""
+        return [own[0].route if own else "none" for own in self.proofs]
+
     @staticmethod
     def joined(parts: Sequence["Findings"]) -> "Findings":
         tensors = {
             name: torch.cat([vars(part)[name] for part in parts])
             for name in vars(parts[0])
-            if name != "probes"
+            if name != "proofs"
         }
-        return Findings(**tensors, probes=[own for part in parts for own in part.probes])
+        return Findings(**tensors, proofs=[own for part in parts for own in part.proofs])

@@ -12,12 +12,12 @@ from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.radii.classifier import same
-from certgsvd.core.radii.routes import Probe
-from certgsvd.core.radii.setting import Setting
+from certgsvd.core.radii.query import Query
 from certgsvd.options import Effort, Engine
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.workload import chunk_size
 from certgsvd.search.attack.rounds import attack
+from certgsvd.search.radii.proofs import RadiusProof
 from certgsvd.search.radii.search import ROUNDS, Search
 
 
@@ -42,7 +42,7 @@ class Job:
     """
 
     network: Network
-    setting: Setting
+    query: Query
     effort: Effort
     engine: Engine
     eps: float | None
@@ -52,17 +52,17 @@ class Job:
 
     @property
     def choices(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("network", "setting")}
+        return {name: value for name, value in vars(self).items() if name not in ("network", "query")}
 
     @property
     def identity(self) -> list[Any]:
         """All that a chunk's findings depend on besides its samples, for a digest."""
-        setting = self.setting
+        query = self.query
         question = (
-            setting.norm,
-            setting.arithmetic,
-            setting.classifier.rule.model_dump(),
-            vars(setting.domain),
+            query.norm,
+            query.arithmetic,
+            query.classifier.rule.model_dump(),
+            vars(query.domain),
         )
         return [
             importlib.metadata.version("certgsvd"),
@@ -72,7 +72,7 @@ class Job:
         ]
 
     def chunks(self, x: Tensor, labels: Tensor | None) -> list[Chunk]:
-        size = chunk_size(self.setting, self.effort, self.device_type)
+        size = chunk_size(self.query, self.effort, self.device_type)
         return [
             Chunk(first, x[first : first + size], None if labels is None else labels[first : first + size])
             for first in range(0, len(x), size)
@@ -80,8 +80,8 @@ class Job:
 
     def classified(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
         """The samples, their labels and their predicted classes, on the graph's device."""
-        x = chunk.x.to(self.setting.graph.device, torch.float64)
-        predicted = self.setting.classifier.predict(x)
+        x = chunk.x.to(self.query.graph.device, torch.float64)
+        predicted = self.query.classifier.predict(x)
         return x, predicted if chunk.labels is None else chunk.labels.to(x.device), predicted
 
     @torch.no_grad()
@@ -89,33 +89,33 @@ class Job:
         x, labels, predicted = self.classified(chunk)
         correct = same(labels, predicted).nonzero()[:, 0]
         radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
-        probes: list[list[Probe]] = [[] for _ in x]
+        proofs: list[list[RadiusProof]] = [[] for _ in x]
         if len(correct):
-            search = Search(self.setting, x[correct], labels[correct], self.eps)
+            search = Search(self.query, x[correct], labels[correct], self.eps)
             points[correct], distance[correct] = self._work(search, chunk.first + correct, progress)
-            radius[correct] = search.ledger.radii
+            radius[correct] = search.best.radii
             for row, sample in enumerate(correct.tolist()):
-                probes[sample] = [_on_cpu(probe) for probe in search.ledger.evidence(row)]
+                proofs[sample] = [_on_cpu(proof) for proof in search.best.evidence(row)]
         if self.engine is Engine.NATIVE and ((radius >= distance) & (radius > 0)).any():
             raise AssertionError("an attack succeeded within a certified radius")
-        return Findings(labels.cpu(), predicted.cpu(), radius.cpu(), distance.cpu(), points.cpu(), probes)
+        return Findings(labels.cpu(), predicted.cpu(), radius.cpu(), distance.cpu(), points.cpu(), proofs)
 
     def _work(self, search: Search, numbers: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
-        """Fill the search's ledger, and return the counterexamples with their distances."""
+        """Fill the search's best radii, and return the counterexamples with their distances."""
         points, distances = search.x.clone(), torch.full_like(search.ceiling, math.inf)
 
-        def strike(effort: Effort) -> None:
+        def run_attack(effort: Effort) -> None:
             samples = search.undecided if self.eps_only else torch.arange(len(numbers), device=numbers.device)
             if len(samples):
-                setting = self.setting
+                query = self.query
                 with torch.enable_grad():
                     points[samples], distances[samples] = attack(
                         self.network,
-                        setting.classifier,
+                        query.classifier,
                         search.x[samples],
                         search.labels[samples],
-                        norm=setting.norm,
-                        domain=setting.domain,
+                        norm=query.norm,
+                        domain=query.domain,
                         effort=effort,
                         seed=self.seed,
                         indices=numbers[samples],
@@ -125,7 +125,7 @@ class Job:
         if self.eps_only:
             self._cheap_routes(search)
         # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
-        strike(Effort.FAST)
+        run_attack(Effort.FAST)
         search.ceiling = distances.clone()
         if not self.eps_only:
             self._cheap_routes(search)
@@ -136,7 +136,7 @@ class Job:
                 ROUNDS[rung], self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done)
             )
         if self.effort is not Effort.FAST:
-            strike(self.effort)
+            run_attack(self.effort)
         return points, distances
 
     def _cheap_routes(self, search: Search) -> None:
@@ -147,19 +147,21 @@ class Job:
         from certgsvd.search.auto_lirpa import AutoLirpa
 
         for optimised in (False,) if self.effort is Effort.FAST else (False, True):
-            engine = AutoLirpa(self.setting.graph, optimised)
+            engine = AutoLirpa(self.query.graph, optimised)
 
             def bound(samples: Tensor, radii: Tensor, engine: AutoLirpa = engine) -> Tensor:
                 return engine.margin_bounds(
-                    self.setting.region(search.x[samples], radii), search.specs[samples]
+                    self.query.region(search.x[samples], radii), search.best.specs[samples]
                 )
 
             route = f"auto-lirpa crown{'-optimized' * optimised}"
-            search.by_bounds(route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps))
+            search.by_unchecked_bounds(
+                route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps)
+            )
 
 
-def _on_cpu(probe: Probe) -> Probe:
+def _on_cpu(proof: RadiusProof) -> RadiusProof:
     """A copy, since a view would keep its whole batch alive."""
     return replace(
-        probe, parameters={key: value.to("cpu", copy=True) for key, value in probe.parameters.items()}
+        proof, decisions={key: value.to("cpu", copy=True) for key, value in proof.decisions.items()}
     )

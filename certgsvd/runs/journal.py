@@ -14,20 +14,21 @@ from torch import Tensor
 
 from certgsvd.core.certificate.archive import MOST_BYTES, TENSORS
 from certgsvd.core.certificate.digest import digest
-from certgsvd.core.certificate.file import group
-from certgsvd.core.certificate.schema import StoredProbe
+from certgsvd.core.certificate.schema import ProofBatch
 from certgsvd.core.errors import InputError, ProofFailure
 from certgsvd.core.radii.counterexamples import distances_to
-from certgsvd.core.radii.routes import Probe, proved_radii
+from certgsvd.core.radii.routes import proved_radii, stored_batches
 from certgsvd.files import PARTIAL_FILES, Limit, check_writable, reading, write_whole
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Chunk, Job
+from certgsvd.search.radii.proofs import as_stored, batched, by_sample
 
-PROBES = TypeAdapter(list[list[StoredProbe]])
+RECORDS = TypeAdapter(tuple[list[ProofBatch], list[str]])
 LIMIT = Limit(MOST_BYTES[TENSORS], "it is no chunk of a certificate")
 # What a file that is missing, or is not a chunk of this run, can raise.
 UNUSABLE = (
     safetensors.SafetensorError,
+    IndexError,
     KeyError,
     ValueError,
     RuntimeError,
@@ -86,12 +87,9 @@ class Journal:
         return found
 
     def save(self, chunk: Chunk, found: Findings) -> None:
-        routes = [[{"route": probe.route, "radius": probe.radius} for probe in own] for own in found.probes]
-        tensors = {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
-        tensors["probes"] = _as_tensor(PROBES.dump_json(PROBES.validate_python(routes)))
-        for row, own in enumerate(found.probes):
-            for slot, probe in enumerate(own):
-                tensors |= {f"probes/{row}/{slot}/{key}": value for key, value in probe.parameters.items()}
+        records, tensors = as_stored(batched(found.proofs))
+        tensors |= {name: value for name, value in vars(found).items() if isinstance(value, Tensor)}
+        tensors["records"] = _as_tensor(RECORDS.dump_json((records, found.method)))
         tensors = {key: value.clone(memory_format=torch.contiguous_format) for key, value in tensors.items()}
         file = self._files[chunk.first]
         write_whole(file, safetensors.torch.save({**tensors, "seal": _seal(file, tensors)}))
@@ -138,27 +136,25 @@ def _read(file: Path, chunk: Chunk) -> Findings:
         tensors = safetensors.torch.load(file.read_bytes())
     if not torch.equal(tensors.pop("seal"), _seal(file, tensors)):
         raise ProofFailure("the chunk is damaged")
-    probes = [
-        [
-            Probe(probe.route, probe.radius, group(tensors, f"probes/{row}/{slot}/"))
-            for slot, probe in enumerate(own)
-        ]
-        for row, own in enumerate(PROBES.validate_json(tensors["probes"].numpy().tobytes()))
+    records, methods = RECORDS.validate_json(tensors["records"].numpy().tobytes())
+    proofs = [
+        sorted(own, key=lambda proof: proof.route != method)
+        for own, method in zip(
+            by_sample(stored_batches(records, tensors, len(chunk.x)), len(chunk.x)), methods, strict=True
+        )
     ]
-    if len(probes) != len(chunk.x):
-        raise ProofFailure("the chunk is of another size")
     classes = (tensors[name].long() for name in ("label", "predicted"))
-    radii = (tensors[name].double().view(len(probes)) for name in ("radius", "attack_radius"))
-    return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), probes)  # type: ignore[call-arg, arg-type]
+    radii = (tensors[name].double().view(len(proofs)) for name in ("radius", "attack_radius"))
+    return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), proofs)  # type: ignore[call-arg, arg-type]
 
 
 @torch.no_grad()
 def _proved_again(job: Job, chunk: Chunk, found: Findings) -> Findings:
-    setting = job.setting
+    query = job.query
     x, labels, predicted = job.classified(chunk)
-    radii = proved_radii(setting, x, labels, found.probes).cpu()
+    radii = proved_radii(query, x, labels, batched(found.proofs)).cpu()
     distances = distances_to(
-        setting.classifier, x, labels, found.counterexamples, setting.norm, setting.domain
+        query.classifier, x, labels, found.counterexamples, query.norm, query.domain
     ).cpu()
     if not (torch.equal(found.label, labels.cpu()) and torch.equal(found.predicted, predicted.cpu())):
         raise ProofFailure("the chunk has other labels or predictions")

@@ -1,12 +1,12 @@
 """How many samples make about a minute's work, by a cost model and not by the clock."""
 
-from certgsvd.core.crown.propagation import refinement_cost
-from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
+from certgsvd.core.radii.query import Query
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack
 from certgsvd.search.cost import pass_cost
+from certgsvd.search.crown.refining import SAMPLE_WORK, refinement_cost
 from certgsvd.search.radii import search
-from certgsvd.search.radii.bisection import MOST_PROBES
+from certgsvd.search.radii.bisection import MOST_TRIALS
 
 # The multiply-adds that one core, or one GPU, gets through in a minute of these searches.
 MINUTE = {"cpu": 1.2e12, "cuda": 6e13}
@@ -15,23 +15,23 @@ GRADIENT_PASSES = 3
 SEARCH_CHECKS = 4
 
 
-def chunk_size(setting: Setting, effort: Effort, device_type: str) -> int:
-    affordable = int(MINUTE[device_type] / sample_work(setting, effort))
-    return max(min(affordable, setting.chunk_size_on(device_type)), 1)
+def chunk_size(query: Query, effort: Effort, device_type: str) -> int:
+    affordable = int(MINUTE[device_type] / sample_work(query, effort))
+    return max(min(affordable, query.chunk_size_on(device_type)), 1)
 
 
-def sample_work(setting: Setting, effort: Effort) -> float:
+def sample_work(query: Query, effort: Effort) -> float:
     """About the multiply-adds for a sample that every route has to serve."""
-    graph = setting.graph
+    graph = query.graph
     rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
     work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: len(effort.rungs)])
-    if search.crown_is_affordable(setting):
-        margins, refinement = (setting.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
-        work += MOST_PROBES * (margins + min(refinement, REFINEMENT_WORK))
+    if search.crown_is_affordable(query):
+        margins, refinement = (query.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
+        work += MOST_TRIALS * (margins + min(refinement, SAMPLE_WORK))
         for plan in rounds:
             deep = plan.slope_steps * refinement <= plan.deep_work
             work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)
-    return work + _ellipsoid_work(setting, rounds)
+    return work + _ellipsoid_work(query, rounds)
 
 
 def _attack_work(plan: attack.Round, cost: float) -> float:
@@ -40,8 +40,8 @@ def _attack_work(plan: attack.Round, cost: float) -> float:
     return max(min(plan.work, GRADIENT_PASSES * steps * cost), GRADIENT_PASSES * least_steps * cost)
 
 
-def _ellipsoid_work(setting: Setting, rounds: list[search.Round]) -> float:
-    cost = search.ellipsoid_cost(setting) if rounds else None
+def _ellipsoid_work(query: Query, rounds: list[search.Round]) -> float:
+    cost = search.ellipsoid_cost(query) if rounds else None
     if cost is None:
         return 0.0
     passes = sum(plan.ellipsoid_passes for plan in rounds if cost.work <= plan.ellipsoid_cost.work)

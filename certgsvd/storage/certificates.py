@@ -1,17 +1,62 @@
-"""Reads and writes certificates."""
+"""Reads certificates of every released format, and writes them."""
 
+import zipfile
+import zlib
 from pathlib import Path
+from typing import Any
 
+import pydantic
+import safetensors.torch
+
+from certgsvd.core.certificate.archive import CLAIM, TENSORS, unpack
 from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import FORMAT, VERSION
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.files import require_file, write_whole
+from certgsvd.storage import format1
+
+ANY_JSON: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
+# What the zip, JSON and safetensors readers raise on bytes that they cannot read.
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+    EOFError,
+    OSError,
+    OverflowError,
+    KeyError,
+    AttributeError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 def read_certificate(path: str | Path) -> Certificate:
+    """What the file says. One of format 1 gives an `Unconverted`."""
     require_file(Path(path), InvalidCertificate)
     with Path(path).open("rb") as file:
-        return Certificate.unpacked(file, str(path))
+        try:
+            content = _content(unpack(file, CLAIM))
+            tensors = safetensors.torch.load(unpack(file, TENSORS))
+            return (format1.opened if content.get("version") == 1 else Certificate.parsed)(content, tensors)
+        except DAMAGE as error:
+            raise InvalidCertificate(f"{path} is damaged, or is not a certificate ({error})") from error
 
 
 def write_certificate(path: str | Path, certificate: Certificate) -> None:
     write_whole(path, certificate.packed())
+
+
+def _content(text: bytes) -> dict[str, Any]:
+    try:
+        content = ANY_JSON.validate_json(text)
+    except pydantic.ValidationError as error:
+        raise InvalidCertificate(f"its {CLAIM} is damaged: {error.errors()[0]['msg']}") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise InvalidCertificate("it is not a certgsvd certificate")
+    if isinstance(version := content.get("version"), int) and version > VERSION:
+        raise InvalidCertificate(
+            f"its format, version {version}, is newer than this release's {VERSION}; upgrade certgsvd"
+        )
+    return content

@@ -15,20 +15,18 @@ import torch
 
 import certgsvd
 from certgsvd.analyses.gsvd.result import GSVD
-from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.crown.region import Region
 from certgsvd.core.ellipsoids.check import Evidence, conclude
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.lipschitz.blocks import bound_units, compose
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains
 from certgsvd.core.lipschitz.rules import feeds_max_pool
 from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
 from certgsvd.core.options import silent
+from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
-from certgsvd.core.radii.setting import Setting
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids.ascent import Ascent
@@ -39,8 +37,9 @@ from certgsvd.search.ellipsoids.prover import checked
 from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
 from tests.campaign import exact, questions, radii, slopes
+from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
-from tests.radii.single_routes import best_radii, proved_at, setting_of
+from tests.radii.single_routes import best_radii, proved_at, query_of
 
 MOST_GSVD_OUTPUTS = 16
 SHORT_SEARCH = 4
@@ -229,28 +228,28 @@ def _one_route(s, routes):
     norm, arithmetic = 2 if route == ANCHORED else case.pick(2, math.inf), case.pick(*["float32"] * 2, "real")
     x, domain = radii.samples(case), case.domain.fitted(case.spec.shape)
     if route == CROWN:
-        setting = Setting(classifier_of(s.graph, arithmetic), norm, domain, None)
+        query = Query(classifier_of(s.graph, arithmetic), norm, domain, None)
     else:
-        setting = setting_of(s.network, norm, arithmetic, domain)
-    if setting.constants is None and route in (CONSTANTS, ANCHORED):
+        query = query_of(s.network, norm, arithmetic, domain)
+    if query.constants is None and route in (CONSTANTS, ANCHORED):
         route = CROWN
     x = x[-2:-1] if route == ANCHORED else x
     if len(x):
         batch = x.view(-1, *case.spec.shape)
-        labels, ceilings = setting.classifier.predict(batch), 1.25 * radii.linear_distances(case, x, norm)
+        labels, ceilings = query.classifier.predict(batch), 1.25 * radii.linear_distances(case, x, norm)
         with contextlib.suppress(ProofFailure):
             if route == CROWN:
-                found = _on_a_ladder(setting, batch, labels, ceilings)
+                found = _on_a_ladder(query, batch, labels, ceilings)
             else:
-                found = best_radii(setting, route, batch, labels, ceilings, 2 if route == ANCHORED else 5)
+                found = best_radii(query, route, batch, labels, ceilings, 2 if route == ANCHORED else 5)
             _hold_radii(s, [route] * len(x), x, labels, found, norm, arithmetic)
     return []
 
 
-def _on_a_ladder(setting, x, labels, ceilings):
+def _on_a_ladder(query, x, labels, ceilings):
     """CROWN's best of several radii. One batch costs far less than a bisection's passes."""
     tried = (RUNGS[:, None] * ceilings).flatten()
-    found = proved_at(setting, CROWN, torch.cat([x] * len(RUNGS)), labels.repeat(len(RUNGS)), tried)
+    found = proved_at(query, CROWN, torch.cat([x] * len(RUNGS)), labels.repeat(len(RUNGS)), tried)
     return found.view(len(RUNGS), -1).amax(0)
 
 

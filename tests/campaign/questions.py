@@ -11,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 
 import certgsvd
 from certgsvd.core.certificate.schema import DecisionRule
-from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.crown.region import Region
 from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CROWN
-from certgsvd.core.radii.setting import Setting
 from tests.campaign import exact
+from tests.crown.passes import node_ranges
 from tests.radii.single_routes import best_radii
 
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -68,8 +68,8 @@ def several_labels(s):
         return []
     classifier = Classifier.of(s.graph, DecisionRule(task="multilabel", threshold=threshold), "float32")
     x, gap = points[:1].view(1, *case.spec.shape), points[1] - points[0]
-    labels, setting = classifier.predict(x), Setting(classifier, norm, certgsvd.Domain(), None)
-    if not (radius := float(best_radii(setting, CROWN, x, labels, gap.norm(norm), 6))):
+    labels, query = classifier.predict(x), Query(classifier, norm, certgsvd.Domain(), None)
+    if not (radius := float(best_radii(query, CROWN, x, labels, gap.norm(norm), 6))):
         return []
     edge = points[0] + gap * (radius * (1 - 1e-9) / gap.norm(norm))
     edge = edge if (edge - points[0]).norm(norm) <= radius * (1 - 1e-12) else points[0]

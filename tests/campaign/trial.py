@@ -4,7 +4,6 @@ import contextlib
 import tempfile
 import time
 import traceback
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from certgsvd.core.certificate.digest import graph_digest
 from tests.campaign import slopes, wrapping
 from tests.campaign.case import Case, Tally
 from tests.campaign.parts import EVERY_GRAPH, PARTS, Subject
+from tests.crown.passes import looking_back
 
 # These graphs are too shallow to get a lookback of their own.
 LOOKBACK_EVERY = 4
@@ -22,6 +22,11 @@ LOOKBACK_EVERY = 4
 
 def run(seed, everything=False):
     """The seed's tally, and its model in words. They depend on no other seed."""
+    with contextlib.nullcontext() if seed % LOOKBACK_EVERY else looking_back(1):
+        return _run(seed, everything)
+
+
+def _run(seed, everything):
     case = Case.drawn(seed, Tally())
     case.tally.counts["family", case.spec.family] += 1
     drawn = dict(zip(PARTS, case.rng.random(len(PARTS)), strict=True))
@@ -63,8 +68,6 @@ def _imported(case, folder):
     for runtime, front_end in FRONT_ENDS.items():
         with _watched(case, f"import for {runtime}"):
             network = front_end(case, folder)
-            if case.seed % LOOKBACK_EVERY == 0:
-                network = replace(network, graph=replace(network.graph, lookback=1))
             subject = subjects.setdefault(graph_digest(network.graph), Subject(case, network, folder))
             subject.runtimes += (runtime,)
     outcome = "; ".join(" and ".join(subject.runtimes) for subject in subjects.values())

@@ -11,16 +11,14 @@ import torch
 from certgsvd.core.crown import backward, boxes, intervals, offsets, propagation, tangents
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.lines import _offset_below, lines_of
-from certgsvd.core.crown.propagation import margin_bounds, node_ranges
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.relaxations import band_of
 from certgsvd.core.crown.rows import Rows
-from certgsvd.core.crown.slopes import slope_shapes
-from certgsvd.core.crown.windows import plan_from
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.core.graph.graph import walk
 from certgsvd.frontends import layers
+from tests.crown.passes import margin_bounds, node_ranges, slope_shapes, state_of
 from tests.crown.zoo import dense, relu, specs_of
 from tests.nets import build, mlp
 from tests.random_graphs import randn
@@ -46,14 +44,14 @@ def test_a_box_grows_by_an_error_below_its_spacing():
 
 
 @pytest.mark.parametrize(("length", "bias"), [(2**16, 0.0), (1, 1e20)])
-def test_the_slack_holds_the_reference_s_rounding(length, bias):
+def test_the_allowance_holds_the_reference_s_rounding(length, bias):
     ones = torch.ones(1, length, dtype=torch.float64)
     graph = mlp([ones], [floats([bias])]).graph
     with Erring(-1):
         y = intervals.enclose_node(
             graph.output, [exactly_at(ones)], floats([[0.0]]), intervals.rounding_of(graph)
         )
-    assert 0 < abs(rational(y.reference) - length - Fraction(bias)) <= rational(y.slack)
+    assert 0 < abs(rational(y.reference) - length - Fraction(bias)) <= rational(y.allowance)
 
 
 def test_a_band_holds_a_relu_at_both_ends_in_exact_arithmetic():
@@ -70,7 +68,7 @@ def test_a_band_holds_a_relu_at_both_ends_in_exact_arithmetic():
 def test_the_bound_on_a_ball_is_rounded_outward():
     a, region = randn(1, 40, 3), Region(torch.zeros(1, 3).double(), floats([1.0]), 2)
     at_input = offsets.input_bound(region, region.centers, intervals.rounding_of(mlp([a[0]]).graph))
-    found = at_input(a, Rows(torch.arange(1), torch.arange(40)[None], 40), None)
+    found = at_input(a, Rows(torch.arange(1), torch.arange(40)[None], 40, {}), None)
     assert (rational(found) ** 2 >= (rational(a) ** 2).sum(2)).all()
 
 
@@ -206,36 +204,38 @@ def test_a_margin_s_own_sum_is_rounded_down():
 
 def test_a_user_s_layer_may_take_either_end_of_its_range():
     one = floats([[1.0]])
-    y, rows = Enclosure(-one, one, 0 * one, 0 * one, 0 * one), Rows(torch.arange(1), torch.arange(2)[None], 2)
+    y, rows = (
+        Enclosure(-one, one, 0 * one, 0 * one, 0 * one),
+        Rows(torch.arange(1), torch.arange(2)[None], 2, {}),
+    )
     _, constant = boxes.by_range(None, y, y, 1e-13, False)(floats([[[1.0], [-1.0]]]), rows, None, None)
     assert (constant <= -1).all()
 
 
 def test_a_row_whose_sum_overflows_upwards_proves_nothing():
     graph = mlp([torch.ones(1, 1)]).graph
-    state = propagation.propagate(graph, Region(floats([[0.0]]), floats([1.0]), 2), {}, {}, "real", 0, 64)
+    state = state_of(graph, Region(floats([[0.0]]), floats([1.0]), 2), "real", 0, 64)
     state.at_input = lambda a, rows, window: a.new_full(a.shape[:2], math.inf)
-    bounds = backward.entry_bounds(
-        state, plan_from(graph, 1, one_hot=True), torch.ones(1, 2, dtype=torch.bool)
-    )
+    bounds = backward.entry_bounds(state, graph.output, 0, torch.ones(1, 2, dtype=torch.bool))
     assert (bounds == -math.inf).all()
 
 
-def test_a_ball_offset_pays_its_input_s_slack_for_the_coefficients_that_it_passes_on():
-    """With a = 0 and g = 1, the constant may be at most the least −g·d − |g|·slack = −4 − 16."""
+def test_a_ball_offset_pays_its_input_s_allowance_for_the_coefficients_that_it_passes_on():
+    """With a = 0 and g = 1, the constant may be at most the least −g·d − |g|·allowance = −4 − 16."""
     one, node = torch.ones(1, 16).double(), build((16,), relu).graph.output
     x = Enclosure(-one, one, 0 * one, 0 * one, one)
     offset = offsets.ball_offset(node, x, exactly_at(0 * one), floats([1.0]), 1e-13)
     assert (
-        offset(0 * one[None], one[None], Rows(torch.arange(1), torch.arange(1)[None], 1), None, None) <= -20
+        offset(0 * one[None], one[None], Rows(torch.arange(1), torch.arange(1)[None], 1, {}), None, None)
+        <= -20
     )
 
 
 def test_probes_move_with_the_errors_before_them(monkeypatch):
     graph, zero = build((2,), lambda b, x: b.softmax(x, 0)).graph, floats([[0.0, 0.0]])
     monkeypatch.setattr(propagation, "execution_error", lambda graph, node, ranges, arithmetic: zero + 0.1)
-    state = propagation.propagate(graph, Region(zero, floats([0.0]), 2), {}, {}, "float32", math.inf, 64)
-    assert (state.known[1].probed >= 0.1).all()
+    state = state_of(graph, Region(zero, floats([0.0]), 2), "float32", math.inf, 64)
+    assert (state.known[1].projected >= 0.1).all()
 
 
 @pytest.mark.parametrize("sign", [-1, 1])
@@ -246,7 +246,10 @@ def test_a_softmax_s_tangent_allows_for_exp_with_no_help_from_the_pass(sign, log
         floats([[0.99 * 2.0**-44, -600.0]]),
         build((2,), lambda b, x: b.softmax(x, 0, log)).graph.output,
     )
-    y, rows = Enclosure(0 * logits - 1e3, 0 * logits + 1e3, *[0 * logits] * 3), Rows(FIRST, FIRST[None], 1)
+    y, rows = (
+        Enclosure(0 * logits - 1e3, 0 * logits + 1e3, *[0 * logits] * 3),
+        Rows(FIRST, FIRST[None], 1, {}),
+    )
     with Erring(sign):
         substitute = tangents.by_tangent(node, exactly_at(logits), y, 0.0, False)
     with mpmath.workprec(120):
@@ -288,7 +291,7 @@ def test_the_bound_on_a_box_is_rounded_outward(norm, radius):
     region = Region(ends.mean(0)[None], floats([radius]), norm, Domain(*ends).fitted((3,)))
     exact = (rational(a)[:, :, None] * (rational(ends) - rational(region.centers))).min(2).sum(2)
     found = offsets.input_bound(region, region.centers, 1e-13)(
-        a, Rows(FIRST, torch.arange(40)[None], 40), None
+        a, Rows(FIRST, torch.arange(40)[None], 40, {}), None
     )
     assert (rational(found) <= exact).all()
 
@@ -311,7 +314,7 @@ def test_a_user_s_layer_s_range_is_rounded_outward():
     low, high, reference = -randn(40, 1).abs(), randn(40, 1).abs(), randn(40, 1)
     y, rows = (
         Enclosure(low, high, reference, 0 * low, 0 * low),
-        Rows(torch.arange(40), FIRST.expand(40, 1), 1),
+        Rows(torch.arange(40), FIRST.expand(40, 1), 1, {}),
     )
     _, constant = boxes.by_range(None, y, y, 1e-13, False)(torch.ones(40, 1, 1).double(), rows, None, None)
     assert (rational(constant) <= rational(low) - rational(reference)).all()
@@ -332,14 +335,14 @@ def test_each_relaxation_holds_at_points_of_its_box(name):
     graph, count = build((4,), RELAXED[name]).graph, 60
     node, radii = graph.output, torch.logspace(-2, 0.5, count, dtype=torch.float64)
     region = Region(randn(count, 4), radii, math.inf)
-    state = propagation.propagate(graph, region, {}, {}, "real", math.inf, 2**16)
+    state = state_of(graph, region, "real", math.inf, 2**16)
     # References off the middle, as a Euclidean ball within a box gives.
     shift = 0.5 * radii[:, None] * randn(count, 4).sign()
     references = dict(walk(graph, VALUE_RULES, region.centers + shift))
-    known = [replace(state.known[n.index], reference=references[n], probed=None) for n in graph.nodes]
+    known = [replace(state.known[n.index], reference=references[n], projected=None) for n in graph.nodes]
     a = specs_of(graph, count)
     rows, tuning = (
-        Rows(torch.arange(count), torch.arange(a.shape[1]).expand(count, -1), 1),
+        Rows(torch.arange(count), torch.arange(a.shape[1]).expand(count, -1), 1, {}),
         randn(*a.shape).clamp(-1, 1),
     )
     relax = backward.BACKWARD_RULES[type(node.op)].function
@@ -360,7 +363,7 @@ def test_a_normalised_entry_bends_though_only_another_one_moves(centered, point)
     box = Enclosure(x[:1], x[2:], x[1:2], 0 * x[:1], 0 * x[:1])
     tangent = tangents.TANGENT_RULES[type(graph.output.op)](graph.output, box, None, 1e-13)
     y = evaluate(graph, floats([[-1e-3], [1e-3]]))[:, 0] - tangent.value[0, 0]
-    slope = tangent.slope.moved(torch.eye(1, len(point))[None].double(), Rows(FIRST, FIRST[None], 1))
+    slope = tangent.slope.moved(torch.eye(1, len(point))[None].double(), Rows(FIRST, FIRST[None], 1, {}))
     remainders = y - (x[::2] - x[1]) @ slope.flatten()
     assert ((-tangent.below[0, 0] <= remainders) & (remainders <= tangent.above[0, 0])).all()
 
@@ -370,11 +373,11 @@ def test_a_ball_offset_takes_the_worse_side_of_a_kink():
     one, node = torch.ones(1, 16).double(), build((16,), relu).graph.output
     x = Enclosure(-one, one, 0 * one, 0 * one, 0 * one)
     offset = offsets.ball_offset(node, x, exactly_at(0 * one), floats([1.0]), 1e-13)
-    assert offset(-one[None], 0 * one[None], Rows(FIRST, FIRST[None], 1), None, None) <= -4
+    assert offset(-one[None], 0 * one[None], Rows(FIRST, FIRST[None], 1, {}), None, None) <= -4
 
 
 @pytest.mark.parametrize("body", [lambda b, x: b.reshape(x, (1, 1)), relu], ids=["moved", "nonlinear"])
 def test_a_node_s_own_error_widens_its_box(body):
     node, one = build((1,), body).graph.output, floats([[1.0]])
     y = intervals.enclose_node(node, [exactly_at(one)], one.view(1, *node.shape) / 8, 1e-13)
-    assert y.high >= 9 / 8 and y.slack >= node.is_linear / 8
+    assert y.high >= 9 / 8 and y.allowance >= node.is_linear / 8

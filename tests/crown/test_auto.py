@@ -10,7 +10,6 @@ import pytest
 import torch
 
 import certgsvd
-from certgsvd.core.crown import propagation
 from certgsvd.core.crown.region import Region
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph.batches import per_sample
@@ -18,6 +17,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.frontends import layers
 from certgsvd.search.auto_lirpa import INSTALL_COMMAND, AutoLirpa, compatibility
 from tests.conftest import require
+from tests.crown import passes
 from tests.nets import build, classifier_of, mlp, random_layers
 
 NORMS = [2, math.inf]
@@ -115,7 +115,7 @@ def test_our_checked_crown_agrees_with_it_or_beats_it(installed, name):
     for norm in NORMS:
         region, specs = problem(network, norm)
         theirs = engine.margin_bounds(region, specs)
-        ours = propagation.margin_bounds(network.graph, region, specs, arithmetic="real")
+        ours = passes.margin_bounds(network.graph, region, specs, arithmetic="real")
         assert theirs.dtype == torch.float64 and theirs.isfinite().all()
         assert (ours >= theirs - ITS_ROUNDING).all()
         assert (ours <= attacked(network, region, specs)).all()
@@ -172,7 +172,7 @@ def test_a_trained_model_gains_from_our_crown_and_from_optimising(installed, cor
         specs = classifier_of(graph).margins(torch.from_numpy(data["y"][:2]))
     region = Region(x, x.new_full((2,), 0.015), math.inf)
     plain, optimised = (AutoLirpa(graph, choice).margin_bounds(region, specs) for choice in (False, True))
-    assert (propagation.margin_bounds(graph, region, specs, arithmetic="real") >= plain - ITS_ROUNDING).all()
+    assert (passes.margin_bounds(graph, region, specs, arithmetic="real") >= plain - ITS_ROUNDING).all()
     assert (optimised >= plain - ITS_ROUNDING).all() and (optimised - plain).max() > 0.01
 
 
@@ -193,7 +193,7 @@ def test_its_rounding_is_unsound_where_ours_is_not(installed):
     assert least == pytest.approx(-0.45)
     assert float(AutoLirpa(network.graph, False).margin_bounds(region, specs)) == pytest.approx(1.05)
     for arithmetic in ("real", "float32"):
-        assert float(propagation.margin_bounds(network.graph, region, specs, arithmetic=arithmetic)) <= least
+        assert float(passes.margin_bounds(network.graph, region, specs, arithmetic=arithmetic)) <= least
 
 
 def test_an_overflow_is_no_bound(installed):
@@ -236,6 +236,7 @@ import io, logging, sys, warnings
 import torch, torch._dynamo, torch.onnx.symbolic_helper, torch.onnx.utils
 from certgsvd.search.auto_lirpa import AutoLirpa
 from certgsvd.core.crown.region import Region
+from tests.crown import passes
 from tests.nets import mlp, random_layers
 
 def state():

@@ -8,16 +8,14 @@ import pytest
 import torch
 
 import certgsvd
-from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.crown.region import Region
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.core.graph.graph import walk
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.rules import normalize_gains
-from certgsvd.search.crown.slopes import optimise_slopes
 from tests.crown import zoo
+from tests.crown.passes import margin_bounds, optimise_slopes, ranges_on
 from tests.crown.test_propagation import random_slopes
 from tests.graph import oracles
 from tests.nets import build

@@ -1,5 +1,4 @@
 import itertools
-import json
 import math
 import typing
 from fractions import Fraction
@@ -8,20 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-import certgsvd
-from certgsvd.core.crown import propagation, windows
+from certgsvd.core.crown import backward, batching, propagation, refinement
 from certgsvd.core.crown.backward import BACKWARD_RULES
 from certgsvd.core.crown.intervals import INTERVAL_RULES
-from certgsvd.core.crown.propagation import margin_bounds, node_ranges, refinement_cost
 from certgsvd.core.crown.region import Region
-from certgsvd.core.crown.slopes import slope_shapes
 from certgsvd.core.errors import InputError, ProofFailure
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.core.graph.execution import EXECUTION_RULES, execution_error
 from certgsvd.core.graph.graph import walk
-from certgsvd.search.crown.slopes import optimise_radii, optimise_slopes
+from certgsvd.search.crown.refining import refinement_cost
+from tests.crown.passes import margin_bounds, node_ranges, optimise_slopes, refiner_of, slope_shapes, state_of
 from tests.crown.zoo import ZOO, attack, graph_of, moved_by, region_of, specs_of
 from tests.nets import mlp, random_layers
 
@@ -181,8 +178,10 @@ def test_a_nan_margin_proves_nothing():
 def test_receptive_fields_change_nothing(name, norm, domain, monkeypatch):
     graph = graph_of(name)
     region = region_of(graph, [0.3], norm, domain)
+    monkeypatch.setattr(batching, "TILE_FILL", 0)
+    monkeypatch.setattr(batching, "TILE_ROWS", 0)
     sparse = node_ranges(graph, region, arithmetic="float32", work=math.inf)
-    monkeypatch.setattr(windows, "DENSE_FROM", 0)
+    monkeypatch.setattr(batching, "TILE_ROWS", math.inf)
     torch.testing.assert_close(
         sparse, node_ranges(graph, region, arithmetic="float32", work=math.inf), rtol=0, atol=1e-9
     )
@@ -197,7 +196,7 @@ def test_a_sample_s_bound_is_independent_of_batch_and_chunks(name, monkeypatch):
         {"arithmetic": "float32", "work": refinement_cost(graph) / 8},
     )
     together = margin_bounds(graph, region, specs, slopes=slopes, **options)
-    monkeypatch.setattr(propagation, "CPU_ENTRIES", 3 * max(node.size for node in graph.nodes))
+    monkeypatch.setitem(batching.CHUNK_ENTRIES, "cpu", 3 * max(node.size for node in graph.nodes))
     alone = margin_bounds(
         graph, region[2:], specs[2:], slopes={k: v[2:] for k, v in slopes.items()}, **options
     )
@@ -209,10 +208,10 @@ def test_running_out_of_memory_shrinks_the_chunk(monkeypatch):
     region, specs, whole = region_of(graph, [0.1] * 7, 2), specs_of(graph, 7), propagation.propagate
     expected = margin_bounds(graph, region, specs, arithmetic="float32")
 
-    def cramped(graph, region, *rest):
-        if len(region) > 2:
+    def cramped(problem, samples, *rest):
+        if len(problem.region[samples]) > 2:
             raise torch.OutOfMemoryError
-        return whole(graph, region, *rest)
+        return whole(problem, samples, *rest)
 
     monkeypatch.setattr(propagation, "propagate", cramped)
     torch.testing.assert_close(margin_bounds(graph, region, specs, arithmetic="float32"), expected)
@@ -286,28 +285,13 @@ def test_optimised_slopes_beat_plain_crown(name, deep):
     tuned = margin_bounds(graph, region, specs, arithmetic="float32", slopes=slopes)
     assert (tuned <= attack(graph, region, specs)[1]).all()
     assert (tuned.amin(1) >= plain - 1e-3).all() and (tuned.amin(1) - plain).sum() > 1e-3
-    again = optimise_slopes(graph, region, specs, arithmetic="float32", steps=1, start=slopes, deep=deep)
-    assert (
-        margin_bounds(graph, region, specs, arithmetic="float32", slopes=again).amin(1)
-        >= tuned.amin(1) - 1e-3
-    ).all()
-
-
-def test_a_linear_classifier_s_searched_radius_is_its_closed_form():
-    weight = torch.randn(1, 5).double()
-    graph = mlp([weight]).graph
-    region = region_of(graph, [0.1, 0.1], 2)
-    outputs = evaluate(graph, region.centers)
-    specs = (outputs.sign() * torch.tensor([[1], [-1]]))[..., None]
-    radii, _ = optimise_radii(graph, region, specs, arithmetic="float32", steps=5)
-    exact = outputs[0, 0].abs() / weight.norm()
-    assert 0.99 * exact < radii[0] < exact and radii[1] == 0
 
 
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda slopes, key: {},
+        lambda slopes, key: slopes | {"out/1": slopes[key]},
+        lambda slopes, key: slopes | {key: slopes[key][:, :0]},
         lambda slopes, key: slopes | {"other": slopes[key]},
         lambda slopes, key: slopes | {key: slopes[key][..., 1:]},
         lambda slopes, key: slopes | {key: slopes[key] * math.nan},
@@ -350,15 +334,49 @@ def test_cuda_agrees_with_the_cpu(name, norm, domain):
         torch.testing.assert_close(found.cpu(), expected, rtol=1e-8, atol=1e-8)
 
 
-def test_optimised_radii_reach_auto_lirpa_s(corpus):
-    reference = json.loads((corpus / "reference.json").read_text())["mnist_256x2"]
-    graph, data = certgsvd.load(corpus / "mnist_256x2.onnx").graph, np.load(corpus / reference["data"])
-    identity = torch.eye(10).double()
-    specs = torch.stack([(identity[y] - identity)[torch.arange(10) != y] for y in data["y"][:5].tolist()])
-    centers = torch.tensor(data["x"][:5]).double().reshape(5, *graph.input.shape)
-    start = Region(centers, torch.full((5,), 0.02).double(), math.inf)
-    radii, slopes = optimise_radii(graph, start, specs, arithmetic="float32", steps=20)
-    assert radii.mean() >= 0.99 * reference["crown_optimized_mean_radius"]["inf"]
-    region = Region(centers, radii, math.inf)
-    assert (margin_bounds(graph, region, specs, arithmetic="float32", slopes=slopes) > 0).all()
-    assert (attack(graph, region, specs)[1] > 0).all()
+@pytest.mark.parametrize("name", ["relu", "residual", "pooled", "transformer"])
+@pytest.mark.parametrize(("norm", "domain"), SETTINGS)
+def test_the_marks_repeat_a_pass_whatever_chose_them(name, norm, domain):
+    graph = graph_of(name)
+    problem, specs = (
+        propagation.Problem(graph, region_of(graph, [0.01, 0.3], norm, domain), "float32"),
+        specs_of(graph, 2),
+    )
+    found, marks = propagation.margin_bounds(problem, specs, refiner_of(graph, refinement_cost(graph) / 4))
+    again, same = propagation.margin_bounds(problem, specs, refinement.stored(graph, marks, 2, None))
+    torch.testing.assert_close(again, found, rtol=1e-11, atol=1e-11)
+    assert torch.equal(marks, same)
+    values = attack(graph, problem.region, specs)[1]
+    for other in (None, torch.randint_like(marks, 256), torch.full_like(marks, 255)):
+        assert (
+            propagation.margin_bounds(problem, specs, refinement.stored(graph, other, 2, 1))[0] <= values
+        ).all()
+    for damaged in (marks[:1], marks[:, 1:], marks.long()):
+        with pytest.raises(ProofFailure, match="marks"):
+            refinement.stored(graph, damaged, 2, None)
+
+
+@pytest.mark.parametrize(("norm", "domain"), SETTINGS)
+def test_dead_neurons_leave_the_matrices_and_change_nothing(norm, domain, monkeypatch):
+    weights, biases = random_layers(6, 40, 40, 40, 3)
+    graph = mlp(weights, [bias - 0.4 for bias in biases]).graph
+    region, specs = region_of(graph, [0.01, 0.1, 0.5], norm, domain), specs_of(graph, 3)
+    assert len(state_of(graph, region).live) == 3
+    found, slopes = [], random_slopes(graph, region, specs)
+    for rows in (0, math.inf):
+        monkeypatch.setattr(batching, "SPARSE_ROWS", rows)
+        found.append(margin_bounds(graph, region, specs, "float32", slopes))
+    torch.testing.assert_close(*found, rtol=0, atol=1e-11)
+
+
+def test_a_dead_neuron_s_own_error_is_paid_though_it_leaves_the_matrix(monkeypatch):
+    graph = mlp([torch.ones(8, 1), torch.ones(1, 8)], [torch.full((8,), -9.0), torch.zeros(1)]).graph
+    monkeypatch.setattr(batching, "SPARSE_ROWS", 0)
+    monkeypatch.setattr(
+        propagation,
+        "execution_error",
+        lambda _, node, *rest: torch.full((1, *node.shape), node.index == 2).double(),
+    )
+    state = state_of(graph, region_of(graph, [0.1], 2), "float32")
+    below = backward.entry_bounds(state, graph.output, 0, torch.ones(1, 2, dtype=torch.bool))
+    assert (below - state.known[graph.output.index].allowance <= -8).all()

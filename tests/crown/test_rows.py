@@ -1,15 +1,14 @@
-"""Rows in receptive fields, and rows without their zeros, against whole rows."""
+"""Rows in receptive fields against whole rows."""
 
 import math
 
 import pytest
 import torch
 
-from certgsvd.core.crown import backward, rows, windows
-from certgsvd.core.crown.propagation import propagate
+from certgsvd.core.crown import backward, batching, rows
 from certgsvd.core.crown.slopes import decoded
-from certgsvd.core.graph import linear
 from certgsvd.frontends import layers
+from tests.crown.passes import state_of
 from tests.crown.zoo import conv, region_of, relu
 from tests.nets import build, jacobian, mlp
 from tests.random_graphs import randn
@@ -36,27 +35,19 @@ LINEAR = {
 
 
 @pytest.mark.parametrize("name", LINEAR)
-@pytest.mark.parametrize("dense_from", [0, 0.3, math.inf])
-def test_each_row_reaches_the_input_as_the_jacobian_s(name, dense_from, monkeypatch):
-    monkeypatch.setattr(windows, "DENSE_FROM", dense_from)
+@pytest.mark.parametrize("tile_rows", [0, 6, math.inf])
+def test_each_row_reaches_the_input_as_the_jacobian_s(name, tile_rows, monkeypatch):
+    monkeypatch.setattr(batching, "TILE_ROWS", tile_rows)
+    monkeypatch.setattr(batching, "TILE_FILL", 0)
     network = build((1, 2, 12), LINEAR[name])
     graph, weights = network.graph, randn(2, 24)
-    state = propagate(graph, region_of(graph, [1.0, 1.0], 2), {}, {}, "real", 0, 2**16)
+    state = state_of(graph, region_of(graph, [1.0, 1.0], 2), entries=2**16)
     state.at_input = lambda a, chunk, window: rows.dot(a, *chunk.read(window, weights))
     wanted = torch.ones(2, 2 * graph.output.size, dtype=torch.bool)
     wanted[0, 0] = False
-    found = backward.entry_bounds(state, windows.plan_from(graph, graph.output.index, True), wanted)
+    found = backward.entry_bounds(state, graph.output, 0, wanted)
     exact = weights @ jacobian(network, randn(1, 2, 12)).T
     torch.testing.assert_close(found[wanted], torch.cat([exact, -exact], 1)[wanted])
-
-
-def test_dropping_zeros_drops_nothing_else():
-    node, a = mlp([randn(12, 3)]).graph.output, torch.zeros(2, rows.SKIP_ZEROS_FROM, 12).double()
-    a[0, :2, 9], a[1, 0, 4:8] = torch.tensor([1.0, -1.0]), -1
-    torch.testing.assert_close(
-        rows.through_dense(node, a, None, None),
-        linear.adjoint(node, a.flatten(0, 1))[0].view(1, 2, -1, 3).unbind(),
-    )
 
 
 def test_every_stored_slope_is_admissible():
@@ -65,18 +56,14 @@ def test_every_stored_slope_is_admissible():
 
 def test_a_node_that_is_read_twice_gets_both_rows():
     graph = build((1,), lambda b, x: relu(b, b.add(x, x))).graph
-    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, "real", 0, 64)
-    found = backward.entry_bounds(
-        state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
-    )
+    state = state_of(graph, region_of(graph, [1.0], 2), entries=64)
+    found = backward.entry_bounds(state, graph.nodes[1], 0, torch.ones(1, 2, dtype=torch.bool))
     assert ((found > -2.001) & (found <= -2)).all()
 
 
 def test_a_dense_layer_s_rows_start_from_its_weight_with_either_sign():
     graph = mlp([torch.ones(1, 1)]).graph
-    state = propagate(graph, region_of(graph, [1.0], 2), {}, {}, "real", 0, 64)
+    state = state_of(graph, region_of(graph, [1.0], 2), entries=64)
     state.at_input = lambda a, chunk, window: a.sum(2)
-    found = backward.entry_bounds(
-        state, windows.plan_from(graph, 1, True), torch.ones(1, 2, dtype=torch.bool)
-    )
+    found = backward.entry_bounds(state, graph.nodes[1], 0, torch.ones(1, 2, dtype=torch.bool))
     assert found.tolist() == [[1, -1]]

@@ -5,9 +5,8 @@ import math
 import pytest
 import torch
 
-from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.crown.region import Region
-from certgsvd.search.crown.slopes import optimise_slopes
+from tests.crown.passes import margin_bounds, optimise_slopes
 from tests.nets import build
 
 OPS = {

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.crown.region import Region
 from certgsvd.core.graph.evaluate import evaluate
+from tests.crown.passes import node_ranges
 from tests.graph.test_execution import errors_at
 from tests.nets import build
 

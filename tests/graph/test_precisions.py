@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import certgsvd
-from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.crown.region import Region
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import walk
+from tests.crown.passes import node_ranges
 from tests.crown.zoo import ZOO, graph_of
 from tests.graph.test_execution import errors_at, output_error
 from tests.graph.test_execution_runtimes import KERNELS, WIDTH, hostile_rows

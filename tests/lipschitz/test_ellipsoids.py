@@ -17,10 +17,10 @@ from certgsvd.core.ellipsoids.relaxation import relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.frontends import layers
 from certgsvd.search.ellipsoids import ascent as search
 from certgsvd.search.ellipsoids import prover
+from tests.crown.passes import ranges_on
 from tests.lipschitz.ellipsoid_helpers import (
     assert_close,
     assert_holds,

@@ -12,12 +12,12 @@ from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.gsvd import check_ellipsoid, check_gains
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import OutputEllipsoid
 from certgsvd.core.rigor.norms import largest_eigenvalue
 from certgsvd.core.rigor.scalar import ONE
 from certgsvd.frontends import layers
 from certgsvd.search.ellipsoids.planner import BUDGETS
+from tests.crown.passes import ranges_on
 from tests.lipschitz.ellipsoid_helpers import assert_holds, climbed, slopes_in, whole
 from tests.nets import build, mlp, random_layers
 from tests.random_graphs import random_convnet, random_graph

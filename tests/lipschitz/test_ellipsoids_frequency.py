@@ -10,8 +10,8 @@ from certgsvd.core.ellipsoids.check import Evidence, check_section
 from certgsvd.core.ellipsoids.relaxation import relax
 from certgsvd.core.graph import linear
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.frontends import layers
+from tests.crown.passes import ranges_on
 from tests.lipschitz.ellipsoid_helpers import (
     assert_close,
     assert_holds,

@@ -13,11 +13,11 @@ from certgsvd.cli import app
 from certgsvd.core.ellipsoids.check import check
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.lipschitz.blocks import bound_units
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.options import silent
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids import sdp
 from certgsvd.search.ellipsoids.methods import upper_bound
+from tests.crown.passes import ranges_on
 from tests.nets import jacobian, mlp, random_layers, steepest_jacobian
 
 

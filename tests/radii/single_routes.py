@@ -2,67 +2,77 @@
 
 import torch
 
+from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.options import silent
-from certgsvd.core.radii.anchored import Anchored
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, Probe, proved_radii
-from certgsvd.core.radii.setting import Constants, Setting
+from certgsvd.core.radii.query import Constants, Query
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, proved_radii
 from certgsvd.options import Effort, Method
 from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.methods import upper_bound
+from certgsvd.search.radii.anchored import proof_of, relaxed
+from certgsvd.search.radii.proofs import batched, rows_of
+from tests.crown.passes import refiner_of
 from tests.nets import classifier_of
 
 
-def setting_of(network, norm, arithmetic="float32", domain=EVERYWHERE, method=Method.BLOCKS):
+def query_of(network, norm, arithmetic="float32", domain=EVERYWHERE, method=Method.BLOCKS):
     classifier = classifier_of(network.graph, arithmetic)
     constants = Constants.of(
         classifier.graph,
         lambda units: upper_bound(classifier.graph, units, {}, method, Effort.FAST, 0, silent)[0],
     )
-    return Setting(classifier, norm, domain.fitted(network.input_shape), constants)
+    return Query(classifier, norm, domain.fitted(network.input_shape), constants)
 
 
-def probes_at(setting, route, x, labels, radii):
-    """A probe of that route for each sample."""
-    parameters = [{} for _ in x]
-    if route == OPTIMISED:
-        task = setting.graph, setting.region(x, radii), setting.classifier.margins(labels)
-        slopes = optimise_slopes(*task, arithmetic=setting.arithmetic, steps=3, balls=setting.balls)
-        parameters = [{key: value[row] for key, value in slopes.items()} for row in range(len(x))]
+def proofs_at(query, route, x, labels, radii):
+    """A proof of that route for each sample, which refines every range that matters."""
     if route == ANCHORED:
-        parameters = [_multipliers(setting, *case) for case in zip(x, labels, radii.tolist(), strict=True)]
-    return [Probe(route, radius, own) for radius, own in zip(radii.tolist(), parameters, strict=True)]
+        return [_anchored(query, *case) for case in zip(x, labels, radii.tolist(), strict=True)]
+    if route == CONSTANTS:
+        return rows_of(route, radii, {}, None)
+    problem, specs = query.problem(x, radii, with_balls=route == OPTIMISED), query.classifier.margins(labels)
+    refiner = refiner_of(query.graph)
+    slopes = optimise_slopes(problem, specs, refiner, steps=3)[0] if route == OPTIMISED else {}
+    decisions = {f"slopes/{key}": value for key, value in slopes.items()}
+    marks = margin_bounds(problem, specs, refiner, slopes)[1]
+    return rows_of(route, radii, {"refined": marks, **decisions}, refiner.lookback)
 
 
-def _multipliers(setting, x, label, radius):
-    """Multipliers with no search: a multiple of the trace is always accepted."""
-    problem, used = Anchored(setting, x, radius), {}
+def _anchored(query, x, label, radius):
+    """With no search: a multiple of the trace is always accepted."""
+    problem, used = relaxed(query, x, radius), {}
 
     def propose(sector):
         trace = float(problem.reaches[sector.key].square().sum()) + 1e-12
         used[sector.key] = (1.5 * trace * sector.radius.clamp(min=2.0**-40).expand(sector.groups)).float()
         return [used[sector.key]]
 
-    problem.radii(setting.classifier.margins(label[None])[0], propose)
-    return used
+    problem.radii(query.classifier.margins(label[None])[0], propose)
+    return proof_of(problem, used)
 
 
-def proved_at(setting, route, x, labels, radii):
-    return proved_radii(setting, x, labels, [[p] for p in probes_at(setting, route, x, labels, radii)])
+def proved_by(query, x, labels, proofs):
+    """From a list of proofs for each sample."""
+    return proved_radii(query, x, labels, batched(proofs))
 
 
-def best_radii(setting, route, x, labels, ceiling, steps=8):
+def proved_at(query, route, x, labels, radii):
+    return proved_by(query, x, labels, [[proof] for proof in proofs_at(query, route, x, labels, radii)])
+
+
+def best_radii(query, route, x, labels, ceiling, steps=8):
     """The route's best radii below the ceiling, by bisection."""
     low, high = x.new_zeros(len(x)), torch.as_tensor(ceiling, dtype=torch.float64).expand(len(x))
     if route == CONSTANTS:
-        return proved_at(setting, route, x, labels, high)
+        return proved_at(query, route, x, labels, high)
     if route == OPTIMISED:
         # Searching for slopes is slow, so they are tried at three radii only.
-        plain = best_radii(setting, CROWN, x, labels, high, steps)
+        plain = best_radii(query, CROWN, x, labels, high, steps)
         tried = torch.cat([0.9 * plain, plain, 1.1 * plain])
-        return proved_at(setting, route, torch.cat([x] * 3), labels.repeat(3), tried).view(3, -1).amax(0)
+        return proved_at(query, route, torch.cat([x] * 3), labels.repeat(3), tried).view(3, -1).amax(0)
     for _ in range(steps):
         middle = (low + high) / 2
-        proved = proved_at(setting, route, x, labels, middle)
+        proved = proved_at(query, route, x, labels, middle)
         low, high = low.maximum(proved), torch.where(proved >= middle, high, middle)
     return low

@@ -12,10 +12,12 @@ from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.radii import anchored, constants
 from certgsvd.core.radii.counterexamples import distances_to
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, Probe, proved_radii
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN
 from certgsvd.core.rigor.ball import Ball
+from certgsvd.search.radii.anchored import relaxed
+from certgsvd.search.radii.proofs import RadiusProof
 from tests.nets import build, classifier_of, mlp
-from tests.radii.single_routes import probes_at, proved_at, setting_of
+from tests.radii.single_routes import proofs_at, proved_at, proved_by, query_of
 from tests.rigor.exact import floats
 from tests.rigor.worst_case import lossy
 
@@ -41,8 +43,8 @@ def test_a_large_error_at_any_one_node_is_paid_in_full(route, erring, monkeypatc
 
     for module in (anchored, constants, propagation):
         monkeypatch.setattr(module, "execution_error", error_of)
-    setting = setting_of(build((1,), rising), 2)
-    graph = setting.graph
+    query = query_of(build((1,), rising), 2)
+    graph = query.graph
 
     def worst_margins(x):
         values = []
@@ -53,7 +55,7 @@ def test_a_large_error_at_any_one_node_is_paid_in_full(route, erring, monkeypatc
         return -values[-1].diff()
 
     tried = floats([1.0, 1.6, 1.9, 2.2, 9.0])
-    radii = proved_at(setting, route, ZERO.expand(5, 1), FIRST.expand(5), tried)
+    radii = proved_at(query, route, ZERO.expand(5, 1), FIRST.expand(5), tried)
     assert radii[0] > 0 and (radii <= tried).all() and (worst_margins(radii[:, None]) > 0).all()
 
 
@@ -62,7 +64,7 @@ def test_a_margin_that_only_float64_s_rounding_makes_positive_proves_nothing(rou
     network = build((1,), lambda b, x: b.affine(lossy(b, x), scale=-1.0, shift=2.0**-55))
     x = floats([[1.0]])
     assert network(x) > 0
-    assert not proved_at(setting_of(network, 2, arithmetic="real"), route, x, FIRST + 1, floats([1e-9]))
+    assert not proved_at(query_of(network, 2, arithmetic="real"), route, x, FIRST + 1, floats([1e-9]))
 
 
 @each_route
@@ -70,8 +72,8 @@ def test_logits_must_stay_apart_through_a_float32_sigmoid(route):
     network = build((1,), lambda b, x: b.activation(x, "sigmoid"))
     x = floats([[1e-9]])
     assert x.float().sigmoid() == 0.5
-    assert proved_at(setting_of(network, 2, arithmetic="real"), route, x, FIRST + 1, x[0] / 2)
-    assert not proved_at(setting_of(network, 2), route, x, FIRST + 1, x[0] / 2)
+    assert proved_at(query_of(network, 2, arithmetic="real"), route, x, FIRST + 1, x[0] / 2)
+    assert not proved_at(query_of(network, 2), route, x, FIRST + 1, x[0] / 2)
 
 
 def test_a_softmax_over_each_row_stays_in_the_logits():
@@ -81,14 +83,19 @@ def test_a_softmax_over_each_row_stays_in_the_logits():
 
 
 def test_an_ellipsoid_proves_no_radius_in_the_maximum_norm():
-    setting = setting_of(mlp([torch.ones(1, 4)]), math.inf)
+    query = query_of(mlp([torch.ones(1, 4)]), math.inf)
     with pytest.raises(ProofFailure, match="L2"):
-        proved_radii(setting, torch.ones(1, 4).double(), FIRST + 1, [[Probe(ANCHORED, 1.5)]])
+        proved_by(
+            query,
+            torch.ones(1, 4).double(),
+            FIRST + 1,
+            [[RadiusProof(ANCHORED, 1.5, {"least_share": floats(0.75)})]],
+        )
 
 
 def test_the_anchored_sector_holds_every_secant_within_reach():
-    setting = setting_of(mlp([torch.ones(1, 1)] * 2), 2, arithmetic="real")
-    problem = anchored.Anchored(setting, floats([-1.0]), 2.0)
+    query = query_of(mlp([torch.ones(1, 1)] * 2), 2, arithmetic="real")
+    problem = relaxed(query, floats([-1.0]), 2.0)
     sector = problem.sector(problem.relaxation.dense_stages[-1].sector.op, floats([1.0]))
     assert 0.5 <= sector.center + sector.radius <= 0.501
 
@@ -97,8 +104,8 @@ def test_samples_do_not_share_the_steepness_before_a_pool():
     def body(b, x):
         return b.max_over(b.activation(x, "relu"), torch.tensor([[0, 1]]), (1,))
 
-    setting = setting_of(build((1, 1, 2), body), 2, arithmetic="real")
-    dead, alive = (anchored.Anchored(setting, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
+    query = query_of(build((1, 1, 2), body), 2, arithmetic="real")
+    dead, alive = (relaxed(query, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
     assert dead.trace() < 1e-9 and alive.trace() >= 2
 
 
@@ -111,22 +118,22 @@ def test_a_class_that_the_last_softmax_masks_never_wins():
 
 def test_a_sigmoid_of_several_logits_stays_in_the_logits():
     """Float32 rounds both outputs to 1."""
-    setting, x = setting_of(build((2,), lambda b, x: b.activation(x, "sigmoid")), 2), floats([[30.0, 40.0]])
-    assert x.float().sigmoid().diff() == 0 and not proved_at(setting, CROWN, x, FIRST + 1, floats([0.1]))
+    query, x = query_of(build((2,), lambda b, x: b.activation(x, "sigmoid")), 2), floats([[30.0, 40.0]])
+    assert x.float().sigmoid().diff() == 0 and not proved_at(query, CROWN, x, FIRST + 1, floats([0.1]))
 
 
 def test_a_product_has_no_constants_that_hold_for_its_execution():
     network = build((1,), lambda b, x: b.multiply(*[b.activation(x, "tanh")] * 2))
-    assert setting_of(network, 2).constants is None
+    assert query_of(network, 2).constants is None
 
 
 def test_the_balls_are_the_inner_nodes_constants():
-    assert 3 <= setting_of(mlp([floats([[3.0]])] * 2), 2).balls[1] <= 3.001
+    assert 3 <= query_of(mlp([floats([[3.0]])] * 2), 2).balls[1] <= 3.001
 
 
 def test_a_margin_that_overflows_gives_no_radius():
-    setting = setting_of(mlp([floats([[1e200]])] * 2), 2, arithmetic="real")
-    assert proved_at(setting, CONSTANTS, floats([[1.0]]), FIRST + 1, floats([2.0])) == 0
+    query = query_of(mlp([floats([[1e200]])] * 2), 2, arithmetic="real")
+    assert proved_at(query, CONSTANTS, floats([[1.0]]), FIRST + 1, floats([2.0])) == 0
 
 
 def test_a_leak_s_anchored_slopes_hold_its_secants():
@@ -142,18 +149,16 @@ def test_only_kinks_at_zero_have_anchored_slopes():
 
 
 def test_one_sample_s_errors_stay_out_of_the_shared_matrix():
-    setting = setting_of(mlp([floats([[1.0]])]), 2)
-    probes_at(setting, ANCHORED, floats([[1e6]]), FIRST + 1, floats([1.0]))
-    assert 1 <= setting.shared["first matrix"] < 1 + 1e-6
+    query = query_of(mlp([floats([[1.0]])]), 2)
+    proofs_at(query, ANCHORED, floats([[1e6]]), FIRST + 1, floats([1.0]))
+    assert 1 <= query.shared["first matrix"] < 1 + 1e-6
 
 
 def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
     monkeypatch.setattr(
         anchored, "execution_error", lambda graph, node, *_: floats([[0.75 * (node.index == 0)]])
     )
-    problem = anchored.Anchored(
-        setting_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0
-    )
+    problem = relaxed(query_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0)
     problem.radii(floats([[1.0]]), lambda sector: [floats([99.0])])
     assert problem.reaches["1"] >= 2
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import certgsvd
-from certgsvd.core.radii import setting
+from certgsvd.core.radii import query
 from certgsvd.runs import connection
 from certgsvd.runs.journal import Journal
 from tests.conftest import require
@@ -29,7 +29,7 @@ def proxy():
 
 @pytest.fixture
 def task(monkeypatch):
-    monkeypatch.setitem(setting.CHUNK_SAMPLES, "cpu", 2)
+    monkeypatch.setitem(query.CHUNK_SAMPLES, "cpu", 2)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield mlp(*random_layers(3, 6, 6, 3)), torch.randn(6, 3, dtype=torch.float64)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import certgsvd
 from certgsvd.cli import app
-from certgsvd.core.radii import setting
+from certgsvd.core.radii import query
 from certgsvd.runs import workload
 from certgsvd.runs.job import Job
 from certgsvd.runs.journal import Journal
@@ -22,9 +22,9 @@ EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 KILLED = """
 import os, signal
 from certgsvd.cli import main
-from certgsvd.core.radii import setting
+from certgsvd.core.radii import query
 from certgsvd.runs import job
-setting.CHUNK_SAMPLES["cpu"], run = 2, job.Job.run
+query.CHUNK_SAMPLES["cpu"], run = 2, job.Job.run
 job.Job.run = lambda self, chunk, report: (
     os.kill(os.getpid(), signal.SIGKILL) if chunk.first == 4 else run(self, chunk, report)
 )
@@ -36,7 +36,7 @@ main()
 def worked(monkeypatch):
     """The first sample of each chunk, of two, that is computed."""
     firsts, run = [], Job.run
-    monkeypatch.setitem(setting.CHUNK_SAMPLES, "cpu", 2)
+    monkeypatch.setitem(query.CHUNK_SAMPLES, "cpu", 2)
     monkeypatch.setattr(Job, "run", lambda job, chunk, report: firsts.append(chunk.first) or run(job, chunk))
     return firsts
 
@@ -69,7 +69,7 @@ def test_slopes_multipliers_and_wrong_labels_come_back(radius, worked, norm):
     labels = radius(journal=None).predicted
     labels[0] = (labels[0] + 1) % 3
     runs = [radius(y=labels, norm=norm, effort="balanced") for _ in range(2)]
-    assert any(probe.parameters for own in runs[1].probes for probe in own)
+    assert any(proof.decisions for own in runs[1].proofs for proof in own)
     assert worked == [0, 0] and same(*runs)
 
 
@@ -125,7 +125,7 @@ def test_a_damaged_chunk_alone_is_done_again(radius, worked, tmp_path, damage):
         lambda found: {"radius": found.radius[:1]},
         lambda found: {"attack_radius": found.attack_radius * 0.99},
         lambda found: {"label": (found.label + 1) % 3},
-        lambda found: {"probes": [[], []]},
+        lambda found: {"proofs": [[], []]},
     ],
 )
 def test_a_sealed_chunk_that_claims_too_much_is_done_again(radius, worked, tmp_path, forge):
@@ -176,7 +176,7 @@ def test_a_file_in_the_way_is_refused_before_the_work(radius, worked, tmp_path):
 def test_chunks_shrink_as_the_work_grows():
     def size(width, effort):
         classifier = classifier_of(mlp(*random_layers(width, width, width, width, 10)).graph)
-        question = setting.Setting(classifier, 2.0, certgsvd.Domain(), None)
+        question = query.Query(classifier, 2.0, certgsvd.Domain(), None)
         return workload.chunk_size(question, workload.Effort(effort), "cpu")
 
     assert size(8, "fast") >= size(512, "fast") > size(512, "balanced") > size(512, "thorough") >= 1

@@ -10,7 +10,7 @@ import certgsvd
 from certgsvd import Domain, InputError
 from certgsvd.core.radii.routes import CONSTANTS, CROWN
 from tests.nets import build, mlp, random_layers
-from tests.radii.single_routes import proved_at, setting_of
+from tests.radii.single_routes import proved_at, query_of
 from tests.radii.test_radius_routes import linear_distances, planar_case
 from tests.random_graphs import randn
 
@@ -104,7 +104,7 @@ def test_only_the_constants_reach_through_a_deep_orthogonal_network():
     network, x = build((16,), body), randn(1, 16)
     radii, margin = fast(network, x, threshold=0), network(x)[:, 0]
     assert radii.method == [CONSTANTS] and 0.99 * margin <= radii.radius < radii.attack_radius
-    assert proved_at(setting_of(network, 2), CROWN, x, radii.label, margin / 10) == 0
+    assert proved_at(query_of(network, 2), CROWN, x, radii.label, margin / 10) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,12 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import rule_for
 from certgsvd.core.radii.anchored import anchored_slopes
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, ROUTES, Probe, proved_radii
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, ROUTES
 from certgsvd.core.rigor.ball import Ball
+from certgsvd.search.radii.proofs import RadiusProof
 from tests.crown.zoo import ZOO
 from tests.nets import build, mlp, random_layers
-from tests.radii.single_routes import best_radii, proved_at, setting_of
+from tests.radii.single_routes import best_radii, proved_at, proved_by, query_of
 from tests.random_graphs import randn
 
 CASES = [(route, norm) for route in ROUTES for norm in (2, math.inf) if norm == 2 or route != ANCHORED]
@@ -73,9 +74,9 @@ def planar_case(norm, count):
     return network, x, labels, x.new_tensor(exact)
 
 
-def worst_margins(setting, x, labels, radii, steps=4):
+def worst_margins(query, x, labels, radii, steps=4):
     """Each margin after a descent within the radius, with every node erring as it may in float32."""
-    graph, specs = setting.graph, setting.classifier.margins(labels)
+    graph, specs = query.graph, query.classifier.margins(labels)
     x, radii = (part.repeat_interleave(specs.shape[1], 0) for part in (x, radii))
     errors, points = [x.new_zeros(len(x), *node.shape) for node in graph.nodes], x
     for _ in range(steps):
@@ -86,7 +87,7 @@ def worst_margins(setting, x, labels, radii, steps=4):
             values.append(exact + errors[node.index])
         margins = (values[-1].flatten(1) * specs.flatten(0, 1)).sum(1)
         slopes = torch.autograd.grad(margins.sum(), errors)
-        step = radii[:, None] * (1 - 1e-12) * steepest(slopes[0].flatten(1), setting.norm)
+        step = radii[:, None] * (1 - 1e-12) * steepest(slopes[0].flatten(1), query.norm)
         points, seen = x - step.view_as(x), {i: (v.detach(), v.detach()) for i, v in enumerate(values)}
         # The allowance was taken at the step before, so a hundredth of it is left unused.
         errors = [
@@ -101,10 +102,10 @@ def test_a_linear_classifier_gets_its_closed_form(route, norm):
     weight = randn(1, 6).sign() * randn(4, 1) if (route, norm) == (CONSTANTS, math.inf) else randn(4, 6)
     bias, x = randn(4), randn(3, 6)
     labels, exact = linear_distances(weight, bias, x, norm)
-    setting = setting_of(mlp([weight], [bias]), norm)
-    assert (proved_at(setting, route, x, labels, 0.995 * exact) >= 0.99 * exact).all()
+    query = query_of(mlp([weight], [bias]), norm)
+    assert (proved_at(query, route, x, labels, 0.995 * exact) >= 0.99 * exact).all()
     for share in (1, 1.001, 1.3):
-        assert (proved_at(setting, route, x, labels, share * exact) < exact).all()
+        assert (proved_at(query, route, x, labels, share * exact) < exact).all()
 
 
 @each_route
@@ -112,7 +113,7 @@ def test_a_linear_classifier_gets_its_closed_form(route, norm):
 def test_no_radius_reaches_the_exact_distance(route, norm, arithmetic):
     torch.manual_seed(arithmetic == "float32")
     network, x, labels, exact = planar_case(norm, 3)
-    radii = best_radii(setting_of(network, norm, arithmetic), route, x, labels, 1.3 * exact, 4)
+    radii = best_radii(query_of(network, norm, arithmetic), route, x, labels, 1.3 * exact, 4)
     assert (radii < exact).all() and (radii > 0).any()
 
 
@@ -123,7 +124,7 @@ def test_a_planted_needle_is_not_missed(route, norm):
     network = mlp(weights, [-0.3 + 1e-6 * torch.arange(-1.0, 2).double(), torch.ones(1)])
     x, labels = torch.zeros(1, 1).double(), torch.ones(1).long()
     assert network(x + 0.3) < 0 < network(x + 0.31)
-    assert 0 < best_radii(setting_of(network, norm, arithmetic="real"), route, x, labels, 1.1, 5) < 0.3
+    assert 0 < best_radii(query_of(network, norm, arithmetic="real"), route, x, labels, 1.1, 5) < 0.3
 
 
 @each_route
@@ -134,8 +135,8 @@ def test_cancelling_weights_hide_nothing(route, norm):
     x, labels = torch.ones(3, 1).double(), torch.ones(3).long()
     radii = x.new_tensor([0.5, 0.05, 0.04])
     # A float32 sum can lose the whole margin, even at the sample itself.
-    assert not proved_at(setting_of(network, norm), route, x, labels, radii).any()
-    exactly = proved_at(setting_of(network, norm, arithmetic="real"), route, x, labels, radii)
+    assert not proved_at(query_of(network, norm), route, x, labels, radii).any()
+    exactly = proved_at(query_of(network, norm, arithmetic="real"), route, x, labels, radii)
     assert (exactly < 0.05).all() and (exactly[2] == 0.04 or route in (CONSTANTS, ANCHORED))
 
 
@@ -147,12 +148,12 @@ def test_float32_runs_keep_the_class_where_rounding_matters(route, norm):
     weights, biases = [weight, torch.ones(1, 1)], [torch.tensor([2e4]), torch.zeros(1)]
     biases[1] = (1 - mlp(weights, biases)(x)[0]).float()
     network, labels = mlp(weights, biases), torch.ones(1).long()
-    exact, setting = network(x)[:, 0] / dual(weight.double(), norm), setting_of(network, norm)
-    radius = best_radii(setting, route, x, labels, exact, 7)
+    exact, query = network(x)[:, 0] / dual(weight.double(), norm), query_of(network, norm)
+    radius = best_radii(query, route, x, labels, exact, 7)
     points = x - radius * steepest(weight + 1e-3 * randn(4000, 4), norm)
     outputs = F.linear(F.linear(points.float(), weight, biases[0]).relu(), weights[1], biases[1])
-    assert radius > 0.85 * exact and (outputs > 0).all() and worst_margins(setting, x, labels, radius) > 0
-    assert worst_margins(setting, x, labels, 0.99 * exact) < 0
+    assert radius > 0.85 * exact and (outputs > 0).all() and worst_margins(query, x, labels, radius) > 0
+    assert worst_margins(query, x, labels, 0.99 * exact) < 0
 
 
 SMALL = ["relu", "leaky_relu", "gelu", "tanh", "pooled", "rearranged", "layer norm", "rms norm"]
@@ -167,25 +168,25 @@ SMALL = ["relu", "leaky_relu", "gelu", "tanh", "pooled", "rearranged", "layer no
 )
 def test_each_kind_of_layer_withstands_a_descent(route, name):
     network = build(*ZOO[name])
-    setting, x = setting_of(network, 2), torch.rand(1, *network.input_shape).double()
-    labels = setting.classifier.predict(x)
+    query, x = query_of(network, 2), torch.rand(1, *network.input_shape).double()
+    labels = query.classifier.predict(x)
     radius = proved_at(
-        dataclasses.replace(setting, classifier=dataclasses.replace(setting.classifier, arithmetic="real")),
+        dataclasses.replace(query, classifier=dataclasses.replace(query.classifier, arithmetic="real")),
         route,
         x,
         labels,
         x.new_ones(1),
     )
-    radius = best_radii(setting, route, x, labels, 2 * radius, 2)
-    assert radius > 0 and worst_margins(setting, x, labels, radius) > 0
+    radius = best_radii(query, route, x, labels, 2 * radius, 2)
+    assert radius > 0 and worst_margins(query, x, labels, radius) > 0
 
 
 @each_route
 def test_a_tie_gets_nothing(route, norm):
     network = mlp([torch.eye(2), torch.tensor([[1.0, 0], [0, 1], [-1, -1]])])
     x, labels = torch.ones(2, 2).double(), torch.arange(2)
-    setting = setting_of(network, norm, arithmetic="real")
-    assert not proved_at(setting, route, x, labels, x.new_tensor([1e-300, 1e-3])).any()
+    query = query_of(network, norm, arithmetic="real")
+    assert not proved_at(query, route, x, labels, x.new_tensor([1e-300, 1e-3])).any()
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -193,19 +194,19 @@ def test_float32_overflow_proves_nothing(route):
     network = mlp([torch.tensor([[1e30]]), torch.tensor([[1e30]])])
     x, labels = torch.ones(1, 1).double(), torch.ones(1).long()
     try:
-        assert not proved_at(setting_of(network, 2), route, x, labels, x[0] / 8).any()
+        assert not proved_at(query_of(network, 2), route, x, labels, x[0] / 8).any()
     except ProofFailure as failure:
         assert route == ANCHORED and "overflow" in str(failure)
 
 
-def test_each_rival_may_take_its_own_probe():
+def test_each_rival_may_take_its_own_proof():
     network = mlp([torch.tensor([[0.0], [1.0], [-0.25]])], [torch.tensor([1.0, 0, 0])])
     x, labels = torch.zeros(1, 1).double(), torch.zeros(1).long()
-    setting = setting_of(network, 2, domain=Domain(-9.0, 0.5))
-    near, far = Probe(CONSTANTS, 2.0), Probe(CROWN, 3.0)
-    assert 0.99 < proved_radii(setting, x, labels, [[near]]) < 1
-    assert proved_radii(setting, x, labels, [[near, far] * 100]) == 3
-    assert proved_radii(setting, x, labels, [[Probe(CROWN, 4.0)]]) == 0
+    query = query_of(network, 2, domain=Domain(-9.0, 0.5))
+    near, far = RadiusProof(CONSTANTS, 2.0), RadiusProof(CROWN, 3.0)
+    assert 0.99 < proved_by(query, x, labels, [[near]]) < 1
+    assert proved_by(query, x, labels, [[near, far] * 100]) == 3
+    assert proved_by(query, x, labels, [[RadiusProof(CROWN, 4.0)]]) == 0
 
 
 @pytest.mark.parametrize("leak", [None, 0.125, -0.5, 2.0])

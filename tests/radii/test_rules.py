@@ -9,6 +9,7 @@ import certgsvd
 from certgsvd import testing
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule
+from certgsvd.storage.format1 import Unconverted
 from tests.nets import build, mlp
 
 X = torch.tensor([[-1.0, 0.5], [2.0, -0.25]])
@@ -34,7 +35,10 @@ def as_released(certificate):
     """The certificate without the fields that release 0.2.0 did not write."""
     claim = certificate.document.claim
     bare = type(claim)(**claim.model_dump(exclude={"rule", "labelled", "eps_only"}))
-    return Certificate(certificate.document.model_copy(update={"claim": bare}), certificate.tensors).sealed()
+    sealed = Certificate(
+        certificate.document.model_copy(update={"claim": bare}), certificate.tensors
+    ).sealed()
+    return Unconverted(sealed.document, sealed.tensors)
 
 
 # Each output crosses its threshold where the second input is 0.

@@ -99,7 +99,7 @@ def test_a_bound_past_float64_is_shown_plotted_and_called_useless(certificates, 
 
 @pytest.mark.parametrize("radius, predicted", [(0.0, 0), (0.0, 1), (5e-324, 0), (1.7e308, 0)])
 def test_extreme_radii_are_plotted(certificates, written, radius, predicted):
-    change = {"radius": radius, "attack_radius": None, "label": 0, "predicted": predicted, "probes": []}
+    change = {"radius": radius, "attack_radius": None, "label": 0, "predicted": predicted, "route": "crown"}
     samples = [sample.model_copy(update=change) for sample in certificates["radius"].document.claim.samples]
     page = written(edited(certificates["radius"], {"samples": samples}, details={}), ".html")
     assert "L2 radius" in plot_texts(page) and ("What would help" in page) == (radius == 0)

@@ -10,13 +10,13 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.blocks import bound_units
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import anchor_in
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Method, choose, resolve_device
+from certgsvd.search.crown.domains import find_ranges
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.factors import check_slack, from_ellipsoid, from_gains
 
@@ -48,11 +48,13 @@ def gsvd(
     require_unnormalized(anchor, network)
     graph = network.graph.to(resolve_device(device))
     with torch.no_grad():
-        ranges = ranges_on(graph, domain)
+        ranges, refined = find_ranges(graph, domain)
         units = bound_units(graph, ranges, progress)
         if construction is Construction.GAINS:
             factors = from_gains(coordinate_gains(graph, units, ranges), slack)
-            return GSVD(network, domain, anchor, factors, str(construction), Evidence())
+            return GSVD(network, domain, anchor, factors, str(construction), refined.added_to(Evidence()))
         proof, notes = upper_bound(graph, units, ranges, Method.ELLIPSOID, effort, seed, progress)
         factors = from_ellipsoid(proof.ellipsoid, slack, linear=not proof.evidence.multipliers)
-    return GSVD(network, domain, anchor, factors, str(construction), proof.evidence, tuple(notes))
+    return GSVD(
+        network, domain, anchor, factors, str(construction), refined.added_to(proof.evidence), tuple(notes)
+    )

@@ -1,5 +1,6 @@
 """From a network to a bracket on its Lipschitz constant."""
 
+from dataclasses import replace
 from functools import partial
 
 from certgsvd.analyses.lipschitz.formula import describe
@@ -8,12 +9,12 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.blocks import bound_units, compose
-from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.custom import blame_rules
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, Method, choose, resolve_device
+from certgsvd.search.crown.domains import find_ranges
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.witness.pairs import find_witness
 
@@ -34,9 +35,10 @@ def lipschitz(
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)
     if domain.center is not None:
         require_unnormalized(domain.center, network)
-    ranges = ranges_on(graph, domain)
+    ranges, refined = find_ranges(graph, domain)
     units = bound_units(graph, ranges, progress)
     proof, notes = upper_bound(graph, units, ranges, method, effort, seed, progress)
+    proof = replace(proof, evidence=refined.added_to(proof.evidence))
     witness = find_witness(graph, domain, effort, seed, progress)
     if witness.slope > float(proof.upper):
         blame_rules(graph)

@@ -108,7 +108,9 @@ class LipschitzBound:
             "growth": [asdict(layer) for layer in self.growth()],
             "notes": list(self.notes),
         }
-        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)
+        return Certificate.new(
+            self.network, self.domain, claim, evidence.cuts, tensors, details, evidence.lookback
+        )
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

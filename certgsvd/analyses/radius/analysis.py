@@ -17,7 +17,7 @@ from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic, Progress, Task, silent
 from certgsvd.core.radii.classifier import Classifier
-from certgsvd.core.radii.setting import Constants, Setting
+from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.units import require_meant_units
@@ -82,8 +82,8 @@ def radius(
     with _devices(device, ray) as (own_device, working_device):
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
-        setting = Setting(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
-        job = Job(network, setting, effort, engine, eps, eps_only, seed, working_device)
+        query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
+        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
         **vars(found),
@@ -98,7 +98,7 @@ def radius(
         labelled=y is not None,
         eps=eps,
         eps_only=eps_only,
-        notes=_notes(setting, engine),
+        notes=_notes(query, engine),
     )
 
 
@@ -157,9 +157,9 @@ def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Cons
     )
 
 
-def _notes(setting: Setting, engine: Engine) -> tuple[str, ...]:
+def _notes(query: Query, engine: Engine) -> tuple[str, ...]:
     if engine is not Engine.NATIVE:
         return ("auto_LiRPA does not control rounding, so these radii are not proved.",)
-    if not crown_is_affordable(setting):
+    if not crown_is_affordable(query):
         return ("The model is too large for bound propagation, so only its Lipschitz constants are used.",)
     return ()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim, SampleClaim, StoredProbe
+from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim, SampleClaim
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
@@ -19,6 +19,7 @@ from certgsvd.core.options import Arithmetic
 from certgsvd.files import write_arrays
 from certgsvd.options import Engine, Verdict
 from certgsvd.runs.findings import Findings
+from certgsvd.search.radii.proofs import as_stored, batched
 from certgsvd.storage.certificates import write_certificate
 
 
@@ -26,7 +27,7 @@ from certgsvd.storage.certificates import write_certificate
 class Radii(Findings):
     """Sample i keeps its label within radius[i], on the domain, and loses it at attack_radius[i].
 
-    A radius of 0 claims nothing. `evidence` proves the global constants that the probes may use.
+    A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.
     Unless `labelled`, each label is the prediction. With several labels, each is a row of 0 and 1.
     """
 
@@ -47,11 +48,6 @@ class Radii(Findings):
     def certified(self) -> bool:
         """Whether the radii are proved, rounding included."""
         return self.engine is Engine.NATIVE
-
-    @property
-    def method(self) -> list[str]:
-        """For each sample, the route that proved its closest rival class."""
-        return [own[0].route if own else "none" for own in self.probes]
 
     @property
     def mean_radius(self) -> float:
@@ -115,9 +111,9 @@ class Radii(Findings):
                 predicted=predicted,
                 radius=radius,
                 attack_radius=attack if math.isfinite(attack) else None,
-                probes=[StoredProbe.model_validate({"route": p.route, "radius": p.radius}) for p in probes],
+                route=route,
             )
-            for label, predicted, radius, attack, probes in zip(*columns, self.probes, strict=True)
+            for label, predicted, radius, attack, route in zip(*columns, self.method, strict=True)
         ]
         evidence = self.evidence or Evidence()
         tensors = {
@@ -125,19 +121,18 @@ class Radii(Findings):
             "counterexamples": _narrowest(self.counterexamples),
             **evidence.tensors,
         }
-        for row, probes in enumerate(self.probes):
-            for slot, probe in enumerate(probes):
-                tensors |= {f"probes/{row}/{slot}/{key}": value for key, value in probe.parameters.items()}
+        records, proofs = as_stored(batched(self.proofs))
         claim = RadiusClaim(
             norm="2" if self.norm == 2 else "inf",
             arithmetic=self.arithmetic.value,
             samples=samples,
+            proofs=records,
             rule=self.rule,
             labelled=self.labelled,
             eps_only=self.eps_only,
         )
         details = {"eps": self.eps, "notes": list(self.notes)}
-        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors, details)
+        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors | proofs, details)
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

@@ -1,11 +1,10 @@
 """A certificate in memory and on disk: a zip of claim.json and tensors.safetensors."""
 
 import importlib.metadata
-import zipfile
-import zlib
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import pydantic
 import safetensors
@@ -13,28 +12,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from certgsvd.core.certificate.archive import CLAIM, TENSORS, pack, unpack
+from certgsvd.core.certificate.archive import CLAIM, TENSORS, pack
 from certgsvd.core.certificate.digest import digest, graph_digest
-from certgsvd.core.certificate.schema import FORMAT, VERSION, Claim, Document, Subject
+from certgsvd.core.certificate.schema import Claim, Document, Subject
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 
-ANY_JSON: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
-DTYPES = (torch.float64, torch.float32, torch.int8)
-# What the zip, JSON and safetensors readers raise on bytes that they cannot read.
-DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    safetensors.SafetensorError,
-    EOFError,
-    OSError,
-    OverflowError,
-    KeyError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+DTYPES = (torch.float64, torch.float32, torch.int8, torch.uint8, torch.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +37,7 @@ class Certificate:
         sections: Iterable[Iterable[int]],
         tensors: Mapping[str, Tensor],
         details: dict[str, Any],
+        lookback: int | None = None,
     ) -> "Certificate":
         mean, std = (
             None if values is None else list(map(float, values)) for values in (network.mean, network.std)
@@ -71,18 +57,17 @@ class Certificate:
             within=domain.within,
             claim=claim,
             sections=[list(section) for section in sections],
+            lookback=lookback,
             details=details,
             seal="",
         )
         ends = {f"domain/{name}": end for name, end in vars(domain).items() if isinstance(end, Tensor)}
-        if network.graph.lookback is not None:
-            tensors = {**tensors, "lookback": torch.tensor([network.graph.lookback], dtype=torch.float64)}
         own = {
             key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
             for key, value in {**ends, **tensors}.items()
         }
         # The seal must cover what a reader sees, and JSON turns an infinity among the details into null.
-        return Certificate(_document(document.model_dump_json().encode()), own).sealed()
+        return Certificate(_document(json.loads(document.model_dump_json())), own).sealed()
 
     def sealed(self) -> "Certificate":
         """With a digest of all else in it, which shows damage or a careless edit. It is no signature."""
@@ -104,15 +89,6 @@ class Certificate:
         except InputError as error:
             raise InvalidCertificate(f"its domain is damaged: {error}") from error
 
-    @property
-    def lookback(self) -> int | None:
-        """What the graph's lookback was when the evidence was found. Any is sound."""
-        if "lookback" not in self.tensors:
-            return None
-        if (stored := float(self.tensor("lookback", 1))) < 1:
-            raise InvalidCertificate("its tensor 'lookback' is damaged")
-        return int(stored)
-
     def tensor(self, key: str, *shape: int) -> Tensor:
         """A finite tensor of that shape, in float64."""
         found = self.tensors.get(key)
@@ -133,12 +109,9 @@ class Certificate:
         return pack({CLAIM: claim, TENSORS: safetensors.torch.save(dict(self.tensors))})
 
     @staticmethod
-    def unpacked(file: BinaryIO, name: str) -> "Certificate":
-        try:
-            document = _document(unpack(file, CLAIM))
-            tensors = safetensors.torch.load(unpack(file, TENSORS))
-        except DAMAGE as error:
-            raise InvalidCertificate(f"{name} is damaged, or is not a certificate ({error})") from error
+    def parsed(content: dict[str, Any], tensors: Mapping[str, Tensor]) -> "Certificate":
+        """From the two members of a file in this format."""
+        document = _document(content)
         for key, tensor in tensors.items():
             if tensor.dtype not in DTYPES or not tensor.numel():
                 raise InvalidCertificate(f"its tensor '{key}' is damaged")
@@ -154,17 +127,7 @@ def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
 
 
-def _document(text: bytes) -> Document:
-    try:
-        content = ANY_JSON.validate_json(text)
-    except pydantic.ValidationError as error:
-        raise InvalidCertificate(f"its {CLAIM} is damaged: {error.errors()[0]['msg']}") from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise InvalidCertificate("it is not a certgsvd certificate")
-    if isinstance(version := content.get("version"), int) and version > VERSION:
-        raise InvalidCertificate(
-            f"its format, version {version}, is newer than this release's {VERSION}; upgrade certgsvd"
-        )
+def _document(content: Any) -> Document:
     try:
         return Document.model_validate(content)
     except pydantic.ValidationError as error:

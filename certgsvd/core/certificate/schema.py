@@ -1,13 +1,14 @@
-"""The JSON half of a certificate, format version 1. docs/certificates.md describes each field."""
+"""The JSON half of a certificate, format version 2. docs/certificates.md describes each field."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = "certgsvd-certificate"
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
+Lookback = Annotated[int, Field(ge=1, lt=2**53)] | None
 Size = Annotated[float, Field(ge=0)]
 # A decimal number as text, which may lie past float64's range.
 DecimalText = Annotated[str, Field(pattern=r"^[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,9})?$")]
@@ -41,9 +42,11 @@ class GSVDClaim(Record):
     slack: Annotated[float, Field(gt=0, lt=1)]
 
 
-class StoredProbe(Record):
+class ProofBatch(Record):
+    """Proofs of radii by one route. Their rows are among the tensors."""
+
     route: Literal["lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"]
-    radius: Size
+    lookback: Lookback
 
 
 class DecisionRule(Record):
@@ -62,13 +65,16 @@ class DecisionRule(Record):
 
 
 class SampleClaim(Record):
-    """A decision is a class or, with several labels, a 0 or 1 for each output."""
+    """A decision is a class or, with several labels, a 0 or 1 for each output.
+
+    `route` is that of one of the sample's proofs, or "none".
+    """
 
     label: Count | list[Count]
     predicted: Count | list[Count]
     radius: Size
     attack_radius: Size | None
-    probes: list[StoredProbe]
+    route: str
 
 
 class RadiusClaim(Record):
@@ -78,6 +84,7 @@ class RadiusClaim(Record):
     norm: Literal["2", "inf"]
     arithmetic: Literal["float32", "tf32", "float16", "bfloat16", "real"]
     samples: Annotated[list[SampleClaim], Field(min_length=1)]
+    proofs: list[ProofBatch]
     rule: DecisionRule | None = None
     labelled: bool | None = None
     eps_only: bool | None = None
@@ -90,11 +97,12 @@ class Document(Record):
     """`details` illustrate the claim in reports. They are not proved again."""
 
     format: Literal["certgsvd-certificate"] = "certgsvd-certificate"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     written_by: str
     model: Subject
     within: Annotated[float, Field(gt=0)] | None
     claim: Annotated[Claim, Field(discriminator="kind")]
     sections: list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
+    lookback: Lookback
     details: dict[str, Any]
     seal: str

@@ -1,4 +1,9 @@
-"""Back-substitution: lower bounds on rows of coefficients, from one node back to the input."""
+"""Lower bounds on linear functions of a node, by backward CROWN (lemma `back-substitution`).
+
+Write d for a node's value less its reference, and s for its allowance (see `intervals`). For each row of
+coefficients a, the result K satisfies a·d + |a|·s ≥ K for every execution on the sample's region. The row is
+substituted back node by node: through a linear node by its adjoint, through any other by its linear bounds.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -6,16 +11,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from certgsvd.core.crown import bilinear, boxes, offsets, relaxations, tangents
+from certgsvd.core.crown import batching, bilinear, boxes, offsets, relaxations, tangents
 from certgsvd.core.crown import rows as moves
 from certgsvd.core.crown.intervals import Enclosure, raised
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.rows import Rows
 from certgsvd.core.crown.slopes import Slopes, decoded
-from certgsvd.core.crown.windows import Plan, Window, window_before
+from certgsvd.core.crown.windows import Part, Plan, Window, is_matrix
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.graph import Graph, Node, rule_for
 from certgsvd.core.rigor.rounding import TINY
@@ -30,10 +34,10 @@ class Rule:
 
 
 BACKWARD_RULES: dict[type, Rule] = {
-    **dict.fromkeys((ops.ConvTranspose, ops.Gather, ops.Concat), Rule(moves.through_adjoint, "slack")),
-    **dict.fromkeys((ops.Reshape, ops.Add), Rule(moves.through_unchanged, "slack")),
-    ops.Dense: Rule(moves.through_dense, "slack"),
-    ops.Affine: Rule(moves.through_affine, "slack"),
+    **dict.fromkeys((ops.ConvTranspose, ops.Gather, ops.Concat), Rule(moves.through_adjoint, "allowance")),
+    **dict.fromkeys((ops.Reshape, ops.Add), Rule(moves.through_unchanged, "allowance")),
+    ops.Dense: Rule(moves.through_dense, "allowance"),
+    ops.Affine: Rule(moves.through_affine, "allowance"),
     ops.Conv: Rule(moves.through_conv, "windows"),
     ops.Activation: Rule(relaxations.activation, "back-substitution"),
     ops.MaxPool: Rule(relaxations.max_pool, "max-pool-lines"),
@@ -47,35 +51,42 @@ BACKWARD_RULES: dict[type, Rule] = {
 
 @dataclass
 class State:
-    """What a pass over one chunk of samples has found so far. `entries` limits a chunk of rows."""
+    """What a pass over one chunk of B samples has found so far.
+
+    `known` has the enclosure of each node passed. `rounding` is the relative error that covers our own
+    arithmetic, and `underflow` (B,) what underflowed coefficients can cost. `marks` records which rows were
+    refined, and `live` which neurons of each ReLU may be nonzero. `entries` limits a chunk of rows.
+    """
 
     graph: Graph
     region: Region
     slopes: Slopes
     rounding: float
     entries: int
-    at_input: Callable[[Tensor, Rows, Window | None], Tensor]
+    at_input: Callable[[Tensor, Rows, Part], Tensor]
     underflow: Tensor
     known: dict[int, Enclosure] = field(default_factory=dict)
+    marks: dict[tuple[int, bool], Tensor] = field(default_factory=dict)
+    live: dict[int, batching.Neurons] = field(default_factory=dict)
     ball_offsets: dict[int, offsets.Offset | None] = field(default_factory=dict)
     relaxed: dict[tuple[int, bool], relaxations.Substitution] = field(default_factory=dict)
 
 
-def lower_bounds(
-    state: State,
-    name: str,
-    plan: Plan,
-    wanted: Tensor,
-    start: Callable[[Tensor, Tensor], tuple[Rows, Tensor]],
-) -> Tensor:
-    """Bounds (B, count) on a·(value − reference) + |a|·slack at the plan's target; −∞ where not `wanted`.
+# Gives a chunk's rows their first coefficients, and the plan that those follow.
+Start = Callable[[Rows, Plan], tuple[Tensor, Plan]]
 
-    `start(samples, ids)` gives those rows with their coefficients a. `name` is the target's in the slopes.
+
+def lower_bounds(
+    state: State, name: str, chunks: Iterator[tuple[Rows, Plan]], wanted: Tensor, start: Start
+) -> Tensor:
+    """The bounds K, as (B, count), of the rows that are `wanted` (B, count); −∞ for the others.
+
+    `name` is that of the rows' node among the slopes.
     """
     places, found = [], []
-    for samples, ids in _chunks(wanted, max(state.entries // plan.width, 1)):
-        places.append((samples[:, None] * wanted.shape[1] + ids).flatten())
-        found.append(_substitute(state, name, plan, *start(samples, ids)).flatten())
+    for rows, plan in chunks:
+        places.append((rows.samples[:, None] * wanted.shape[1] + rows.ids).flatten())
+        found.append(_substitute(state, name, rows, *start(rows, plan)).flatten())
     bounds = state.underflow.new_full((wanted.numel(),), -math.inf)
     if found:
         bounds = bounds.scatter(0, torch.cat(places), torch.cat(found))
@@ -84,93 +95,95 @@ def lower_bounds(
     return torch.where(wanted & bounds.isfinite(), bounds, -math.inf)
 
 
-def _chunks(wanted: Tensor, limit: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Samples (G,) and rows (G, R) that cover `wanted`, with G·R ≤ limit and like samples together."""
-    counts, order = wanted.sum(1).sort(descending=True)
-    ids = wanted.to(torch.uint8).argsort(dim=1, descending=True, stable=True)
-    needed, first = counts.tolist(), 0
-    while first < len(needed) and needed[first]:
-        samples = order[first : first + max(limit // needed[first], 1)]
-        for part in ids[samples, : needed[first]].tensor_split(-(-needed[first] // limit), 1):
-            yield samples, part
-        first += len(samples)
-
-
-def _substitute(state: State, name: str, plan: Plan, rows: Rows, a: Tensor) -> Tensor:
-    pending, total = {next(iter(plan.windows)): a}, a.new_zeros(a.shape[:2])
-    for index, window in plan.windows.items():
+def _substitute(state: State, name: str, rows: Rows, a: Tensor, plan: Plan) -> Tensor:
+    pending, total = {next(iter(plan.parts)): a}, a.new_zeros(a.shape[:2])
+    for index, part in plan.parts.items():
         node, a = state.graph.nodes[index], pending.pop(index)
         if not node.inputs:
-            return total + state.at_input(a, rows, window)
+            return total + state.at_input(a, rows, part)
         if index <= plan.horizon:
-            total = total + boxes.on_box(state.known[index], a, rows, window, state.rounding)
+            total = total + boxes.on_box(state.known[index], a, rows, part, state.rounding)
             continue
         if node.is_linear:
-            parts = rule_for(node, BACKWARD_RULES).function(node, a, rows, window)
+            moved = rule_for(node, BACKWARD_RULES).function(node, a, rows, part, plan.arriving[index])
         else:
-            parts, constant = _through_nonlinear(state, f"{name}/{index}", node, a, rows, window)
+            moved, constant = _through_nonlinear(state, f"{name}/{index}", node, a, rows, part)
             total = total + constant
-        for source, part in zip(node.inputs, parts, strict=True):
-            part = rows.reframe(part, window_before(node, window), plan.windows[source])
-            pending[source] = pending[source] + part if source in pending else part
+        for source, g in zip(node.inputs, moved, strict=True):
+            g = rows.widened(g, plan.arriving[index], plan.parts[source], state.graph.nodes[source].size)
+            pending[source] = pending[source] + g if source in pending else g
     return total
 
 
 def _through_nonlinear(
-    state: State, key: str, node: Node[Any], a: Tensor, rows: Rows, window: Window | None
+    state: State, key: str, node: Node[Any], a: Tensor, rows: Rows, part: Part
 ) -> tuple[tuple[Tensor, ...], Tensor]:
+    def tuning(key: str, part: Part) -> Tensor | None:
+        return decoded(rows.read_slots(part, state.slopes[key]), a.dtype) if key in state.slopes else None
+
     tunable = key in state.slopes
     if (node.index, tunable) not in state.relaxed:
         enclosures = (state.known[index] for index in (*node.inputs, node.index))
         relax = rule_for(node, BACKWARD_RULES).function
         state.relaxed[node.index, tunable] = relax(node, *enclosures, state.rounding, tunable)
-    tuning = decoded(rows.read_slots(window, state.slopes[key]), a.dtype) if tunable else None
-    parts, constant = state.relaxed[node.index, tunable](a, rows, window, tuning)
+    moved, constant = state.relaxed[node.index, tunable](a, rows, part, tuning(key, part))
     if (offset := state.ball_offsets.get(node.index)) is not None:
-        tuning = (
-            decoded(rows.read_slots(None, state.slopes[f"{key}/ball"]), a.dtype)[..., 0] if tunable else None
-        )
-        constant = raised(constant, offset(a, parts[0], rows, window, tuning))
-    return parts, constant
+        constant = raised(constant, offset(a, moved[0], rows, part, tuning(f"{key}/ball", None)))
+    return moved, constant
 
 
-def entry_bounds(state: State, plan: Plan, wanted: Tensor) -> Tensor:
-    """`lower_bounds` for each entry of the plan's target and then for its negative: (B, 2·size)."""
-    target, window = next(iter(plan.windows.items()))
-    node = state.graph.nodes[target]
-    size, looked_up = node.size, isinstance(node.op, ops.Dense) and node.size == len(node.op.weight)
-    if looked_up:
-        # These rows start one node further back, as rows of the weight.
-        plan = replace(plan, windows={index: w for index, w in plan.windows.items() if index != target})
-
-    def start(samples: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:
-        entry, anchors = ids % size, []
-        for length in reversed(window.space if window else ()):
-            anchors.append(entry % length)
-            entry = entry // length
-        signs = torch.where(ids < size, 1, -1).to(state.underflow)
-        if looked_up:
-            return Rows(samples, ids, 2 * size), F.embedding(entry, node.op.weight).mul_(signs[..., None])
-        a = signs.new_zeros(*ids.shape, window.channels if window else size)
-        return Rows(samples, ids, 2 * size, tuple(anchors[::-1])), a.scatter_(
-            2, entry[..., None], signs[..., None]
-        )
-
-    return lower_bounds(state, str(target), plan, wanted, start)
+def whole_rows(state: State, target: int, horizon: int, wanted: Tensor) -> Iterator[tuple[Rows, Plan]]:
+    """Chunks for rows that may touch every entry of the target."""
+    return batching.chunks(state.graph, target, horizon, wanted, state.live, state.entries, one_hot=False)
 
 
-def probe_bounds(state: State, plan: Plan, probes: tangents.Linear, wanted: Tensor) -> Tensor:
-    """How far probes of the plan's target can fall, and how far they can rise: (2, B, *probes.shape)."""
-    x, count = state.known[next(iter(plan.windows))], math.prod(probes.shape)
+def entry_bounds(state: State, node: Node[Any], horizon: int, wanted: Tensor) -> Tensor:
+    """`lower_bounds` for each entry of the node, and then for the negative of each: (B, 2·size)."""
 
-    def start(samples: Tensor, ids: Tensor) -> tuple[Rows, Tensor]:
-        rows, signs = Rows(samples, ids, 2 * count), torch.where(ids < count, 1, -1).to(state.underflow)
-        a = signs.new_zeros(*ids.shape, count).scatter_(2, ids[..., None] % count, signs[..., None])
-        return rows, probes.moved(a, rows)
+    def start(rows: Rows, plan: Plan) -> tuple[Tensor, Plan]:
+        entry, part = rows.ids % node.size, plan.parts[node.index]
+        signs = torch.where(rows.ids < node.size, 1, -1).to(state.underflow)[..., None]
+        if is_matrix(node):
+            # These rows start one node further back, as rows of the weight.
+            (source,), earlier = node.inputs, plan.arriving[node.index]
+            a = rows.cut(earlier, node.op.weight, entry).mul_(signs)
+            rest = {index: own for index, own in plan.parts.items() if index != node.index}
+            return rows.widened(a, earlier, rest[source], state.graph.nodes[source].size), replace(
+                plan, parts=rest
+            )
+        length = node.size
+        if isinstance(part, Window):
+            entry, length = _place_in(part, entry), part.channels * math.prod(part.size)
+        return signs.new_zeros(*entry.shape, length).scatter_(2, entry[..., None], signs), plan
 
-    found = -lower_bounds(state, "probes", plan, wanted, start).view(len(wanted), 2, *probes.shape)
-    pad = probes.unsigned(x.slack + state.rounding * x.size + TINY)
-    return (found.movedim(1, 0).relu() + pad) * (1 + state.rounding)
+    chunks = batching.chunks(
+        state.graph, node.index, horizon, wanted, state.live, state.entries, one_hot=True
+    )
+    return lower_bounds(state, str(node.index), chunks, wanted, start)
+
+
+def _place_in(window: Window, entry: Tensor) -> Tensor:
+    """Where flat entries of a node come among those of a window that holds them."""
+    place, scale = torch.zeros_like(entry), 1
+    for length, start, size in reversed(list(zip(window.space, window.start, window.size, strict=True))):
+        place, entry, scale = place + (entry % length - start) * scale, entry // length, scale * size
+    return place + entry * scale
+
+
+def projection_bounds(
+    state: State, source: int, horizon: int, projections: tangents.Linear, wanted: Tensor
+) -> Tensor:
+    """How far the projections of a node can fall, and how far they can rise: (2, B, *projections.shape)."""
+    x, count = state.known[source], math.prod(projections.shape)
+
+    def start(rows: Rows, plan: Plan) -> tuple[Tensor, Plan]:
+        signs = torch.where(rows.ids < count, 1, -1).to(state.underflow)[..., None]
+        a = signs.new_zeros(*rows.ids.shape, count).scatter_(2, rows.ids[..., None] % count, signs)
+        return projections.moved(a, rows), plan
+
+    found = -lower_bounds(state, "projections", whole_rows(state, source, horizon, wanted), wanted, start)
+    pad = projections.unsigned(x.allowance + state.rounding * x.size + TINY)
+    return (found.view(len(wanted), 2, *projections.shape).movedim(1, 0).relu() + pad) * (1 + state.rounding)
 
 
 def chunk_of(slopes: Slopes, samples: slice, device: torch.device) -> Mapping[str, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.relaxations import Substitution, padding
 from certgsvd.core.crown.rows import Rows, dot
-from certgsvd.core.crown.windows import Window
+from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Node, rule_for
@@ -36,13 +36,13 @@ def product(
         # A square lies above its tangent, and no tilt keeps it there.
         level, gap, tunable = level + gap / 2, gap / 2, False
     u_top, v_top = u_mid.abs() + u_rad, v_mid.abs() + v_rad
-    slack = times(u.slack, v_top) + times(u_top, v.slack)
-    gap = gap + padding(slack, 8 * times(u.size + TINY, v.size + TINY), y, rounding)
+    allowance = times(u.allowance, v_top) + times(u_top, v.allowance)
+    gap = gap + padding(allowance, 8 * times(u.size + TINY, v.size + TINY), y, rounding)
     lifts = (times(u_off, v_rad), times(u_rad, v_off)) if tunable else ()
 
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
-        def moved(adjoint: Callable[..., Tensor], part: Tensor, other: Tensor) -> Tensor:
-            shaped = part.reshape(*a.shape[:2], *node.shape)
+    def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
+        def moved(adjoint: Callable[..., Tensor], each: Tensor, other: Tensor) -> Tensor:
+            shaped = each.reshape(*a.shape[:2], *node.shape)
             return adjoint(shaped, other[rows.samples, None]).reshape(*a.shape[:2], -1)
 
         size, (levels, gaps) = a.abs(), rows.read(None, level, gap)

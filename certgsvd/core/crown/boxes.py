@@ -7,21 +7,21 @@ from torch import Tensor
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.relaxations import Substitution
 from certgsvd.core.crown.rows import Rows, dot
-from certgsvd.core.crown.windows import Window
+from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph.graph import Node
 from certgsvd.core.graph.ops import Custom
 from certgsvd.core.rigor.rounding import TINY
 
 
-def on_box(y: Enclosure, a: Tensor, rows: Rows, window: Window | None, rounding: float) -> Tensor:
-    """Lower bounds on a·(value − reference) + |a|·slack."""
+def on_box(y: Enclosure, a: Tensor, rows: Rows, part: Part, rounding: float) -> Tensor:
+    """Lower bounds on a·(value − reference) + |a|·allowance."""
     middle, spread = (y.low + y.high) / 2 - y.reference, (y.high - y.low) / 2 + rounding * y.size + TINY
-    offset, gap = rows.read(window, middle, spread - y.slack * (1 - rounding))
+    offset, gap = rows.read(part, middle, spread - y.allowance * (1 - rounding))
     return dot(a, offset) - dot(a.abs(), gap)
 
 
 def by_range(node: Node[Custom], x: Enclosure, y: Enclosure, rounding: float, tunable: bool) -> Substitution:
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
-        return (a.new_zeros(*a.shape[:2], x.low[0].numel()),), on_box(y, a, rows, window, rounding)
+    def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
+        return (a.new_zeros(*a.shape[:2], x.low[0].numel()),), on_box(y, a, rows, part, rounding)
 
     return substitute

@@ -1,7 +1,8 @@
-"""The forward half of the pass: a box, a reference value and a slack for each node."""
+"""The forward half of the pass: a box, a reference value and an allowance for each node."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -22,18 +23,18 @@ class Enclosure:
 
     Its value lies in [low, high]. Coefficients apply to the value minus `reference`. `error` bounds
     the node's float32 error. Coefficients a, moved from the node back through linear nodes only,
-    lose at most |a|·slack to execution errors and to our own rounding (lemma `slack`).
-    `probed` is what `backward.probe_bounds` found for a node that has probes.
+    lose at most |a|·allowance to execution errors and to our own rounding (lemma `allowance`).
+    `projected` is what `backward.projection_bounds` found for a node that has projections.
     """
 
     low: Tensor
     high: Tensor
     reference: Tensor
     error: Tensor
-    slack: Tensor
-    probed: Tensor | None = None
+    allowance: Tensor
+    projected: Tensor | None = None
 
-    @property
+    @cached_property
     def size(self) -> Tensor:
         """A bound on |value| + |reference|, but for one rounding."""
         return (torch.maximum(-self.low, self.high) + self.reference.abs()).detach()
@@ -51,16 +52,14 @@ def enclose_input(box: Interval, reference: Tensor, error: Tensor, rounding: flo
 
 
 def enclose_node(node: Node[Any], inputs: list[Enclosure], error: Tensor, rounding: float) -> Enclosure:
-    """The node's enclosure from those of its inputs (lemmas `slack` and `ball-arithmetic`)."""
+    """The node's enclosure from those of its inputs (lemmas `allowance` and `ball-arithmetic`)."""
     reference = rule_for(node, VALUE_RULES)(node, *(x.reference for x in inputs))
     return rule_for(node, INTERVAL_RULES)(node, inputs, reference, error, rounding)
 
 
-def reboxed(node: Node[Any], inputs: list[Enclosure], x: Enclosure, rounding: float) -> Enclosure:
-    """The linear node's enclosure, with a box that leaves out the slack of its inputs (lemma `slack`)."""
-    bare = [replace(source, slack=torch.zeros_like(source.slack)) for source in inputs]
-    box = rule_for(node, INTERVAL_RULES)(node, bare, x.reference, x.error, rounding)
-    return replace(x, low=box.low, high=box.high)
+def without_dead(x: Enclosure, live: Tensor) -> Enclosure:
+    """The enclosure with so much allowance where it is not `live` that a coefficient there may be dropped."""
+    return replace(x, allowance=torch.where(live, x.allowance, 2 * x.size))
 
 
 def _widened(low: Tensor, high: Tensor, error: Tensor, rounding: float) -> Interval:
@@ -74,14 +73,18 @@ def _widened(low: Tensor, high: Tensor, error: Tensor, rounding: float) -> Inter
 def _weighted(
     node: Node[Any], inputs: list[Enclosure], reference: Tensor, error: Tensor, rounding: float
 ) -> Enclosure:
-    unsigned = linear.absolute(node)
-    slack = linear.forward(unsigned, *(x.slack + rounding * x.size + TINY for x in inputs)) + error
-    if (constant := linear.offset(unsigned)) is not None:
-        slack = slack + rounding * constant
-    slack = slack * (1 + rounding) + TINY
+    unsigned, pads = linear.absolute(node), [rounding * x.size + TINY for x in inputs]
+    own = error if (constant := linear.offset(unsigned)) is None else error + rounding * constant
+
+    def carried(*sizes: Tensor) -> Tensor:
+        return (linear.forward(unsigned, *map(torch.add, sizes, pads)) + own) * (1 + rounding) + TINY
+
     middle = linear.apply(node, *((x.low + x.high) / 2 for x in inputs))
-    spread = linear.forward(unsigned, *((x.high - x.low) / 2 for x in inputs))
-    return Enclosure(*_widened(middle, middle, spread + slack, rounding), reference, error, slack)
+    spread, allowance = (
+        carried(*((x.high - x.low) / 2 for x in inputs)),
+        carried(*(x.allowance for x in inputs)),
+    )
+    return Enclosure(*_widened(middle, middle, spread, rounding), reference, error, allowance)
 
 
 def _moved(
@@ -91,9 +94,9 @@ def _moved(
         linear.forward(node, *(x.low for x in inputs)),
         linear.forward(node, *(x.high for x in inputs)),
     )
-    slack = linear.forward(node, *(x.slack + rounding * x.size for x in inputs))
+    allowance = linear.forward(node, *(x.allowance + rounding * x.size for x in inputs))
     return Enclosure(
-        *_widened(low, high, error, rounding), reference, error, (slack + error) * (1 + rounding)
+        *_widened(low, high, error, rounding), reference, error, (allowance + error) * (1 + rounding)
     )
 
 
@@ -127,7 +130,7 @@ INTERVAL_RULES: dict[type, Callable[..., Enclosure]] = {
 
 def narrowed(x: Enclosure, below: Tensor, above: Tensor, rounding: float) -> Enclosure:
     """The enclosure, given that back-substitution puts value − reference in [−below, above]."""
-    pad = x.slack + rounding * (x.reference.abs() + x.slack)
+    pad = x.allowance + rounding * (x.reference.abs() + x.allowance)
     low = x.reference - (below + rounding * below.detach().abs() + pad)
     high = x.reference + (above + rounding * above.detach().abs() + pad)
     return replace(x, low=raised(x.low, low), high=-raised(-x.high, -high))

@@ -18,7 +18,7 @@ from certgsvd.core.crown.lines import lines_of
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.relaxations import band_of
 from certgsvd.core.crown.rows import Rows, dot
-from certgsvd.core.crown.windows import Window
+from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph import activations, linear, ops
 from certgsvd.core.graph.graph import Node
 from certgsvd.core.rigor.rounding import TINY
@@ -29,7 +29,7 @@ OCTAVES = 5.0
 # Where a curve is cut into pieces, as shares of the way from the reference to each end of its range.
 CUTS = (0.3, 1.0)
 
-Offset = Callable[[Tensor, Tensor, Rows, Window | None, Tensor | None], Tensor]
+Offset = Callable[[Tensor, Tensor, Rows, Part, Tensor | None], Tensor]
 
 
 def _norm(a: Tensor, rounding: float) -> Tensor:
@@ -37,36 +37,34 @@ def _norm(a: Tensor, rounding: float) -> Tensor:
     return (a.square().sum(-1) * (1 + rounding) + max(TINY, torch.finfo(a.dtype).tiny)).sqrt()
 
 
-def input_bound(
-    region: Region, reference: Tensor, rounding: float
-) -> Callable[[Tensor, Rows, Window | None], Tensor]:
+def input_bound(region: Region, reference: Tensor, rounding: float) -> Callable[[Tensor, Rows, Part], Tensor]:
     """Lower bounds on a·(x − reference) over the region (lemma `input-bound`). They may overwrite a."""
     low, high = (end - reference for end in region.hull())
     reach = torch.maximum(-low, high) * (1 + rounding)
     middle, spread = (low + high) / 2, (high - low) / 2 + rounding * reach
 
-    def on_box(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
+    def on_box(a: Tensor, rows: Rows, part: Part) -> Tensor:
         # Autograd may have saved a for the other side of a sum.
-        return -dot(a.abs() if torch.is_grad_enabled() else a.abs_(), *rows.read(window, reach))
+        return -dot(a.abs() if torch.is_grad_enabled() else a.abs_(), *rows.read(part, reach))
 
-    def on_ball(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
+    def on_ball(a: Tensor, rows: Rows, part: Part) -> Tensor:
         return -region.radii[rows.samples, None] * _norm(a, rounding)
 
-    def on_both(a: Tensor, rows: Rows, window: Window | None) -> Tensor:
+    def on_both(a: Tensor, rows: Rows, part: Part) -> Tensor:
         # Split a into a part for the ball and a part for the box. Any split is sound.
         radii = region.radii[rows.samples, None]
-        floor, ceiling, offset, gap = rows.read(window, -high, -low, middle, spread)
+        floor, ceiling, offset, gap = rows.read(part, -high, -low, middle, spread)
         with torch.no_grad():
-            step, part = radii / _norm(a, rounding), a
+            step, spherical = radii / _norm(a, rounding), a
             for _ in range(3):
-                part = (a * step[..., None]).clamp(floor, ceiling) / step[..., None]
-                step = radii / _norm(part, rounding)
-            part = part.nan_to_num(0.0, 0.0, 0.0)
-            free = (part - a).abs() <= 2.0**-16 * a.abs()
-        part = torch.where(free, a, part)
-        rest = a - part
-        split = dot(rest, offset) - dot(rest.abs(), gap) - radii * _norm(part, rounding)
-        return torch.fmax(split, on_ball(a, rows, window))
+                spherical = (a * step[..., None]).clamp(floor, ceiling) / step[..., None]
+                step = radii / _norm(spherical, rounding)
+            spherical = spherical.nan_to_num(0.0, 0.0, 0.0)
+            free = (spherical - a).abs() <= 2.0**-16 * a.abs()
+        spherical = torch.where(free, a, spherical)
+        rest = a - spherical
+        split = dot(rest, offset) - dot(rest.abs(), gap) - radii * _norm(spherical, rounding)
+        return torch.fmax(split, on_ball(a, rows, part))
 
     if region.norm == math.inf:
         return on_box
@@ -79,7 +77,7 @@ def drift_of(
     """A bound on |executed − exact| at any point, plus |exact − reference| at the centre (lemma `drift`)."""
     y = known[node.index]
     if node.is_linear:
-        drift = linear.forward(linear.absolute(node), *(drifts[i] for i in node.inputs)) + y.slack
+        drift = linear.forward(linear.absolute(node), *(drifts[i] for i in node.inputs)) + y.allowance
     elif isinstance(node.op, ops.Activation):
         x = known[node.inputs[0]]
         least, most = activations.slopes(node.op, x.low.minimum(x.reference), x.high.maximum(x.reference))
@@ -122,18 +120,18 @@ def ball_offset(
         pad = rounding * (start.abs() + stop.abs() + x.reference.abs()).detach()
         band = band_of(lines_of(node.op, start, stop), x, y, rounding)
         pieces.append((start - x.reference - pad, stop - x.reference + pad, *band.tables))
-    charge = x.slack * (1 + rounding) + rounding * x.size
+    charge = x.allowance * (1 + rounding) + rounding * x.size
     squares = radii.square() + rounding * (radii.square() + reach.flatten(1).square().sum(1)) + TINY
 
-    def offset(a: Tensor, moved: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Tensor:
-        size, (bends, charges) = a.abs(), rows.read(window, bend, charge)
+    def offset(a: Tensor, moved: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Tensor:
+        size, (bends, charges) = a.abs(), rows.read(part, bend, charge)
         weight = _norm(a.detach() * bends, rounding) / radii[rows.samples, None].detach()
-        weight = (weight if tuning is None else weight * torch.exp2(OCTAVES * tuning)).clamp(
+        weight = (weight if tuning is None else weight * torch.exp2(OCTAVES * tuning[..., 0])).clamp(
             2.0**-100, 2.0**100
         )
         lowest, half = None, weight[..., None] / 2
         for piece in pieces:
-            start, stop, slope, slope_gap, level, level_gap = rows.read(window, *piece)
+            start, stop, slope, slope_gap, level, level_gap = rows.read(part, *piece)
             rate = a * slope - size * slope_gap - moved
             at = (rate / (-2 * half)).detach().clamp(start, stop)
             value = a * level - size * level_gap + at * (rate + half * at)

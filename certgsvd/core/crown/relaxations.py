@@ -1,7 +1,7 @@
 """Linear bounds for the nonlinear nodes, and their substitution into rows (lemma `back-substitution`).
 
 Each rule returns a function from coefficients a on the node to coefficients g on its input and a
-constant, with a·(value − reference) ≥ g·(input − its reference) + |g|·(its slack) + constant.
+constant, with a·(value − reference) ≥ g·(input − its reference) + |g|·(its allowance) + constant.
 """
 
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from torch import Tensor
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.lines import LEAN, Line, Lines, Tilt, lines_of
 from certgsvd.core.crown.rows import Rows, dot
-from certgsvd.core.crown.windows import Window
+from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.evaluate import windows_of
 from certgsvd.core.graph.graph import Node
 from certgsvd.core.rigor.rounding import TINY
 
-# Takes a, its rows, its window, and the rows' parameters in [−1, 1] if the relaxation is tunable.
-Substitution = Callable[[Tensor, Rows, Window | None, Tensor | None], tuple[tuple[Tensor, ...], Tensor]]
+# Takes a, its rows, its part, and the rows' parameters in [−1, 1] if the relaxation is tunable.
+Substitution = Callable[[Tensor, Rows, Part, Tensor | None], tuple[tuple[Tensor, ...], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def band_of(lines: Lines, x: Enclosure, y: Enclosure, rounding: float) -> Band:
     every = [lines.lower, lines.upper, *(tilt.line for tilt in lines.tilts)]
     steep = torch.stack([line.slope.detach() for line in every]).abs().amax(0) + TINY
     height = torch.stack([line.offset.detach() for line in every]).abs().amax(0)
-    pad = padding(steep * x.slack, steep * x.size + height, y, rounding)
+    pad = padding(steep * x.allowance, steep * x.size + height, y, rounding)
     lower, upper, tilts = centred(lines.lower), centred(lines.upper), []
     for tilt in lines.tilts:
         own, other = lower if tilt.lower else upper, centred(tilt.line)
@@ -60,9 +60,9 @@ def band_of(lines: Lines, x: Enclosure, y: Enclosure, rounding: float) -> Band:
     )
 
 
-def padding(slack: Tensor, size: Tensor, y: Enclosure, rounding: float) -> Tensor:
-    """What each |a| pays: for its input's slack, its own error, and rounding terms of that size."""
-    return (slack + y.error) * (1 + rounding) + rounding * (size + y.reference.detach().abs()) + TINY
+def padding(allowance: Tensor, size: Tensor, y: Enclosure, rounding: float) -> Tensor:
+    """What each |a| pays: for its input's allowance, its own error, and rounding terms of that size."""
+    return (allowance + y.error) * (1 + rounding) + rounding * (size + y.reference.detach().abs()) + TINY
 
 
 def activation(
@@ -70,16 +70,16 @@ def activation(
 ) -> Substitution:
     band = band_of(lines_of(node.op, x.low, x.high, tunable), x, y, rounding)
 
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
-        slope, slope_gap, offset, offset_gap = rows.read(window, *band.tables)
+    def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
+        slope, slope_gap, offset, offset_gap = rows.read(part, *band.tables)
         size = a.abs()
         constant = dot(a, offset) - dot(size, offset_gap)
         moved = (a * slope).addcmul_(size, slope_gap, value=-1)
         if tuning is not None:
             for tilt in band.tilts:
-                turn, lift = rows.read(window, *tilt.line)
-                part = (a.relu() if tilt.lower else -(-a).relu()) * tilt.share(tuning)
-                moved, constant = moved.addcmul_(part, turn), constant + dot(part, lift)
+                turn, lift = rows.read(part, *tilt.line)
+                share = (a.relu() if tilt.lower else -(-a).relu()) * tilt.share(tuning)
+                moved, constant = moved.addcmul_(share, turn), constant + dot(share, lift)
         return (moved,), constant
 
     return substitute
@@ -109,12 +109,12 @@ def max_pool(
     top = torch.maximum(level - slope * low, high.maximum(level) - slope * high)
     reference = y.reference.flatten(1)
     lower, upper = at(x.reference, below) - reference, top + slope * at(x.reference, above) - reference
-    slack, size = (windows_of(node, table).amax(-1) for table in (x.slack, x.size))
-    pad = padding(slack, 4 * size, y, rounding).flatten(1)
+    allowance, size = (windows_of(node, table).amax(-1) for table in (x.allowance, x.size))
+    pad = padding(allowance, 4 * size, y, rounding).flatten(1)
     tables = below, above, slope, lower - pad, upper + pad
 
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
-        below, above, slope, lower, upper = rows.read(window, *tables)
+    def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
+        below, above, slope, lower, upper = rows.read(part, *tables)
         positive, negative = a.relu(), -(-a).relu()
         moved = a.new_zeros(*a.shape[:2], count).scatter_add_(2, below.expand_as(a), positive)
         moved = moved.scatter_add_(2, above.expand_as(a), negative * slope)

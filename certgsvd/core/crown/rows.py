@@ -1,144 +1,122 @@
 """A chunk of rows on its way back, and the moves of its coefficients through linear nodes.
 
-Coefficients have the shape (samples, rows, entries), where the entries are a node's or a window's.
-Convolutions leave them with the rows innermost in memory, which makes every tap one long vector.
+A chunk has R rows for each of G samples. Its coefficients have the shape (G, R, entries), where the entries
+are those of a part of a node (see `windows`). A table holds one number for each sample of the whole pass
+and each entry of a node. Convolutions leave the rows innermost in memory, so that each tap is one long
+vector.
 """
 
 import itertools
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certgsvd.core.crown.windows import Window, window_before
+from certgsvd.core.crown.windows import Live, Part, Window, is_matrix
 from certgsvd.core.graph import linear, ops
 from certgsvd.core.graph.graph import Node
 
-# With fewer rows, copying a sample's weights costs more than it saves.
-SKIP_ZEROS_FROM = 16
 
-
-@dataclass
+@dataclass(frozen=True)
 class Rows:
     """The rows `ids` (G, R), out of `count` for each sample, of the `samples` (G,).
 
-    `anchors` holds, for each spatial axis of the target, the position (G, R) of each row's entry.
+    `live` has, for each sparse ReLU, distinct entries (G, k) that include all of each sample's live ones.
     """
 
     samples: Tensor
     ids: Tensor
     count: int
-    anchors: tuple[Tensor, ...] = ()
-    _places: dict[Window, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    live: Mapping[int, Tensor]
 
-    def places(self, window: Window) -> tuple[Tensor, Tensor]:
-        """Each position's flat index in the space, and whether it is no padding: (positions, G, R)."""
-        if window not in self._places:
-            flat = torch.zeros_like(self.ids)[None]
-            inside = flat == 0
-            for anchor, length, size, scale, shift in zip(
-                self.anchors, window.space, window.size, window.scale, window.shift, strict=True
-            ):
-                at = anchor * scale + torch.arange(shift, shift + size, device=flat.device)[:, None, None]
-                flat = (flat[:, None] * length + at.clamp(0, length - 1)).flatten(0, 1)
-                inside = (inside[:, None] & ((at >= 0) & (at < length))).flatten(0, 1)
-            self._places[window] = flat, inside
-        return self._places[window]
+    def read(self, part: Part, *tables: Tensor) -> list[Tensor]:
+        """Each table (B, *shape) at the rows' samples and that part: (G, 1, entries)."""
+        return [self.cut(part, table.reshape(len(table), -1), self.samples[:, None]) for table in tables]
 
-    def pick(self, window: Window, table: Tensor, owners: Tensor | int) -> Tensor:
-        """A table (owners, entries) at each row's owner and window: (G, R, entries)."""
-        by_channel = table.reshape(len(table), window.channels, -1).transpose(0, 1)
-        index = self.places(window)[0] + owners * by_channel.shape[2]
-        picked = by_channel.flatten(1).gather(1, index.view(1, -1).expand(window.channels, -1))
-        return picked.view(-1, *self.ids.shape).permute(1, 2, 0)
-
-    def read(self, window: Window | None, *tables: Tensor) -> list[Tensor]:
-        """Each table (B, *shape) at the rows' entries: (G, 1 or R, entries)."""
-        chosen = [table.reshape(len(table), -1).index_select(0, self.samples) for table in tables]
-        if window is None:
-            return [table[:, None] for table in chosen]
-        owners = torch.arange(len(self.samples), device=self.samples.device)[:, None]
-        return [self.pick(window, table, owners) for table in chosen]
-
-    def read_slots(self, window: Window | None, table: Tensor) -> Tensor:
-        """A table (B, slots, entries) at each row's slot. Neighbouring rows share a slot."""
+    def read_slots(self, part: Part, table: Tensor) -> Tensor:
+        """A table (B, slots, entries) at each row's slot: (G, R, entries). Neighbouring rows share a slot."""
         slots = self.samples[:, None] * table.shape[1] + self.ids * table.shape[1] // self.count
-        if window is None:
-            return table.flatten(0, 1).index_select(0, slots.flatten()).view(*slots.shape, -1)
-        starts = torch.arange(window.channels, device=slots.device) * math.prod(window.space)
-        index = starts[:, None, None, None] + (self.places(window)[0] + slots * table.shape[2])
-        return table.flatten().gather(0, index.flatten()).view(-1, *slots.shape).permute(1, 2, 0)
+        return self.cut(part, table.flatten(0, 1), slots)
 
-    def reframe(self, a: Tensor, old: Window | None, new: Window | None) -> Tensor:
-        """The same coefficients in a window that holds the old one."""
+    def cut(self, part: Part, matrix: Tensor, lines: Tensor) -> Tensor:
+        """The lines (G, n) of a matrix whose columns are a node's entries, at that part: (G, n, entries)."""
+        if isinstance(part, Window):
+            matrix = matrix.unflatten(1, (part.channels, *part.space))[:, :, *part.slices]
+        chosen = matrix.index_select(0, lines.flatten()).reshape(*lines.shape, -1)
+        return chosen.gather(2, self._index(part, chosen)) if isinstance(part, Live) else chosen
+
+    def widened(self, a: Tensor, old: Part, new: Part, size: int) -> Tensor:
+        """The same coefficients in a part that holds the old one, of a node with `size` entries."""
         if old is None or old == new:
             return a
-        a = a.permute(2, 0, 1)
-        if new is None:
-            whole = a.new_zeros(old.channels, math.prod(old.space), *self.ids.shape)
-            a = a.unflatten(0, (old.channels, -1))
-            return whole.scatter_add_(1, self.places(old)[0].expand_as(a), a).flatten(0, 1).permute(1, 2, 0)
+        if isinstance(old, Live):
+            return a.new_zeros(*a.shape[:2], size).scatter_(2, self._index(old, a), a)
+        starts, stops = (
+            (new.start, new.stop) if isinstance(new, Window) else ((0,) * len(old.space), old.space)
+        )
         margins = [0, 0, 0, 0]
-        for at, size, start, length in reversed(
-            list(zip(old.shift, old.size, new.shift, new.size, strict=True))
-        ):
-            margins += [at - start, start + length - at - size]
-        return F.pad(a.unflatten(0, (-1, *old.size)), margins).flatten(0, -3).permute(1, 2, 0)
+        for start, stop, first, last in reversed(list(zip(old.start, old.stop, starts, stops, strict=True))):
+            margins += [start - first, last - stop]
+        return (
+            F.pad(a.permute(2, 0, 1).unflatten(0, (-1, *old.size)), margins).flatten(0, -3).permute(1, 2, 0)
+        )
+
+    def _index(self, part: Live, like: Tensor) -> Tensor:
+        return self.live[part.relu][:, None].expand(-1, like.shape[1], -1)
 
 
 def dot(a: Tensor, table: Tensor) -> Tensor:
-    """Each row's sum of products with what `Rows.read` gave: (G, R)."""
+    """Each row's sum of products with what `Rows.read` or `Rows.read_slots` gave: (G, R)."""
     return (table @ a.mT)[:, 0] if table.shape[1] == 1 else (a * table).sum(2)
 
 
-def through_adjoint(node: Node[Any], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
+def through_adjoint(node: Node[Any], a: Tensor, rows: Rows, part: Part, earlier: Part) -> tuple[Tensor, ...]:
+    """From coefficients on `part` of a linear node to those on `earlier` of each input, as all below do."""
     moved = linear.adjoint(node, a.reshape(-1, *node.shape))
-    return tuple(part.reshape(*a.shape[:2], -1) for part in moved)
+    return tuple(each.reshape(*a.shape[:2], -1) for each in moved)
 
 
-def through_dense(node: Node[ops.Dense], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
-    """The adjoint, without the terms that are 0 in all of a sample's rows, as those of dead neurons are."""
-    weight = node.op.weight
-    # Finding the zeros would make a GPU wait, and dropping them would drop their gradients.
-    if node.size != len(weight) or a.shape[1] < SKIP_ZEROS_FROM or a.is_cuda or a.requires_grad:
-        return through_adjoint(node, a, rows, window)
-    sizes = a.abs().sum(1)
-    count = int((sizes != 0).sum(1).max())
-    if 4 * count > 3 * len(weight):
-        return through_adjoint(node, a, rows, window)
-    used = (sizes == 0).to(torch.uint8).argsort(dim=1, stable=True)[:, :count]
-    kept = weight.index_select(0, used.flatten()).view(len(a), count, weight.shape[1])
-    return (a.gather(2, used[:, None].expand(-1, a.shape[1], -1)) @ kept,)
+def through_dense(
+    node: Node[ops.Dense], a: Tensor, rows: Rows, part: Part, earlier: Part
+) -> tuple[Tensor, ...]:
+    if not is_matrix(node) or (part is None and earlier is None):
+        return through_adjoint(node, a, rows, part, earlier)
+    if isinstance(part, Live):
+        return (a @ rows.cut(earlier, node.op.weight, rows.live[part.relu]),)
+    assert isinstance(earlier, Live)
+    return (a @ rows.cut(None, node.op.weight.T, rows.live[earlier.relu]).mT,)
 
 
-def through_unchanged(node: Node[Any], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
+def through_unchanged(
+    node: Node[Any], a: Tensor, rows: Rows, part: Part, earlier: Part
+) -> tuple[Tensor, ...]:
     return (a,) * len(node.inputs)
 
 
-def through_affine(node: Node[ops.Affine], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor]:
-    gain = linear.gain(node.op).expand(node.shape).reshape(-1)
-    return (a * (gain if window is None else rows.pick(window, gain[None], 0)),)
+def through_affine(node: Node[ops.Affine], a: Tensor, rows: Rows, part: Part, earlier: Part) -> tuple[Tensor]:
+    gain = linear.gain(node.op).expand(node.shape).reshape(1, -1)
+    return (a * rows.cut(part, gain, torch.zeros_like(rows.samples)[:, None]),)
 
 
-def through_conv(node: Node[ops.Conv], a: Tensor, rows: Rows, window: Window | None) -> tuple[Tensor, ...]:
-    earlier = window_before(node, window)
-    if window is not None and earlier is not None:
+def through_conv(
+    node: Node[ops.Conv], a: Tensor, rows: Rows, part: Part, earlier: Part
+) -> tuple[Tensor, ...]:
+    op = node.op
+    if isinstance(part, Window) and isinstance(earlier, Window):
+        axes = zip(op.padding, part.start, op.stride, earlier.start, strict=True)
         node = replace(
             node,
-            op=replace(node.op, padding=(0,) * len(window.size)),
+            op=replace(op, padding=tuple(before - at * step + first for before, at, step, first in axes)),
             input_shapes=((1, earlier.channels, *earlier.size),),
-            shape=(1, window.channels, *window.size),
+            shape=(1, part.channels, *part.size),
         )
-    # Torch's own kernel is quick in float32 only.
-    by_taps = a.dtype == torch.float64 and node.shape[0] == 1 and not node.op.circular
-    moved = _spread_taps(node, a) if by_taps else through_adjoint(node, a, rows, None)[0]
-    if earlier is None:
-        return (moved,)
-    inside = rows.places(earlier)[1].permute(1, 2, 0)[:, :, None].to(a.dtype)
-    return (moved.unflatten(2, (earlier.channels, -1)).mul_(inside).flatten(2),)
+    # Autograd is slow through sums that are made in place.
+    if a.requires_grad or node.shape[0] != 1 or op.circular:
+        return through_adjoint(node, a, rows, None, None)
+    return (_spread_taps(node, a),)
 
 
 def _spread_taps(node: Node[ops.Conv], a: Tensor) -> Tensor:

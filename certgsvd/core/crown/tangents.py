@@ -1,6 +1,6 @@
 """Normalize, Softmax and Length as their tangent at the reference, plus a proved remainder.
 
-The remainder depends on a few linear functions of the input, its probes. Back-substitution bounds
+The remainder depends on a few linear functions of the input, its projections. Back-substitution bounds
 those far better than the input's box does.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.relaxations import Substitution, padding
 from certgsvd.core.crown.rows import Rows, dot
-from certgsvd.core.crown.windows import Window
+from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.evaluate import masked
 from certgsvd.core.graph.graph import Node, rule_for
@@ -60,16 +60,16 @@ class Tangent:
 def by_tangent(node: Node[Any], x: Enclosure, y: Enclosure, rounding: float, tunable: bool) -> Substitution:
     """Each side of each entry takes the tighter of the tangent and its box (lemma `tangents`)."""
     rounding += EXP_ERROR
-    tangent = rule_for(node, TANGENT_RULES)(node, x, y.probed, rounding)
-    slack = tangent.slope.unsigned(x.slack + rounding * x.size + TINY)
-    pad = padding(slack, tangent.value.abs() + tangent.below.abs() + tangent.above.abs(), y, rounding)
+    tangent = rule_for(node, TANGENT_RULES)(node, x, y.projected, rounding)
+    allowance = tangent.slope.unsigned(x.allowance + rounding * x.size + TINY)
+    pad = padding(allowance, tangent.value.abs() + tangent.below.abs() + tangent.above.abs(), y, rounding)
     level, box_pad = tangent.value - y.reference, rounding * y.size + TINY
     lower, upper = level - tangent.below - pad, level + tangent.above + pad
     floor, ceiling = y.low - y.reference - box_pad, y.high - y.reference + box_pad
     sloped = lower > floor, upper < ceiling
     tables = torch.where(sloped[0], lower, floor), torch.where(sloped[1], upper, ceiling), *sloped
 
-    def substitute(a: Tensor, rows: Rows, window: Window | None, tuning: Tensor | None) -> Any:
+    def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
         lower, upper, sloped_below, sloped_above = rows.read(None, *tables)
         moved = tangent.slope.moved(a * torch.where(a > 0, sloped_below, sloped_above), rows)
         return (moved,), dot(a.relu(), lower) - dot((-a).relu(), upper)
@@ -82,9 +82,9 @@ def _reach(x: Enclosure, rounding: float) -> Tensor:
     return torch.maximum(x.reference - x.low, x.high - x.reference) * (1 + rounding)
 
 
-def _probe_reach(by_box: Tensor, probed: Tensor | None, blur: Tensor) -> Tensor:
-    """How far the exact probes can fall, and how far they can rise: (2, B, *shape)."""
-    best = by_box.expand(2, *by_box.shape) if probed is None else probed.fmin(by_box)
+def _projection_reach(by_box: Tensor, projected: Tensor | None, blur: Tensor) -> Tensor:
+    """How far the exact projections can fall, and how far they can rise: (2, B, *shape)."""
+    best = by_box.expand(2, *by_box.shape) if projected is None else projected.fmin(by_box)
     return best.relu() + blur
 
 
@@ -104,27 +104,32 @@ def _gain_and_value(op: ops.Normalize, x: Enclosure) -> tuple[Tensor, Tensor]:
     return gain, centred * gain
 
 
-def _normalize_probes(node: Node[ops.Normalize], x: Enclosure) -> Linear:
+def projection_shape(node: Node[Any]) -> Shape:
+    """Of one sample's projections: two for each row of a norm, and one for each entry of a softmax."""
+    return (*node.shape[:-1], 2) if isinstance(node.op, ops.Normalize) else node.shape
+
+
+def _normalize_projections(node: Node[ops.Normalize], x: Enclosure) -> Linear:
     """For each row: its relative growth along the reference, and its mean."""
     op, length = node.op, node.shape[-1]
     gain, value = _gain_and_value(op, x)
     along, weight = gain * value, gain * (value.abs() + TINY) + TINY
     weight = weight + _common(op, weight)
     return Linear(
-        (*node.shape[:-1], 2),
+        projection_shape(node),
         (divided(along - _common(op, along), length),),
         lambda a, along: a[..., :1] * along + divided(a[..., 1:], length),
         lambda sizes: torch.cat([mean(weight * (sizes + _common(op, sizes))), mean(sizes)], -1),
     )
 
 
-def _normalize(node: Node[ops.Normalize], x: Enclosure, probed: Tensor | None, rounding: float) -> Tangent:
+def _normalize(node: Node[ops.Normalize], x: Enclosure, projected: Tensor | None, rounding: float) -> Tangent:
     """Lemma `normalize-tangent`."""
-    op, probes, reach = node.op, _normalize_probes(node, x), _reach(x, rounding)
+    op, projections, reach = node.op, _normalize_projections(node, x), _reach(x, rounding)
     gain, value = _gain_and_value(op, x)
     size, blur = value.abs() + TINY, rounding * (x.size + _common(op, x.size)) + TINY
-    by_box = torch.cat([(probes.tables[0].abs() * reach).sum(-1, keepdim=True), mean(reach)], -1)
-    growth, shift = _probe_reach(by_box, probed, probes.unsigned(blur) + TINY).split(1, -1)
+    by_box = torch.cat([(projections.tables[0].abs() * reach).sum(-1, keepdim=True), mean(reach)], -1)
+    growth, shift = _projection_reach(by_box, projected, projections.unsigned(blur) + TINY).split(1, -1)
     fall, rise = growth
     moves = gain * (reach + blur + (shift.amax(0) if op.centered else 0.0))
     square = torch.add(*(mean((gain * part).square() + TINY).sqrt() for part in (reach, blur))).square()
@@ -155,7 +160,7 @@ def _shares(node: Node[ops.Softmax], x: Enclosure) -> tuple[int, Tensor, Tensor]
     return axis, logits.exp() / total, logits - total.log()
 
 
-def _softmax_probes(node: Node[ops.Softmax], x: Enclosure) -> Linear:
+def _softmax_projections(node: Node[ops.Softmax], x: Enclosure) -> Linear:
     """Each entry less the mean of its row, weighted by the softmax of the reference."""
     axis, shares, _ = _shares(node, x)
     return Linear(
@@ -171,12 +176,16 @@ def _excess(t: Tensor, rounding: float) -> Tensor:
     return t.exp() * (1 + rounding) - 1 - t + rounding * (1 + t.abs())
 
 
-def _softmax(node: Node[ops.Softmax], x: Enclosure, probed: Tensor | None, rounding: float) -> Tangent:
+def _softmax(node: Node[ops.Softmax], x: Enclosure, projected: Tensor | None, rounding: float) -> Tangent:
     """Lemma `softmax-tangent`."""
-    (axis, shares, logs), probes, reach = _shares(node, x), _softmax_probes(node, x), _reach(x, rounding)
+    (axis, shares, logs), projections, reach = (
+        _shares(node, x),
+        _softmax_projections(node, x),
+        _reach(x, rounding),
+    )
     weights = shares + TINY if node.op.keep is None else (shares + TINY) * node.op.keep
-    by_box = probes.unsigned(reach) - 2 * shares * reach
-    fall, rise = _probe_reach(by_box, probed, probes.unsigned(rounding * x.size + TINY))
+    by_box = projections.unsigned(reach) - 2 * shares * reach
+    fall, rise = _projection_reach(by_box, projected, projections.unsigned(rounding * x.size + TINY))
     excess = weights * _excess(-fall, rounding).maximum(_excess(rise, rounding))
     # Under a mask of −10⁹ the share underflows, and the excess overflows.
     highest = (logs * (1 - rounding) + rise + rounding * (2 + rise)).exp()
@@ -184,17 +193,17 @@ def _softmax(node: Node[ops.Softmax], x: Enclosure, probed: Tensor | None, round
     bend = excess.sum(axis, keepdim=True).log1p()
     bend = bend.fmin((weights * _excess(reach, rounding)).sum(axis, keepdim=True))
     if node.op.log:
-        return Tangent(logs, probes, (bend + rounding).expand_as(logs), torch.full_like(logs, rounding))
+        return Tangent(logs, projections, (bend + rounding).expand_as(logs), torch.full_like(logs, rounding))
     slope = Linear(
         node.shape,
         (shares,),
-        lambda a, shares: probes.adjoint(a * shares, shares),
-        lambda sizes: weights * probes.unsigned(sizes),
+        lambda a, shares: projections.adjoint(a * shares, shares),
+        lambda sizes: weights * projections.unsigned(sizes),
     )
     return Tangent(shares, slope, weights * bend, excess)
 
 
-def _length(node: Node[ops.Length], x: Enclosure, probed: Tensor | None, rounding: float) -> Tangent:
+def _length(node: Node[ops.Length], x: Enclosure, projected: Tensor | None, rounding: float) -> Tangent:
     """Lemma `length-tangent`."""
     square = x.reference.square().sum(-1, keepdim=True) + node.op.eps
     inverse = _inverse_root(square)
@@ -212,7 +221,7 @@ TANGENT_RULES: dict[type, Callable[..., Tangent]] = {
     ops.Length: _length,
 }
 
-PROBE_RULES: dict[type, Callable[[Node[Any], Enclosure], Linear]] = {
-    ops.Normalize: _normalize_probes,
-    ops.Softmax: _softmax_probes,
+PROJECTION_RULES: dict[type, Callable[[Node[Any], Enclosure], Linear]] = {
+    ops.Normalize: _normalize_projections,
+    ops.Softmax: _softmax_projections,
 }

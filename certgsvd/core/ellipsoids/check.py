@@ -31,10 +31,15 @@ MOST_ENTRIES = 2**27
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that the checking pass needs besides the graph and the ranges. Block rules cover the rest."""
+    """All that the checking pass needs besides the graph and the domain. Block rules cover the rest.
+
+    `refined` and `lookback` say how the ranges on a bounded domain are narrowed (see `crown.refinement`).
+    """
 
     sections: tuple[Section, ...] = ()
     multipliers: Mapping[str, Tensor] = field(default_factory=dict)
+    refined: Tensor | None = None
+    lookback: int | None = None
 
     @property
     def cuts(self) -> list[tuple[int, int, int]]:
@@ -43,7 +48,8 @@ class Evidence:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """As a certificate names them."""
-        return {f"multipliers/{key}": value for key, value in self.multipliers.items()}
+        marks = {} if self.refined is None else {"refined": self.refined}
+        return marks | {f"multipliers/{key}": value for key, value in self.multipliers.items()}
 
     def proposals(self, sector: Sector) -> list[Tensor]:
         return [self.multipliers[sector.key]] if sector.key in self.multipliers else []

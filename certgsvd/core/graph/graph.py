@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,8 +18,6 @@ from certgsvd.core.graph.ops import LINEAR, Op, Shape
 AnyOp = TypeVar("AnyOp", bound=Op, covariant=True)
 State = TypeVar("State")
 Rule = TypeVar("Rule")
-
-FULL_DEPTH, LEAST_LOOKBACK = 64, 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,13 +45,11 @@ class Graph:
     """Nodes in execution order: the input first, the output last, and none that the output ignores.
 
     `assumptions` are sentences on where the graph is a reading of the source model, not a copy.
-    `lookback` is through how many nonlinear nodes an inner range is traced back; None means all.
     """
 
     nodes: tuple[Node[Any], ...]
     assumptions: tuple[str, ...] = ()
     device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
-    lookback: int | None = None
 
     @property
     def input(self) -> Node[Any]:
@@ -86,17 +81,6 @@ class Graph:
     @cached_property
     def nonlinear(self) -> tuple[int, ...]:
         return tuple(node.index for node in self.nodes[1:] if not node.is_linear)
-
-    def horizon(self, index: int) -> int:
-        """The last node that lies beyond the lookback of that one, or the input."""
-        beyond = 0 if self.lookback is None else bisect.bisect_left(self.nonlinear, index) - self.lookback
-        return self.nonlinear[beyond - 1] if beyond > 0 else 0
-
-    def with_affordable_lookback(self) -> Graph:
-        """Tracing every range to the input would make the cost grow with the square of the depth."""
-        depth = len(self.nonlinear)
-        lookback = None if depth <= FULL_DEPTH else max(FULL_DEPTH**2 // depth, LEAST_LOOKBACK)
-        return dataclasses.replace(self, lookback=lookback)
 
     def up_to(self, index: int) -> Graph:
         """The graph whose output is that node."""

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.core.crown.propagation import node_ranges
+from certgsvd.core.crown.propagation import Problem, node_ranges
+from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.crown.region import Region
 from certgsvd.core.graph import activations, linear, ops
 from certgsvd.core.graph.activations import Interval
@@ -21,9 +22,6 @@ from certgsvd.core.options import Arithmetic
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import inflate, known_above, known_below, norm_up, up
 from certgsvd.core.rigor.scalar import UpperBound
-
-# The same at every effort, so that stored multipliers meet the slopes that they were found for.
-RANGE_WORK = 5e10
 
 
 @dataclass(frozen=True)
@@ -67,18 +65,21 @@ class Magnitude:
         return min(by_box, float(self.groups.radius))
 
 
-def ranges_on(graph: Graph, domain: Domain) -> Ranges:
-    """Boxes for the inputs of the nonlinear nodes. On all of Rⁿ only products are worth any."""
+def ranges_on(graph: Graph, domain: Domain, refiner: Refiner) -> tuple[Ranges, Tensor | None]:
+    """Boxes for the inputs of the nonlinear nodes, and the marks of the refined ones on a bounded domain.
+
+    On all of Rⁿ only products are worth any boxes.
+    """
     wanted = {source for node in graph.nodes if not node.is_linear for source in node.inputs}
     ranges: Ranges = {}
+    marks = None
     if domain.is_bounded:
         region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
-        with torch.no_grad():
-            boxes = node_ranges(graph, region, arithmetic=Arithmetic.REAL, work=RANGE_WORK)
+        boxes, marks = node_ranges(Problem(graph, region, Arithmetic.REAL), refiner)
         ranges = {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted | {0}}
     if any(isinstance(node.op, ops.PRODUCTS) for node in graph.nodes):
         ranges = {index: (m.low, m.high) for index, m in magnitudes(graph, ranges, wanted).items()}
-    return ranges
+    return ranges, marks
 
 
 def magnitudes(graph: Graph, ranges: Ranges, wanted: set[int]) -> dict[int, Magnitude]:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.crown.propagation import node_ranges
+from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.ellipsoids import dense, steps
-from certgsvd.core.ellipsoids.check import Proposals, advance
+from certgsvd.core.ellipsoids.check import MOST_ENTRIES, Proposals, advance
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.core.ellipsoids.stages import Stage
@@ -21,13 +22,10 @@ from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Node, walk
 from certgsvd.core.lipschitz.rules import feeds_max_pool, slopes_on
-from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
+from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.definite import add_to_diagonal_, diagonal
 from certgsvd.core.rigor.rounding import down, inflate, up
-
-# Execution errors do not shrink with the radius, so one pass proves radii down to this share of its own.
-LEAST_SHARE = 0.75
 
 
 def anchored_slopes(node: Node[ops.Activation], anchor: Ball, box: Interval) -> Interval:
@@ -46,13 +44,19 @@ def anchored_slopes(node: Node[ops.Activation], anchor: Ball, box: Interval) -> 
 
 
 class Anchored:
-    """One sample's relaxation on the ball of one radius."""
+    """The relaxation of one sample x₀ on the ball of one radius.
 
-    def __init__(self, setting: Setting, x: Tensor, radius: float) -> None:
-        graph = setting.graph
-        self.setting, self.radius = setting, radius
-        region = setting.region(x[None], x.new_tensor([radius]))
-        self.ranges = node_ranges(graph, region, arithmetic=setting.arithmetic, work=REFINEMENT_WORK)
+    Execution errors do not shrink with the radius, so it proves radii down to `least_share` of its own.
+    """
+
+    def __init__(self, query: Query, x: Tensor, radius: float, refiner: Refiner, least_share: float) -> None:
+        graph = query.graph
+        if query.norm != 2 or not 0 < least_share <= 1:
+            raise ProofFailure("an ellipsoid proves L2 radii only, down to a share in (0, 1] of its own")
+        if relax(graph, Section(0, 0, graph.output.index), {}).largest_matrix(unfactored=True) > MOST_ENTRIES:
+            raise ProofFailure("the model is too large for an anchored ellipsoid")
+        self.query, self.radius, self.least_radius = query, radius, least_share * radius * query.rounds
+        self.ranges, self.marks = node_ranges(query.problem(x[None], x.new_tensor([radius])), refiner)
         self.boxes = {index: (low[0], high[0]) for index, (low, high) in self.ranges.items()}
         self.anchors = {node.index: ball for node, ball in walk(graph, ENCLOSURE_RULES, Ball.exact(x[None]))}
         self.relaxation = relax(graph, Section(0, 0, graph.output.index), self.boxes)
@@ -63,7 +67,7 @@ class Anchored:
 
     def sector(self, sector: Sector, reach: Tensor | None) -> Sector:
         """The sector narrowed to secants from the anchor, if its input moves by at most reach·radius."""
-        node = self.setting.graph.nodes[int(sector.key.partition(".")[0])]
+        node = self.query.graph.nodes[int(sector.key.partition(".")[0])]
         if not isinstance(node.op, ops.Activation):
             return sector
         anchor, (low, high) = (
@@ -77,7 +81,7 @@ class Anchored:
 
     def first_matrix(self) -> Tensor:
         """M after the first stage. Samples share it, unless that stage holds an activation's steepness."""
-        graph, shared = self.setting.graph, self.setting.shared
+        graph, shared = self.query.graph, self.query.shared
         if "first matrix" not in shared or any(feeds_max_pool(graph, node) for node in graph.nodes):
             variances = self.anchors[0].mid.new_ones(graph.input.size)
             shared["first matrix"] = dense.as_matrix(dense.spawn(self.relaxation.dense_stages[0], variances))
@@ -98,20 +102,17 @@ class Anchored:
             matrix, growth = self._with_errors(dense.as_matrix(state), growth, stage, errors)
         rows = Ball.exact(specs)
         squares = ((rows @ Ball.exact(matrix)) * rows).sum(1).high
-        logits = self.anchors[self.setting.graph.output.index].rearranged(lambda t: t.reshape(-1, 1))
-        room = down((rows @ logits).low[:, 0] - self.setting.least_margin)
+        logits = self.anchors[self.query.graph.output.index].rearranged(lambda t: t.reshape(-1, 1))
+        room = down((rows @ logits).low[:, 0] - self.query.least_margin)
         self.promised = radii = down(room / steps.lengths(up(squares * growth)))
-        return torch.where(radii >= self._least_radius(), radii.clamp(max=self.radius), 0)
-
-    def _least_radius(self) -> float:
-        return LEAST_SHARE * self.radius if self.setting.rounds else 0.0
+        return torch.where(radii >= self.least_radius, radii.clamp(max=self.radius), 0)
 
     def _errors(self) -> dict[int, Tensor]:
         """Each node's execution error, flat, by its index in the relaxed graph."""
-        graph, placed = self.setting.graph, self.relaxation.placed
-        nodes = graph.nodes if self.setting.rounds else ()
+        graph, placed = self.query.graph, self.relaxation.placed
+        nodes = graph.nodes if self.query.rounds else ()
         return {
-            placed[node.index]: execution_error(graph, node, self.ranges, self.setting.arithmetic).reshape(
+            placed[node.index]: execution_error(graph, node, self.ranges, self.query.arithmetic).reshape(
                 1, -1
             )
             for node in nodes
@@ -135,7 +136,7 @@ class Anchored:
         passing = [matrix.new_zeros(1, node.size) for node in stage.sources[:-1]]
         box = stage.push(torch.cat([*passing, own(stage.sources[-1])], 1), dense.width, apply)[0]
         # A GPU divides by a number through its reciprocal, which rounds twice.
-        box = inflate(box / self._least_radius(), 2)
+        box = inflate(box / self.least_radius, 2)
         squares = inflate(box * box.sum(), len(box) + 1)
         share = min(max(float((squares.sum() / (4 * growth * diagonal(matrix).sum())).sqrt()), 2.0**-40), 1.0)
         if not squares.isfinite().all() or math.isnan(share):

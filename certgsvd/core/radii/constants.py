@@ -14,43 +14,41 @@ from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Graph, rule_for
 from certgsvd.core.lipschitz.blocks import Unit, compose
-from certgsvd.core.radii.setting import Setting
+from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, inflate, norm_up, up
 
 
-def margin_constants(setting: Setting, labels: Tensor) -> Tensor:
-    """For each sample and rival class, how much the margin can change per unit of the setting's norm."""
-    assert setting.constants is not None
-    ellipsoid = setting.constants.proof.ellipsoid
-    if setting.classifier.rule.threshold is not None:
+def margin_constants(query: Query, labels: Tensor) -> Tensor:
+    """For each sample and rival class, how much the margin can change per unit of the query's norm."""
+    assert query.constants is not None
+    ellipsoid = query.constants.proof.ellipsoid
+    if query.classifier.rule.threshold is not None:
         constants = ellipsoid.output_constants().to(labels.device).expand(len(labels), -1)
     else:
         constants = (
-            ellipsoid.margin_constants()
-            .to(labels.device)[labels]
-            .gather(1, setting.classifier.rivals(labels))
+            ellipsoid.margin_constants().to(labels.device)[labels].gather(1, query.classifier.rivals(labels))
         )
-    return up(constants * _euclidean(setting))
+    return up(constants * _euclidean(query))
 
 
-def constant_radii(setting: Setting, region: Region, labels: Tensor) -> Tensor:
+def constant_radii(query: Query, region: Region, labels: Tensor) -> Tensor:
     """For each sample and rival class, a proved radius no larger than the region's."""
-    assert setting.constants is not None
-    graph, units, specs = setting.graph, setting.constants.units, setting.classifier.margins(labels)
+    assert query.constants is not None
+    graph, units, specs = query.graph, query.constants.units, query.classifier.margins(labels)
     values, doubts = _values_at(graph, units, region.centers)
     doubt = doubts[graph.output.index]
-    if setting.rounds:
-        doubt = up(doubt + _drift(setting, units, region, values, doubts))
+    if query.rounds:
+        doubt = up(doubt + _drift(query, units, region, values, doubts))
     margins = Ball.exact(specs) @ Ball.exact(values[graph.output.index].reshape(len(specs), -1, 1))
-    room = down(down(margins.low[..., 0] - up(doubt[:, None] * norm_up(specs))) - setting.least_margin)
-    radii = down(room / margin_constants(setting, labels))
+    room = down(down(margins.low[..., 0] - up(doubt[:, None] * norm_up(specs))) - query.least_margin)
+    radii = down(room / margin_constants(query, labels))
     return torch.where(radii > 0, radii.minimum(region.radii[:, None]), 0)
 
 
-def _euclidean(setting: Setting) -> float:
-    """The L2 radius of the setting's unit ball."""
-    return 1.0 if setting.norm == 2 else math.nextafter(math.sqrt(setting.graph.input.size), math.inf)
+def _euclidean(query: Query) -> float:
+    """The L2 radius of the query's unit ball."""
+    return 1.0 if query.norm == 2 else math.nextafter(math.sqrt(query.graph.input.size), math.inf)
 
 
 def _length(batch: Tensor) -> Tensor:
@@ -76,14 +74,14 @@ def _values_at(graph: Graph, units: Sequence[Unit], x: Tensor) -> tuple[dict[int
 
 
 def _drift(
-    setting: Setting,
+    query: Query,
     units: Sequence[Unit],
     region: Region,
     values: dict[int, Tensor],
     doubts: dict[int, Tensor],
 ) -> Tensor:
     """How far, in L2, executed logits can be from the exact ones anywhere in the region."""
-    graph, arithmetic, euclidean = setting.graph, setting.arithmetic, _euclidean(setting)
+    graph, arithmetic, euclidean = query.graph, query.arithmetic, _euclidean(query)
     ranges: dict[int, Interval] = {0: region.hull()}
     error, reach = execution_error(graph, graph.input, ranges, arithmetic), compose(units)
     ranges[0], drifts = (down(ranges[0][0] - error), up(ranges[0][1] + error)), {0: _length(error)}

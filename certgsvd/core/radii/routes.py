@@ -1,121 +1,134 @@
-"""The checking pass for radii: each route turns a probe into proved radii, one for each rival class."""
+"""Proved robustness radii.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+A decision holds where each of its margins, one for each rival, is positive (see `classifier`). A route is a
+way to prove that for one sample on one ball. It gives a radius for each rival apart, so a sample's radius is
+the least, over the rivals, of the best that any of its proofs gives.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from certgsvd.core.crown.propagation import in_chunks, margin_bounds
-from certgsvd.core.ellipsoids.check import MOST_ENTRIES
-from certgsvd.core.ellipsoids.relaxation import Section, relax
+from certgsvd.core.certificate.file import group
+from certgsvd.core.certificate.schema import ProofBatch
+from certgsvd.core.crown import refinement
+from certgsvd.core.crown.batching import in_chunks
+from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.radii.anchored import Anchored
 from certgsvd.core.radii.constants import constant_radii
-from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
+from certgsvd.core.radii.query import Query
 
 CONSTANTS, CROWN, OPTIMISED, ANCHORED = "lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
-    """One route, tried at one radius around one sample, with its untrusted slopes or multipliers."""
+class Proofs:
+    """n untrusted proofs by one route. Row i is about the sample `samples[i]` on the ball of `radii[i]`.
+
+    Each tensor of `decisions` has one row for each proof. `refined` has the marks of `crown.refinement`.
+    """
 
     route: str
-    radius: float
-    parameters: Mapping[str, Tensor] = field(default_factory=dict)
+    samples: Tensor
+    radii: Tensor
+    decisions: Mapping[str, Tensor] = field(default_factory=dict)
+    lookback: int | None = None
+
+    def __post_init__(self) -> None:
+        rows = self.samples.shape
+        formed = len(rows) == 1 and self.samples.dtype == torch.int64 and self.radii.dtype == torch.float64
+        if (
+            not formed
+            or self.radii.shape != rows
+            or any(t.shape[:1] != rows for t in self.decisions.values())
+        ):
+            raise ProofFailure("a batch of proofs does not have one row for each")
+
+    def __getitem__(self, rows: Tensor | slice) -> "Proofs":
+        decisions = {key: value[rows] for key, value in self.decisions.items()}
+        return replace(self, samples=self.samples[rows], radii=self.radii[rows], decisions=decisions)
+
+    def refiner(self, query: Query) -> refinement.Refiner:
+        return refinement.stored(query.graph, self.decisions.get("refined"), len(self.samples), self.lookback)
+
+
+def stored_batches(
+    records: Iterable[ProofBatch], tensors: Mapping[str, Tensor], samples: int
+) -> list[Proofs]:
+    """From the records and the tensors of a certificate with that many samples."""
+    batches = []
+    for number, record in enumerate(records):
+        own = group(tensors, f"proofs/{number}/")
+        if not {"sample", "radius"} <= own.keys():
+            raise ProofFailure("a batch of proofs names no samples or no radii")
+        batches.append(Proofs(record.route, own.pop("sample"), own.pop("radius"), own, record.lookback))
+        if not ((batches[-1].samples >= 0) & (batches[-1].samples < samples)).all():
+            raise ProofFailure("a proof is about a sample that is not there")
+    return batches
 
 
 @dataclass(frozen=True)
 class Route:
-    """`check` gives a proved radius for each probe and rival class, by that lemma."""
+    """`check(query, x, labels, proofs)` gives radii (n, rivals) by that lemma, from such decisions."""
 
     lemma: str
-    check: Callable[[Setting, Tensor, Tensor, Sequence[Probe]], Tensor]
-
-    def __call__(self, setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
-        return self.check(setting, x, labels, probes)
+    check: Callable[[Query, Tensor, Tensor, Proofs], Tensor]
+    decisions: tuple[str, ...] = ()
 
 
-def crown_margins(
-    setting: Setting, x: Tensor, labels: Tensor, radii: Tensor, slopes: Mapping[str, Tensor] | None = None
-) -> Tensor:
-    """Lower bounds on the margins within the radii."""
-    return margin_bounds(
-        setting.graph,
-        setting.region(x, radii),
-        setting.classifier.margins(labels),
-        arithmetic=setting.arithmetic,
-        slopes=slopes,
-        balls=None if slopes is None else setting.balls,
-        work=REFINEMENT_WORK,
-    )
-
-
-def _radii(x: Tensor, probes: Sequence[Probe]) -> Tensor:
-    return x.new_tensor([probe.radius for probe in probes])
-
-
-def _by_constants(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
-    if setting.constants is None:
+def _by_constants(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
+    if query.constants is None:
         raise ProofFailure("the model has no global Lipschitz bound")
-    region = setting.region(x, _radii(x, probes))
-    return torch.cat(
-        in_chunks(setting.graph, len(x), lambda part, _: constant_radii(setting, region[part], labels[part]))
-    )
+    region = query.region(x, proofs.radii.to(x))
+    parts = in_chunks(query.graph, len(x), lambda part, _: constant_radii(query, region[part], labels[part]))
+    return torch.cat(parts)
 
 
-def _by_crown(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
-    radii, slopes = _radii(x, probes), None
-    if probes[0].route == OPTIMISED:
-        forms = [
-            {key: (value.shape, value.dtype) for key, value in probe.parameters.items()} for probe in probes
-        ]
-        if any(form != forms[0] for form in forms):
-            raise ProofFailure("the samples' slopes differ in form")
-        slopes = {key: torch.stack([probe.parameters[key] for probe in probes]) for key in forms[0]}
-    return torch.where(
-        crown_margins(setting, x, labels, radii, slopes) > setting.least_margin, radii[:, None], 0
-    )
+def _by_crown(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
+    radii, specs = proofs.radii.to(x), query.classifier.margins(labels)
+    problem = query.problem(x, radii, with_balls=proofs.route == OPTIMISED)
+    margins, _ = margin_bounds(problem, specs, proofs.refiner(query), group(proofs.decisions, "slopes/"))
+    return torch.where(margins > query.least_margin, radii[:, None], 0)
 
 
-def _by_ellipsoid(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Probe]) -> Tensor:
-    if setting.norm != 2:
-        raise ProofFailure("an ellipsoid proves L2 radii only")
-    whole = relax(setting.graph, Section(0, 0, setting.graph.output.index), {})
-    if whole.largest_matrix(unfactored=True) > MOST_ENTRIES:
-        raise ProofFailure("the model is too large for an anchored ellipsoid")
+def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
+    def radii(row: int) -> Tensor:
+        own = proofs[row : row + 1]
+        stored, share = group(own.decisions, "multipliers/"), own.decisions.get("least_share")
+        if share is None or share.ndim != 1:
+            raise ProofFailure("an anchored ellipsoid lacks its least radius")
+        anchored = Anchored(query, x[row], float(own.radii), own.refiner(query), float(share))
+        specs = query.classifier.margins(labels[row, None])[0]
+        return anchored.radii(specs, lambda sector: [stored[sector.key][0]] if sector.key in stored else [])
 
-    def radii(sample: Tensor, specs: Tensor, stored: Mapping[str, Tensor], radius: float) -> Tensor:
-        return Anchored(setting, sample, radius).radii(
-            specs, lambda sector: [stored[sector.key]] if sector.key in stored else []
-        )
-
-    specs = setting.classifier.margins(labels)
-    return torch.stack(
-        [radii(x[i], specs[i], probe.parameters, probe.radius) for i, probe in enumerate(probes)]
-    )
+    return torch.stack([radii(row) for row in range(len(x))])
 
 
 ROUTES: dict[str, Route] = {
     CONSTANTS: Route("constant-radius", _by_constants),
-    CROWN: Route("crown-radius", _by_crown),
-    OPTIMISED: Route("crown-radius", _by_crown),
-    ANCHORED: Route("anchored-radius", _by_ellipsoid),
+    CROWN: Route("crown-radius", _by_crown, ("refined", "slopes")),
+    OPTIMISED: Route("crown-radius", _by_crown, ("refined", "slopes")),
+    ANCHORED: Route("anchored-radius", _by_ellipsoid, ("refined", "least_share", "multipliers")),
 }
 
 
 @torch.no_grad()
-def proved_radii(setting: Setting, x: Tensor, labels: Tensor, probes: Sequence[Sequence[Probe]]) -> Tensor:
-    """The radius that each sample's probes prove together: for every rival class, the best of them."""
-    best = x.new_zeros(len(x), setting.classifier.margin_count)
-    for route, check in ROUTES.items():
-        pairs = [
-            (sample, probe) for sample, own in enumerate(probes) for probe in own if probe.route == route
-        ]
-        for first in range(0, len(pairs), setting.chunk_size):
-            owners, chunk = zip(*pairs[first : first + setting.chunk_size], strict=True)
-            samples = torch.tensor(owners, device=x.device)
-            radii = check(setting, x[samples], labels[samples], chunk)
+def proved_radii(
+    query: Query, x: Tensor, labels: Tensor, batches: Iterable[Proofs], first: int = 0
+) -> Tensor:
+    """The radius (B,) that the proofs give each sample of x (B, *shape). Those are numbered from `first`."""
+    best = x.new_zeros(len(x), query.classifier.margin_count)
+    for proofs in batches:
+        route = ROUTES[proofs.route]
+        # A later release may store splits, which this one must not take for a proof of the whole ball.
+        if unknown := [key for key in proofs.decisions if key.partition("/")[0] not in route.decisions]:
+            raise ProofFailure(f"the route '{proofs.route}' takes no '{unknown[0]}' in this release")
+        inside = (proofs.samples >= first) & (proofs.samples < first + len(x))
+        for rows in inside.nonzero()[:, 0].split(query.chunk_size) if inside.any() else ():
+            samples = proofs.samples[rows].to(x.device) - first
+            radii = route.check(query, x[samples], labels[samples], proofs[rows])
             best.scatter_reduce_(0, samples[:, None].expand_as(radii), radii, "amax")
     return best.amin(1)

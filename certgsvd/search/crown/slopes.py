@@ -1,36 +1,32 @@
-"""The untrusted search for slopes: Adam on a float32 copy of the checking pass.
+"""Searches for CROWN's slopes by gradient ascent on a float32 copy of the checking pass, as α-CROWN does.
 
-Nothing here needs to be right for a bound to hold. With `deep`, the slopes behind the intermediate
-ranges are optimised too, and a step costs about one and a half checking passes. Without it, or where
-one sample's gradients would not fit in memory, only the margins' own slopes are, at a small share of that.
+With `deep`, the slopes behind the inner ranges are optimised too, and a step costs about one and a half
+checking passes. Without it, or where one sample's gradients would not fit in memory, only the margins' own
+slopes are, at a small share of that.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.core.crown.backward import State, chunk_of
+from certgsvd.core.crown.backward import State
+from certgsvd.core.crown.batching import in_chunks
 from certgsvd.core.crown.lines import relu_passes
-from certgsvd.core.crown.propagation import Balls, in_chunks, margin_bounds, margins_of, propagate
-from certgsvd.core.crown.region import Region
-from certgsvd.core.crown.slopes import (
-    MARGINS,
-    Slopes,
-    check_slopes,
-    decoded,
-    encoded,
-    slope_shapes,
-    targets_of,
-)
-from certgsvd.core.crown.windows import Plan, plan_from, range_plan
+from certgsvd.core.crown.propagation import Problem, margins_of, propagate
+from certgsvd.core.crown.refinement import Refiner
+from certgsvd.core.crown.slopes import MARGINS, STEPS, TUNABLE, Slopes
+from certgsvd.core.crown.windows import Plan, entries_of, plan_from
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.batches import per_sample
-from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph, Node
-from certgsvd.core.options import Arithmetic
+from certgsvd.core.graph.ops import Shape
+from certgsvd.search.crown import refining
+from certgsvd.search.crown.estimates import in_float32, margins_at_centres
+
+BYTES_PER_SAMPLE = 2**19
 
 FIRST_RATE, LAST_RATE = 0.8, 0.1
 BALL_PACE = 0.25
@@ -43,154 +39,86 @@ KEPT_CHUNKS = 64
 # Without `deep`, the ranges follow the radius once in this many steps.
 REFRESH = 8
 
-# The radius moves by Newton steps on the assumption that the loss grows with a power of it.
-PROBE = 1.08
+# The radius follows the slopes, on the assumption that the loss grows with a power of it. The first
+# estimate of that power comes from a radius that is larger by this factor.
+SECANT = 1.08
 STEEPEST = 64.0
 # Slopes are ranked by a radius that errs on the low side by this factor in the step.
 DOUBT = 4.0
-CAUTION = 5e-4
-CHECKS = 8
-
-# For each sample a radius and its power (B, 2), and the slopes.
-Found = tuple[Tensor, dict[str, Tensor]]
-
-
-@dataclass(frozen=True)
-class Task:
-    graph: Graph
-    region: Region
-    specs: Tensor
-    arithmetic: Arithmetic
-    balls: Balls
-    work: float
 
 
 def optimise_slopes(
-    graph: Graph,
-    region: Region,
+    problem: Problem,
     specs: Tensor,
+    refiner: Refiner,
     *,
-    arithmetic: Arithmetic,
     steps: int,
-    start: Slopes | None = None,
-    balls: Balls | None = None,
-    work: float = math.inf,
     deep: bool = True,
-) -> dict[str, Tensor]:
-    """Slopes for `margin_bounds` that raise each sample's lowest margin. They are on the CPU."""
-    return _search(Task(graph, region, specs, arithmetic, balls or {}, work), steps, start, deep, grow=False)[
-        1
-    ]
+    grow: bool = False,
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Slopes for `margin_bounds`, on the CPU, and the radii (B,) that they are meant for.
 
-
-def optimise_radii(
-    graph: Graph,
-    region: Region,
-    specs: Tensor,
-    *,
-    arithmetic: Arithmetic,
-    steps: int,
-    start: Slopes | None = None,
-    balls: Balls | None = None,
-    work: float = math.inf,
-    deep: bool = True,
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Radii (B,) and slopes, searched together from the region's radii, which must be positive.
-
-    At each radius `margin_bounds` has found all margins positive with these slopes; otherwise it is 0.
-    Plain CROWN's radius is a good start.
+    They raise each sample's lowest margin on its region. With `grow` they raise the radius instead, from
+    the region's, which must be positive: plain CROWN's is a good start.
     """
-    task = Task(graph, region, specs, arithmetic, balls or {}, work)
-    aims, slopes = _search(task, steps, start, deep, grow=True)
-    return _checked_radii(task, slopes, *aims.unbind(1)), slopes
+    graph, light = problem.graph, in_float32(problem, specs)[0]
+    shapes = slope_shapes(graph, specs.shape[1], problem.region.norm, refiner, deep)
+    kept = _kept_entries(graph, specs.shape[1], refiner)
 
-
-def _checked_radii(task: Task, slopes: Slopes, radii: Tensor, power: Tensor) -> Tensor:
-    """The largest radii that the checking pass proves, in a few secant steps from the search's."""
-    clearance, proved = _clearance(task), torch.zeros_like(radii)
-    active, excess, step = clearance.amin(1) > 0, torch.zeros_like(radii), torch.zeros_like(radii)
-    for check in range(CHECKS):
-        if not len(chosen := active.nonzero()[:, 0]):
-            break
-        margins = torch.full_like(clearance, -math.inf)
-        margins[chosen] = margin_bounds(
-            task.graph,
-            replace(task.region, radii=radii)[chosen],
-            task.specs[chosen],
-            arithmetic=task.arithmetic,
-            slopes={key: value[chosen.cpu()] for key, value in slopes.items()},
-            balls=task.balls,
-            work=task.work,
-        )
-        proved = torch.where(margins.amin(1) > 0, radii.maximum(proved), proved)
-        previous, excess = excess, _excess(margins, clearance)
-        power = torch.where(step == 0, power, (excess - previous) / step).clamp(1, STEEPEST)
-        step = _newton(excess, power) - CAUTION * 2**check
-        radii = radii * step.exp()
-        active &= proved * math.exp(CAUTION) < radii
-    return proved
-
-
-def _clearance(task: Task) -> Tensor:
-    """The margins at the centres."""
-    outputs = evaluate(task.graph, task.region.centers)
-    return (task.specs.to(outputs) @ outputs[..., None])[..., 0]
-
-
-def _excess(margins: Tensor, clearance: Tensor) -> Tensor:
-    """The logarithm of the largest share of a margin that the bound gives up. At the best radius it is 0."""
-    return (1 - margins.detach() / clearance).amax(1).log().nan_to_num(20.0, 20.0, -20.0)
-
-
-def _newton(excess: Tensor, power: Tensor) -> Tensor:
-    """The step in the radius's logarithm that would take the excess to 0."""
-    return (-excess / power).clamp(-1, 1)
-
-
-@torch.no_grad()
-def _power(task: Task, clearance: Tensor, entries: int) -> Tensor:
-    """The power of the radius with which plain CROWN's loss grows."""
-    near, far = (
-        _excess(margins_of(_state(task, task.region.radii * factor, {}, entries), task.specs), clearance)
-        for factor in (1.0, PROBE)
-    )
-    return torch.where(far == near, 4.0, (far - near) / math.log(PROBE)).clamp(1, STEEPEST)
-
-
-def _search(task: Task, steps: int, start: Slopes | None, deep: bool, grow: bool) -> Found:
-    graph, light = task.graph, task.graph.to(dtype=torch.float32)
-    shapes = slope_shapes(graph, task.specs.shape[1], task.region.norm)
-    if start is not None:
-        check_slopes(start, shapes, len(task.region))
-    kept = _kept_entries(graph, task.specs.shape[1])
-
-    def run(samples: slice, entries: int) -> list[Found]:
+    def run(samples: slice, entries: int) -> list[tuple[dict[str, Tensor], Tensor]]:
         fits = deep and kept[True] <= KEPT_CHUNKS * entries
         step, found = max(KEPT_CHUNKS * entries // kept[fits], 1), []
-        for first in range(len(task.region))[samples][::step]:
+        for first in range(len(specs))[samples][::step]:
             part = slice(first, min(first + step, samples.stop))
-            region = task.region[part]
-            region = replace(region, centers=region.centers.float(), radii=region.radii.float())
-            own = replace(task, graph=light, region=region, specs=task.specs[part].to(region.centers))
-            tuning = (
-                _first_tuning(own, shapes, entries) if start is None else chunk_of(start, part, graph.device)
-            )
-            tuning = {key: decoded(value, torch.float32) for key, value in tuning.items()}
-            found.append(_ascend(own, tuning, steps, entries, fits, grow))
+            ascent = _Ascent(light, part, refiner, specs[part].float(), entries)
+            found.append(ascent.run(ascent.plain(shapes), steps, fits, grow))
         return found
 
-    parts = [part for chunk in in_chunks(graph, len(task.region), run) for part in chunk]
-    aims = torch.cat([aims for aims, _ in parts]).double()
-    return aims, {key: torch.cat([slopes[key] for _, slopes in parts]) for key in shapes}
+    parts = [part for chunk in in_chunks(graph, len(specs), run) for part in chunk]
+    slopes = {key: torch.cat([own[key] for own, _ in parts]) for key in shapes}
+    return slopes, torch.cat([radii for _, radii in parts]).double()
 
 
-def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
+def slope_shapes(
+    graph: Graph, margins: int, norm: float, refiner: Refiner, deep: bool = True
+) -> dict[str, Shape]:
+    """Each key's shape for one sample. The margins are served first, and the last layers among them."""
+
+    def sources(plan: Plan) -> list[int]:
+        return [i for i in plan.parts if i > plan.horizon and isinstance(graph.nodes[i].op, TUNABLE)]
+
+    shapes: dict[str, Shape] = {}
+    room, last = BYTES_PER_SAMPLE, sources(plan_from(graph, graph.output.index))
+    slots = max(min(margins, room // max(sum(graph.nodes[index].size for index in last), 1)), 1)
+    for source in last:
+        if slots * graph.nodes[source].size <= room:
+            shapes[f"{MARGINS}/{source}"] = (slots, graph.nodes[source].size)
+            room -= slots * graph.nodes[source].size
+    plans = _range_plans(graph, refiner) if deep else {}
+    pairs = [(target, source) for target, plan in plans.items() for source in sources(plan)]
+    slots = room // max(sum(graph.nodes[source].size + 1 for _, source in pairs), 1) // 2 * 2
+    for target, source in pairs if slots else ():
+        shapes[f"{target}/{source}"] = (min(slots, 2 * graph.nodes[target].size), graph.nodes[source].size)
+    if norm == 2:
+        shapes |= {f"{key}/ball": (shape[0], 1) for key, shape in shapes.items()}
+    return shapes
+
+
+def _range_plans(graph: Graph, refiner: Refiner) -> dict[int, Plan]:
+    groups = refining.row_costs(graph, refiner.lookback)
+    return {
+        i: refining.typical_plan(graph, i, False, refiner.lookback)
+        for i, projections in groups
+        if not projections
+    }
+
+
+def _kept_entries(graph: Graph, margins: int, refiner: Refiner) -> dict[bool, int]:
     """The most coefficients that one sample's gradient needs, with and without `deep`."""
 
     def per_row(plan: Plan) -> int:
-        windows = plan.windows.items()
-        kept = [(graph.nodes[index], window) for index, window in windows if not graph.nodes[index].is_linear]
-        return sum((n.size if w is None else w.entries) * copies(n) for n, w in kept)
+        nodes = [(graph.nodes[index], part) for index, part in plan.parts.items()]
+        return sum(entries_of(node, part) * copies(node) for node, part in nodes if not node.is_linear)
 
     def curved(node: Node[Any]) -> bool:
         return isinstance(node.op, ops.Activation) and node.op.kind != "relu"
@@ -199,95 +127,122 @@ def _kept_entries(graph: Graph, margins: int) -> dict[bool, int]:
         return 6 if curved(node) or not isinstance(node.op, ops.Activation | ops.MaxPool) else 1
 
     # Intervals keep a few dozen numbers for each entry. A curve keeps its grid, and its tilts in each row.
-    own = margins * per_row(plan_from(graph, graph.output.index, one_hot=False))
+    own = margins * per_row(plan_from(graph, graph.output.index))
     own += sum(node.size * (512 if curved(node) else 32) for node in graph.nodes)
-    inner = sum(
-        2 * graph.nodes[index].size * per_row(range_plan(graph, index, one_hot=True))
-        for index in targets_of(graph)
-    )
+    inner = sum(2 * graph.nodes[i].size * per_row(plan) for i, plan in _range_plans(graph, refiner).items())
     return {False: own, True: own + inner}
 
 
-def _first_tuning(task: Task, shapes: dict[str, tuple[int, ...]], entries: int) -> dict[str, Tensor]:
-    """The parameters that give plain CROWN."""
-    with torch.no_grad():
-        known = _state(task, task.region.radii, {}, entries).known
-    tuning = {}
-    for key, shape in shapes.items():
-        tuning[key] = task.specs.new_zeros(len(task.region), *shape)
-        if key.endswith("/ball"):
-            continue
-        node = task.graph.nodes[int(key.split("/")[1])]
-        if isinstance(node.op, ops.Activation) and node.op.kind == "relu":
-            x = known[node.inputs[0]]
-            tuning[key] += torch.where(relu_passes(x.low, x.high), 1, -1).reshape(len(task.region), 1, -1)
-    return tuning
+def _encoded(parameters: Tensor) -> Tensor:
+    return (parameters.detach() * STEPS).round().to(torch.int8)
 
 
-def _state(task: Task, radii: Tensor, tuning: Slopes, entries: int) -> State:
-    region = replace(task.region, radii=radii)
-    return propagate(task.graph, region, tuning, task.balls, task.arithmetic, task.work, entries)
+def _newton(excess: Tensor, power: Tensor) -> Tensor:
+    """The factor on the radius that would take the excess to 0."""
+    return (-excess / power).clamp(-1, 1).exp()
 
 
-@torch.enable_grad()
-def _ascend(task: Task, tuning: dict[str, Tensor], steps: int, entries: int, deep: bool, grow: bool) -> Found:
-    """The best slopes seen: by the radius that they promise if `grow`, else by the lowest margin."""
-    clearance, radii = _clearance(task), task.region.radii
-    power, previous = (
-        _power(task, clearance, entries) if grow else torch.ones_like(radii),
-        torch.zeros_like(radii),
-    )
-    adam = _adam({key: value for key, value in tuning.items() if deep or key.startswith(MARGINS)})
-    best = {key: encoded(value) for key, value in tuning.items()}
-    score, aim = torch.full_like(radii, -math.inf), radii
-    state = _state(task, radii, tuning, entries)
-    for step in range(steps + 1):
-        margins = margins_of(state, task.specs)
-        excess = _excess(margins, clearance)
-        promised = radii * _newton(excess * DOUBT ** excess.sign(), power).exp()
-        found = promised if grow else margins.detach().amin(1)
-        better, score = found > score, torch.fmax(found, score)
-        aim = torch.where(better, radii * (_newton(excess, power) - CAUTION).exp(), aim)
-        best = {
-            key: torch.where(per_sample(better, old), encoded(tuning[key]), old) for key, old in best.items()
-        }
-        if step == steps or not margins.requires_grad:
-            break
-        _step(adam, margins, clearance, FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps))
-        moves = grow and (deep or step % REFRESH == REFRESH // 2)
-        if moves:
-            # An overshoot shows that the power was too low.
-            power = torch.where(excess * previous < 0, power * 1.4, power * 0.95).clamp(1, STEEPEST)
-            radii, previous = radii * _newton(excess, power).exp(), excess
-        if moves or deep:
-            state = _state(task, radii, tuning, entries)
-    return torch.stack([aim, power], 1), {key: value.cpu() for key, value in best.items()}
+class _Ascent:
+    """For one chunk of the samples of a float32 problem."""
+
+    def __init__(self, light: Problem, samples: slice, refiner: Refiner, specs: Tensor, entries: int) -> None:
+        self.problem, self.specs, self.entries = light[samples], specs, entries
+        self.refiner = replace(refiner, for_samples=lambda _: refiner.for_samples(samples))
+        self.room = margins_at_centres(self.problem, specs)
+
+    def state(self, radii: Tensor, tuning: Slopes) -> State:
+        problem = replace(self.problem, region=replace(self.problem.region, radii=radii))
+        return propagate(problem, slice(None), self.refiner, tuning, self.entries)
+
+    def excess(self, margins: Tensor) -> Tensor:
+        """The logarithm of the largest share of a margin that the bound gives up: 0 at the best radius."""
+        return (1 - margins.detach() / self.room).amax(1).log().nan_to_num(20.0, 20.0, -20.0)
+
+    @torch.no_grad()
+    def plain(self, shapes: dict[str, Shape]) -> dict[str, Tensor]:
+        """The parameters that give plain CROWN."""
+        state, tuning = self.state(self.problem.region.radii, {}), {}
+        for key, shape in shapes.items():
+            tuning[key] = self.specs.new_zeros(len(self.specs), *shape)
+            node = state.graph.nodes[int(key.split("/")[1])]
+            if not key.endswith("/ball") and getattr(node.op, "kind", None) == "relu":
+                x = state.known[node.inputs[0]]
+                tuning[key] += torch.where(relu_passes(x.low, x.high), 1, -1).reshape(len(x.low), 1, -1)
+        return tuning
+
+    @torch.no_grad()
+    def power(self) -> Tensor:
+        """The power of the radius with which plain CROWN's loss grows."""
+        radii = self.problem.region.radii
+        near, far = (self.excess(margins_of(self.state(radii * by, {}), self.specs)) for by in (1.0, SECANT))
+        return torch.where(far == near, 4.0, (far - near) / math.log(SECANT)).clamp(1, STEEPEST)
+
+    @torch.enable_grad()
+    def run(
+        self, tuning: dict[str, Tensor], steps: int, deep: bool, grow: bool
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The best slopes seen, by the radius that they promise if `grow`, else by the lowest margin."""
+        aim = radii = self.problem.region.radii
+        power, previous = self.power() if grow else torch.ones_like(radii), torch.zeros_like(radii)
+        adam = _Adam({key: value for key, value in tuning.items() if deep or key.startswith(MARGINS)})
+        best, score = (
+            {key: _encoded(value) for key, value in tuning.items()},
+            torch.full_like(radii, -math.inf),
+        )
+        state = self.state(radii, tuning)
+        for step in range(steps + 1):
+            margins = margins_of(state, self.specs)
+            excess = self.excess(margins)
+            found = (
+                radii * _newton(excess * DOUBT ** excess.sign(), power) if grow else margins.detach().amin(1)
+            )
+            better, score = found > score, torch.fmax(found, score)
+            aim = torch.where(better & grow, radii * _newton(excess, power), aim)
+            best = {
+                k: torch.where(per_sample(better, old), _encoded(tuning[k]), old) for k, old in best.items()
+            }
+            if step == steps or not margins.requires_grad:
+                break
+            adam.step(
+                margins,
+                self._weights(margins.detach()),
+                FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps),
+            )
+            moves = grow and (deep or step % REFRESH == REFRESH // 2)
+            if moves:
+                # An overshoot shows that the power was too low.
+                power = torch.where(excess * previous < 0, 1.4 * power, 0.95 * power).clamp(1, STEEPEST)
+                radii, previous = radii * _newton(excess, power), excess
+            if moves or deep:
+                state = self.state(radii, tuning)
+        return {key: value.cpu() for key, value in best.items()}, aim
+
+    def _weights(self, margins: Tensor) -> Tensor:
+        """The gradient of a soft minimum of the margins, each sample on its own scale."""
+        scale = (self.room - margins).gather(1, margins.argmin(1, keepdim=True))
+        return (((-SHARPNESS * margins / scale).softmax(1) + 1e-4) / scale).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _adam(free: dict[str, Tensor]) -> torch.optim.Adam:
-    groups = [
-        {
-            "params": [v.requires_grad_() for key, v in free.items() if key.endswith("/ball") == ball],
-            "pace": pace,
-        }
-        for ball, pace in ((False, 1.0), (True, BALL_PACE))
-    ]
-    return torch.optim.Adam(groups, betas=BETAS, eps=1e-20, fused=True)
+class _Adam:
+    """Adam within [−1, 1]. torch's own imports its compiler, which takes longer than most searches."""
 
+    def __init__(self, free: dict[str, Tensor]) -> None:
+        self.free, self.steps = {key: value.requires_grad_() for key, value in free.items()}, 0
+        self.moments = [(torch.zeros_like(value), torch.zeros_like(value)) for value in free.values()]
 
-def _step(adam: torch.optim.Adam, margins: Tensor, clearance: Tensor, rate: float) -> None:
-    """One step up a soft minimum of the margins, each sample on its own scale."""
-    seen, free = margins.detach(), [value for group in adam.param_groups for value in group["params"]]
-    scale = (clearance - seen).gather(1, seen.argmin(1, keepdim=True))
-    weights = ((-SHARPNESS * seen / scale).softmax(1) + 1e-4) / scale
-    adam.zero_grad()
-    margins.backward(-weights.nan_to_num(0.0, 0.0, 0.0), inputs=free)
-    with torch.no_grad():
-        for value in free:
-            if value.grad is not None:
-                value.grad.nan_to_num_(0.0, 0.0, 0.0)
-        for group in adam.param_groups:
-            group["lr"] = rate * group["pace"]
-        adam.step()
-        for value in free:
-            value.nan_to_num_(0.0).clamp_(-1, 1)
+    def step(self, outputs: Tensor, weights: Tensor, rate: float) -> None:
+        gradients = torch.autograd.grad(outputs, list(self.free.values()), weights, allow_unused=True)
+        self.steps += 1
+        rate *= math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
+        with torch.no_grad():
+            for (key, value), gradient, (mean, square) in zip(
+                self.free.items(), gradients, self.moments, strict=True
+            ):
+                if gradient is not None:
+                    gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+                    mean.lerp_(gradient, 1 - BETAS[0])
+                    square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+                    pace = BALL_PACE if key.endswith("/ball") else 1.0
+                    value.addcdiv_(mean, square.sqrt().add_(1e-20), value=rate * pace).nan_to_num_(
+                        0.0
+                    ).clamp_(-1, 1)

@@ -12,11 +12,16 @@ from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.radii.anchored import Anchored
-from certgsvd.core.radii.setting import Setting
+from certgsvd.core.radii.query import Query
+from certgsvd.core.radii.routes import ANCHORED
 from certgsvd.core.rigor.definite import diagonal
+from certgsvd.search.crown import refining
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, backward, widened
 from certgsvd.search.ellipsoids.prover import Repairs
+from certgsvd.search.radii.proofs import RadiusProof
 
+# A pass proves radii down to this share of its own. A smaller one would charge more for execution errors.
+LEAST_SHARE = 0.75
 COLUMNS, RIVALS = 12, 3
 STEPS = 12
 AIMS = 3
@@ -35,13 +40,24 @@ FIRST_GAIN = 0.7
 MOST_SHORTFALL = 0.5
 
 
+def relaxed(query: Query, x: Tensor, radius: float) -> Anchored:
+    return Anchored(query, x, radius, refining.within_budget(query.graph), LEAST_SHARE)
+
+
+def proof_of(problem: Anchored, multipliers: Multipliers) -> RadiusProof:
+    """For a problem that `relaxed` gave."""
+    decisions = {f"multipliers/{key}": value.float().cpu() for key, value in multipliers.items()}
+    decisions |= {"refined": problem.marks[0], "least_share": torch.tensor(LEAST_SHARE, dtype=torch.float64)}
+    return RadiusProof(ANCHORED, problem.radius, decisions, refining.affordable_lookback(problem.query.graph))
+
+
 def search(
-    setting: Setting, x: Tensor, label: Tensor, known: Tensor, passes: int, seed: int
-) -> Iterator[tuple[float, Multipliers, Tensor]]:
-    """Yield each pass's radius, its multipliers, and the radii that it proves. `known` are proved already."""
-    specs = setting.classifier.margins(label[None])[0]
-    problem = Anchored(setting, x, float(known.min()) * 1.2)
-    room = specs @ problem.anchors[setting.graph.output.index].mid.flatten() - setting.least_margin
+    query: Query, x: Tensor, label: Tensor, known: Tensor, passes: int, seed: int
+) -> Iterator[tuple[RadiusProof, Tensor]]:
+    """Yield each pass's proof, and the radii that it gives. `known` are proved already."""
+    specs = query.classifier.margins(label[None])[0]
+    problem = relaxed(query, x, float(known.min()) * 1.2)
+    room = specs @ problem.anchors[query.graph.output.index].mid.flatten() - query.least_margin
     reaches, graph = _first_reaches(problem), problem.relaxation.graph
     order = _closest_first(
         _narrowed(problem, reaches), (specs / room[:, None]).reshape(-1, *graph.output.shape)
@@ -59,7 +75,7 @@ def search(
             radii = problem.radii(specs, partial(_as_stored, repairs))
         except ProofFailure:
             return
-        yield problem.radius, {key: value.float().cpu() for key, value in repairs.used.items()}, radii
+        yield proof_of(problem, repairs.used), radii
         known, reaches = (
             known.maximum(radii),
             {key: CAUTION * reach for key, reach in problem.reaches.items()},
@@ -117,7 +133,7 @@ def _aim(
         if before is not None:
             power = min(max((used - before[1]) / (math.log(problem.radius) - before[0]), 1), 16)
         before = math.log(problem.radius), used
-        problem = Anchored(problem.setting, x, problem.radius * math.exp(-used / power))
+        problem = relaxed(problem.query, x, problem.radius * math.exp(-used / power))
         ascent.graph = _narrowed(problem, reaches).to(dtype=torch.float32)
     for _ in range(2 * STEPS):
         ascent.step()

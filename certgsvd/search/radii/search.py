@@ -1,31 +1,30 @@
 """Tries the routes on a chunk of samples, cheapest first. Untrusted: only `routes` proves anything."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.core.crown.propagation import refinement_cost
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.activations import SMOOTH
-from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.core.radii import routes
 from certgsvd.core.radii.constants import margin_constants
-from certgsvd.core.radii.routes import Probe
-from certgsvd.core.radii.setting import REFINEMENT_WORK, Setting
+from certgsvd.core.radii.query import Query
+from certgsvd.core.radii.routes import CONSTANTS, CROWN, OPTIMISED, ROUTES, Proofs
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
-from certgsvd.search.crown.slopes import optimise_radii, optimise_slopes
+from certgsvd.search.crown import refining
+from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.costs import Cost, anchored_cost
-from certgsvd.search.radii import anchored as anchored_search
-from certgsvd.search.radii.bisection import LARGEST_RADIUS, bisect
-from certgsvd.search.radii.ledger import Ledger
+from certgsvd.search.radii import anchored
+from certgsvd.search.radii.best import BestRadii
+from certgsvd.search.radii.bisection import LARGEST_RADIUS, largest_radii
+from certgsvd.search.radii.crown import Crown
+from certgsvd.search.radii.proofs import rows_of
 
-# A claim leaves this share of each margin unused, so that it verifies on other machines too.
-HAIR = 1e-7
+# Where plain CROWN gives up less than this share of a margin, a few steps on its slopes mostly save it.
+NEAR_MISS, NEAR_MISS_STEPS = 1.03, 3
 # The most that bounding one sample's margins once may take, in multiply-adds.
 MOST_CROWN_WORK = 2e11
 # A smooth curve has no stable neurons and costlier lines, so one step on its slopes is worth this many.
@@ -48,16 +47,16 @@ ROUNDS = {
 }
 
 
-def crown_is_affordable(setting: Setting) -> bool:
-    return (setting.classifier.margin_count + 1) * pass_cost(setting.graph) <= MOST_CROWN_WORK
+def crown_is_affordable(query: Query) -> bool:
+    return (query.classifier.margin_count + 1) * pass_cost(query.graph) <= MOST_CROWN_WORK
 
 
-def ellipsoid_cost(setting: Setting) -> Cost | None:
+def ellipsoid_cost(query: Query) -> Cost | None:
     """Of one anchored pass; None where that route does not apply."""
-    if setting.norm != 2 or not setting.graph.nonlinear:
+    if query.norm != 2 or not query.graph.nonlinear:
         return None
     try:
-        return anchored_cost(setting.graph)
+        return anchored_cost(query.graph)
     except (ProofFailure, UnsupportedModel):
         return None
 
@@ -65,110 +64,104 @@ def ellipsoid_cost(setting: Setting) -> Cost | None:
 class Search:
     """For correctly classified samples. With `eps`, costly routes serve only undecided ones."""
 
-    def __init__(self, setting: Setting, x: Tensor, labels: Tensor, eps: float | None) -> None:
-        self.setting, self.x, self.labels, self.eps = setting, x, labels, eps
-        self.ledger = Ledger(x, setting.classifier.margin_count)
-        self.specs = setting.classifier.margins(labels)
-        self.room = (self.specs @ evaluate(setting.graph, x)[..., None])[..., 0] - setting.least_margin
+    def __init__(self, query: Query, x: Tensor, labels: Tensor, eps: float | None) -> None:
+        self.query, self.x, self.labels, self.eps = query, x, labels, eps
+        self.best = BestRadii(query, x, labels)
         # A counterexample's distance, where one is known.
         self.ceiling = x.new_full((len(x),), math.inf)
 
     @property
     def undecided(self) -> Tensor:
-        radii, hopeful = self.ledger.radii, self.room.amin(1) > 0
+        radii, hopeful = self.best.radii, self.best.room.amin(1) > 0
         if self.eps is None:
             return (hopeful & (radii * 1.005 < self.ceiling.clamp(max=LARGEST_RADIUS))).nonzero()[:, 0]
         return (hopeful & (radii < self.eps) & (self.ceiling > self.eps)).nonzero()[:, 0]
 
     def by_constants(self) -> None:
-        if self.setting.constants is None:
+        if self.query.constants is None:
             return
         ideal = (
-            (self.room / margin_constants(self.setting, self.labels)).nan_to_num(0).clamp(0, LARGEST_RADIUS)
+            (self.best.room / margin_constants(self.query, self.labels))
+            .nan_to_num(0)
+            .clamp(0, LARGEST_RADIUS)
         )
-        probes = [Probe(routes.CONSTANTS, r) for r in ideal.amax(1).minimum(4 * ideal.amin(1)).tolist()]
-        radii = routes.ROUTES[routes.CONSTANTS](self.setting, self.x, self.labels, probes)
-        self.ledger.record(torch.arange(len(self.x), device=self.x.device), probes, radii * (1 - 10 * HAIR))
-
-    def by_bounds(self, route: str, bound: Callable[[Tensor, Tensor], Tensor], beyond_eps: bool) -> None:
-        """Try `bound(samples, radii)`, which bounds the margins: at `eps`, and then at the best radius."""
-
-        def used(samples: Tensor, radii: Tensor) -> Tensor:
-            needed = self.ledger.table[samples] < radii[:, None]
-            shares = self._record(samples, [Probe(route, r) for r in radii.tolist()], bound(samples, radii))
-            return torch.where(needed, shares, 0).amax(1)
-
-        if self.eps is not None and len(samples := self.undecided):
-            used(samples, self.x.new_full((len(samples),), self.eps))
-        if beyond_eps:
-            floor = self.ledger.radii
-            ceiling = torch.where(self.room.amin(1) > 0, self.ceiling, 0)
-            bisect(used, torch.where(ceiling.isfinite(), ceiling / 2, 1.0), floor, ceiling)
+        tried = ideal.amax(1).minimum(4 * ideal.amin(1))
+        batch = Proofs(CONSTANTS, self._everyone, tried)
+        radii = ROUTES[CONSTANTS].check(self.query, self.x, self.labels, batch)
+        self.best.record_radii(self._everyone, rows_of(CONSTANTS, tried, {}, None), radii)
 
     def by_crown(self, beyond_eps: bool) -> None:
-        def bound(samples: Tensor, radii: Tensor) -> Tensor:
-            return routes.crown_margins(self.setting, self.x[samples], self.labels[samples], radii)
+        """At `eps`, and then at the best radius."""
+        if not crown_is_affordable(self.query):
+            return
+        crown = Crown(self.best, self._everyone, CROWN)
+        if self.eps is not None and len(samples := self.undecided):
+            loss = crown.check(samples, self._at_eps(samples))
+            self._by_slopes(CROWN, samples[(loss >= 1) & (loss < NEAR_MISS)], NEAR_MISS_STEPS, deep=False)
+        if beyond_eps:
+            crown.widen(*self._start_and_ceiling())
 
-        if crown_is_affordable(self.setting):
-            self.by_bounds(routes.CROWN, bound, beyond_eps)
+    def by_unchecked_bounds(
+        self, route: str, bound: Callable[[Tensor, Tensor], Tensor], beyond_eps: bool
+    ) -> None:
+        """As `by_crown`, with another engine's `bound(samples, radii)` on the margins."""
+
+        def loss(samples: Tensor, radii: Tensor) -> Tensor:
+            return self.best.record_margins(samples, rows_of(route, radii, {}, None), bound(samples, radii))
+
+        if self.eps is not None and len(samples := self.undecided):
+            loss(samples, self._at_eps(samples))
+        if beyond_eps:
+            start, ceiling = self._start_and_ceiling()
+            largest_radii(loss, start, self.best.radii, ceiling)
 
     def by_optimised_crown(self, plan: Round) -> None:
-        setting, samples = self.setting, self.undecided
-        samples = samples[self.ledger.radii[samples] > 0] if self.eps is None else samples
-        if not len(samples) or not crown_is_affordable(setting):
-            return
-        radii = self.ledger.radii[samples] if self.eps is None else self.x.new_full((len(samples),), self.eps)
-        smooth = any(getattr(node.op, "kind", None) in SMOOTH for node in setting.graph.nodes)
+        graph, samples = self.query.graph, self.undecided
+        samples = samples[self.best.radii[samples] > 0] if self.eps is None else samples
+        smooth = any(getattr(node.op, "kind", None) in SMOOTH for node in graph.nodes)
         steps = plan.slope_steps // SMOOTH_STEP_COST if smooth else plan.slope_steps
-        deep = plan.slope_steps * refinement_cost(setting.graph) <= plan.deep_work
-        task = setting.graph, setting.region(self.x[samples], radii), self.specs[samples]
-        options: dict[str, Any] = {
-            "arithmetic": setting.arithmetic,
-            "balls": setting.balls,
-            "work": REFINEMENT_WORK,
-            "deep": deep,
-        }
-        if self.eps is None:
-            radii, slopes = optimise_radii(*task, steps=steps, **options)
-            # That search aims at a margin of 0, with no hair to spare.
-            radii = radii * (1 - 1e3 * HAIR - 4 * setting.least_margin / self.room[samples].amin(1)).clamp(
-                min=0
-            )
-        else:
-            slopes = optimise_slopes(*task, steps=steps, **options)
-        probes = [
-            Probe(routes.OPTIMISED, radius, {key: value[row] for key, value in slopes.items()})
-            for row, radius in enumerate(radii.tolist())
-        ]
-        self._record(
-            samples,
-            probes,
-            routes.crown_margins(setting, self.x[samples], self.labels[samples], radii, slopes),
-        )
+        if crown_is_affordable(self.query):
+            deep = plan.slope_steps * refining.refinement_cost(graph) <= plan.deep_work
+            self._by_slopes(OPTIMISED, samples, steps, deep)
 
     def by_ellipsoid(self, plan: Round, seed: int, report: Callable[[float], None]) -> None:
-        cost, limit = ellipsoid_cost(self.setting), plan.ellipsoid_cost
+        cost, limit = ellipsoid_cost(self.query), plan.ellipsoid_cost
         if cost is None or cost.work > limit.work or cost.entries > limit.entries:
             return
         samples = self.undecided
         for done, sample in enumerate(samples.tolist()):
             report(done / len(samples))
-            known = self.ledger.table[sample].clamp(min=(self.eps or 0) / 2)
+            known = self.best.table[sample].clamp(min=(self.eps or 0) / 2)
             if not known.min() > 0:
                 continue
-            found = anchored_search.search(
-                self.setting, self.x[sample], self.labels[sample], known, plan.ellipsoid_passes, seed
-            )
-            for radius, multipliers, radii in found:
-                probe = Probe(routes.ANCHORED, radius, multipliers)
-                self.ledger.record(samples[done, None], [probe], radii[None] * (1 - 10 * HAIR))
-                if self.eps is not None and self.ledger.radii[sample] >= self.eps:
+            task = self.query, self.x[sample], self.labels[sample], known
+            for proof, radii in anchored.search(*task, plan.ellipsoid_passes, seed):
+                self.best.record_radii(samples[done, None], [proof], radii[None])
+                if self.eps is not None and self.best.radii[sample] >= self.eps:
                     break
 
-    def _record(self, samples: Tensor, probes: Sequence[Probe], margins: Tensor) -> Tensor:
-        """Record the margins that are proved with a hair to spare, and return the share given up of each."""
-        shares = 1 + HAIR - (margins - self.setting.least_margin) / self.room[samples]
-        holds = (shares < 1) & (margins > self.setting.least_margin)
-        radii = margins.new_tensor([probe.radius for probe in probes])
-        self.ledger.record(samples, probes, torch.where(holds, radii[:, None], 0))
-        return shares
+    def _by_slopes(self, route: str, samples: Tensor, steps: int, deep: bool) -> None:
+        if not len(samples):
+            return
+        radii = self.best.radii[samples] if self.eps is None else self._at_eps(samples)
+        problem = self.query.problem(self.x[samples], radii, with_balls=route == OPTIMISED)
+        refiner, grow = refining.within_budget(problem.graph), self.eps is None
+        slopes, aims = optimise_slopes(
+            problem, self.best.specs[samples], refiner, steps=steps, deep=deep, grow=grow
+        )
+        crown = Crown(self.best, samples, route, slopes)
+        if grow:
+            crown.widen(aims, self.ceiling[samples])
+        else:
+            crown.check(torch.arange(len(samples), device=samples.device), radii)
+
+    @property
+    def _everyone(self) -> Tensor:
+        return torch.arange(len(self.x), device=self.x.device)
+
+    def _at_eps(self, samples: Tensor) -> Tensor:
+        return self.x.new_full((len(samples),), self.eps or 0)
+
+    def _start_and_ceiling(self) -> tuple[Tensor, Tensor]:
+        ceiling = torch.where(self.best.room.amin(1) > 0, self.ceiling, 0)
+        return torch.where(ceiling.isfinite(), ceiling / 2, 1.0), ceiling

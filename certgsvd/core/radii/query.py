@@ -1,4 +1,4 @@
-"""What a radius is claimed about, and what every route may use."""
+"""What the radii of one run or one certificate are about."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from certgsvd.core.crown.propagation import Balls, Problem
 from certgsvd.core.crown.region import Region
 from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.errors import UnsupportedModel
@@ -17,9 +18,6 @@ from certgsvd.core.graph.ops import PRODUCTS
 from certgsvd.core.lipschitz.blocks import Unit, bound_units, compose
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.radii.classifier import Classifier
-
-# What one sample may spend on refining ranges in one pass. Stored radii rely on it, so it never shrinks.
-REFINEMENT_WORK = 2e10
 
 # A chunk holds at most so many samples, and so many entries of their inputs and margins.
 CHUNK_SAMPLES = {"cpu": 128, "cuda": 4096}
@@ -48,8 +46,8 @@ class Constants:
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
-    """`domain` is fitted on the graph's device. Claims cover the classifier's arithmetic."""
+class Query:
+    """Do decisions hold on balls of the `norm` within the `domain`, which is fitted on the graph's device?"""
 
     classifier: Classifier
     norm: float
@@ -86,12 +84,14 @@ class Setting:
     def region(self, x: Tensor, radii: Tensor) -> Region:
         return Region(x, radii, self.norm, self.domain)
 
+    def problem(self, x: Tensor, radii: Tensor, with_balls: bool = False) -> Problem:
+        return Problem(self.graph, self.region(x, radii), self.arithmetic, self.balls if with_balls else {})
+
     @cached_property
-    def balls(self) -> dict[int, Tensor] | None:
+    def balls(self) -> Balls:
         """Lipschitz constants of inner nodes, for CROWN's L2 offsets."""
         if self.constants is None or self.norm != 2:
-            return None
-
+            return {}
         bounds = {index: float(bound) for index, bound in compose(self.constants.units).items()}
         return {
             index: torch.tensor(bound, dtype=torch.float64, device=self.graph.device)
