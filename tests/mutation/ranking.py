@@ -55,7 +55,7 @@ def ranked(mutant, tests):
             function.rpartition("::")[2], ()
         )
         chance = (
-            nearness(file, definition.module) * 4**named * 4 ** (test in calling) / cases[function] ** 0.5
+            nearness(file, definition.module) * 10**named * 4 ** (test in calling) / cases[function] ** 0.5
         )
         chance *= 6 ** (test in for_module) * 6 ** (test in for_function)
         seconds = times.get(test, UNKNOWN_SECONDS) + OVERHEAD_SECONDS

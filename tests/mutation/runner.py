@@ -1,5 +1,6 @@
 """Finds, for each mutant, a test that fails with it and passes without it."""
 
+import math
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -48,7 +49,7 @@ class Search:
         fresh, rejected, likeliest = self.suite.needs_import(mutant), set(), self.likeliest(mutant)
         while True:
             tests = likeliest or ranking.ranked(mutant, [t for t in self.suite.items if t not in rejected])
-            trial = self.suite.trial(tests, mutant, self.patience, fresh)
+            trial = self.suite.trial(tests, mutant, math.inf if likeliest else self.patience, fresh)
             if trial is None:
                 return Verdict(BROKEN, "a test hung, or its process died")
             if test := trial.catcher:
