@@ -19,10 +19,10 @@ import torch
 
 import certgsvd
 from certgsvd.core.ellipsoids.relaxation import Section, relax
-from certgsvd.core.lipschitz.blocks import bound_units
 from certgsvd.core.options import silent
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids.ascent import forward
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -59,7 +59,7 @@ def timed(function, *arguments):
 
 
 def ours(graph, method, effort=Effort.BALANCED):
-    proof, notes = upper_bound(graph, bound_units(graph, {}), {}, method, effort, 0, silent)
+    proof, notes = upper_bound(graph, block_bounds(graph, {}), {}, method, effort, 0, silent)
     if notes:
         raise RuntimeError(f"{method} fell back: {notes}")
     return proof.upper

@@ -12,8 +12,8 @@ import torch
 import certgsvd
 from certgsvd.core.graph import kernels, linear
 from certgsvd.core.graph.ops import Affine, Conv
-from certgsvd.core.lipschitz.blocks import bound_units
 from certgsvd.core.rigor.symbols import half_spectrum, phases
+from certgsvd.search.ellipsoids.matrices import block_bounds
 
 
 def by_svdvals(nodes):
@@ -34,7 +34,7 @@ def by_svdvals(nodes):
 def main(model="timm:resnet18.a1_in1k"):
     graph = certgsvd.load(model).graph
     started = time.process_time()
-    units = bound_units(graph, {})
+    units = block_bounds(graph, {})
     ours = time.process_time() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     convolutions = [unit for unit in units if isinstance(unit.nodes[0].op, Conv)]

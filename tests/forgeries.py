@@ -51,10 +51,10 @@ def with_field(fields, place, value):
 
 
 def field_changes(value, place=()):
-    """(place, new value) for every field but the inside of `details`, in several ways each."""
+    """(place, new value) for every field but the inside of `figures`, in several ways each."""
     if place:
         yield from ((place, other) for other in [MISSING, None, {}, *_other_values(value)])
-    if isinstance(value, dict | list) and place != ("details",):
+    if isinstance(value, dict | list) and place != ("claim", "figures"):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from field_changes(inner, (*place, key))
 

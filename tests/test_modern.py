@@ -11,7 +11,8 @@ from torch.nn.utils import parametrizations
 
 import certgsvd
 from certgsvd import Domain
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from tests.conftest import require
 from tests.crown.passes import ranges_on
 from tests.frontends.test_pytorch_trace import Apply
@@ -78,7 +79,7 @@ def test_a_local_bound_holds_and_verifies(case):
     steepest = torch.linalg.matrix_norm(jacobian(network, x[0].double()), 2)
     assert 0.9 * steepest <= bound.lower <= bound.upper and steepest <= bound.upper
     graph = network.graph
-    on_a_box = compose(bound_units(graph, ranges_on(graph, Domain(low=-3.0, high=3.0))))[graph.output.index]
+    on_a_box = compose(block_bounds(graph, ranges_on(graph, Domain(low=-3.0, high=3.0))))[graph.output.index]
     assert bound.upper <= float(on_a_box) / 2
     certgsvd.verify(bound.certificate(), network)
 

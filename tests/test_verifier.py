@@ -20,7 +20,8 @@ from certgsvd import Domain, InputError, InvalidCertificate
 from certgsvd.cli import app
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim
-from certgsvd.core.radii.routes import ANCHORED, ROUTES
+from certgsvd.core.ellipsoids.check import Evidence
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, OPTIMISED, ROUTES
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
@@ -59,6 +60,9 @@ def contents(name):
         tensors |= {key: tensors[key][row, None].clone() for key in ("samples", "counterexamples")}
         tensors |= {f"proofs/0/{key}": value for key, value in stored.group(f"proofs/{batch}/").items()}
         tensors["proofs/0/sample"] = torch.tensor([0])
+        if route not in (CONSTANTS, OPTIMISED):
+            fields |= Evidence().fields
+            tensors = {key: value for key, value in tensors.items() if not key.startswith("multipliers/")}
     return fields, tensors
 
 
@@ -109,7 +113,7 @@ def test_load_gsvd_takes_no_other_kind(network):
 
 
 def test_a_bound_of_zero_survives_the_file(tmp_path):
-    """Its details hold infinite logarithms, which JSON cannot."""
+    """Its figures have infinite logarithms, which JSON cannot."""
     constant = mlp([torch.zeros(2, 2), torch.ones(1, 2)])
     certgsvd.lipschitz(constant, **FAST).save(tmp_path / "c")
     assert float(certgsvd.verify(tmp_path / "c", constant).document.claim.upper) < 1e-30
@@ -285,7 +289,7 @@ def test_a_small_file_cannot_ask_for_a_huge_matrix(outputs, reason):
     )
     tensors = dict.fromkeys(("samples", "counterexamples"), torch.zeros(1, 10**5))
     with pytest.raises(InvalidCertificate, match=reason):
-        certgsvd.verify(Certificate.new(wide, Domain(), claim, [], tensors | proofs, {}), wide)
+        certgsvd.verify(Certificate.new(wide, Domain(), claim, tensors | proofs), wide)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -6,16 +6,19 @@ from typing import Any
 import torch
 
 from certgsvd.analyses.gsvd.result import GSVD
-from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import GSVDClaim
+from certgsvd.analyses.lipschitz.formula import named_blocks
+from certgsvd.analyses.lipschitz.growth import stored_figures
+from certgsvd.core.certificate.file import Certificate, release
+from certgsvd.core.certificate.schema import Figures, GSVDClaim
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
 from certgsvd.options import resolve_device
-from certgsvd.storage.certificates import read_certificate
+from certgsvd.storage.certificates import Verified, read_certificate
 from certgsvd.storage.format1 import Unconverted
+from certgsvd.storage.format1.details import BlockRow
 
 
 def verify(
@@ -24,9 +27,13 @@ def verify(
     *,
     device: str = "auto",
     progress: Progress = silent,
-) -> Certificate:
-    """Return the certificate if its claim is proved for this network, or raise InvalidCertificate."""
-    return _verified(certificate, network, device, progress)[0]
+) -> Verified:
+    """Return the certificate if its claim is proved for this network, or raise InvalidCertificate.
+
+    One in an older format is converted first, and the result's `save` writes it in today's.
+    """
+    proved = _verified(certificate, network, device, progress)[0]
+    return Verified(proved.document, proved.tensors)
 
 
 def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GSVD:
@@ -61,7 +68,28 @@ def _verified(
 def _converted(
     old: Unconverted, network: Network, device: torch.device, progress: Progress
 ) -> tuple[Certificate, Any]:
-    """The first conversion that holds. If none does, the first one's reason is given."""
+    """The certificate in today's format, checked, with the figures that the check itself has found."""
+    certificate, found = _first_that_holds(old, network, device, progress)
+    claim = certificate.document.claim
+    if isinstance(found, Figures):
+        if old.table is not None:
+            rows = [
+                BlockRow(
+                    name=block.name, op=block.op, bound=str(block.exact_bound.value), decades=block.decades
+                )
+                for own in named_blocks(found.blocks)
+                for block in own
+            ]
+            old.table.require(rows, found.block_bound)
+        pair = certificate.tensor("witness", 2, *network.input_shape)
+        claim = claim.model_copy(update={"figures": stored_figures(found, network.graph.to(device), pair)})
+    return certificate.sealed(written_by=release(), claim=claim), found
+
+
+def _first_that_holds(
+    old: Unconverted, network: Network, device: torch.device, progress: Progress
+) -> tuple[Certificate, Any]:
+    """Of the conversions. If none does, the first one's reason is given."""
     from certgsvd.storage.format1.evidence import conversions
 
     reasons = []

@@ -2,10 +2,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 import certgsvd
 from certgsvd.cli.groups import Device, Model
+from certgsvd.cli.outputs import FILE
 from certgsvd.cli.running import Outcome
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.options import Progress
@@ -16,6 +17,11 @@ def verify(
     model: Model,
     progress: Progress,
     device: Device = "auto",
+    output: Annotated[
+        Path | None,
+        FILE,
+        Option("-o", "--output", metavar="FILE", help="If it is valid, write it here in the newest format."),
+    ] = None,
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
     from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
@@ -35,9 +41,12 @@ def verify(
         # Random weights are meant if the certificate says that it is about such.
         if {NO_WEIGHTS, PARTLY_UNTRAINED} & set(subject.assumptions):
             model = replace(model, untrained=True)
-        certgsvd.verify(stored, _load(model, replace(model, **missing)), device=device, progress=progress)
+        network = _load(model, replace(model, **missing))
+        verified = certgsvd.verify(stored, network, device=device, progress=progress)
     except InvalidCertificate as invalid:
         return Outcome({"valid": False, "reason": str(invalid)}, line(f"Invalid: {invalid}.", "red"), False)
+    if output:
+        verified.save(output)
     reason = statement(stored)
     return Outcome({"valid": True, "reason": reason}, line(f"Valid. {reason}", "green"))
 

@@ -1,4 +1,8 @@
-"""Proved U and σ (lemmas `gains-construction` and `ellipsoid-construction`)."""
+"""Checks the factors of a generalized SVD (lemmas `gains-construction` and `ellipsoid-construction`).
+
+For p outputs, U (p, p) is orthogonal and σ (p,) descends. With a *slack* ε in (0, 1), the claim is
+‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − ε)·‖x − x′‖² on the domain. It makes the lift v well defined.
+"""
 
 import math
 from dataclasses import dataclass
@@ -28,7 +32,10 @@ class Factors:
 
 
 def check_gains(gains: Tensor, U: Tensor, sigma: Tensor, slack: float) -> Factors:
-    """The factors, if the outputs' Lipschitz bounds prove them."""
+    """The factors, if U permutes the outputs and σᵢ ≥ gainᵢ·√(p/(1 − slack)); else ProofFailure.
+
+    `gains` (p,) bounds each output's own Lipschitz constant.
+    """
     _check_form(U, sigma, len(gains))
     order = U.argmax(0)
     if len(order.unique()) < len(U) or not torch.equal(U, torch.eye(len(U), dtype=U.dtype)[:, order]):
@@ -39,7 +46,7 @@ def check_gains(gains: Tensor, U: Tensor, sigma: Tensor, slack: float) -> Factor
 
 
 def check_ellipsoid(ellipsoid: OutputEllipsoid, U: Tensor, sigma: Tensor, slack: float) -> Factors:
-    """The factors, if the ellipsoid proves them."""
+    """The factors, if scale²·UᵀGGᵀU ⪯ (1 − slack)·diag(σ)² for the ellipsoid's G; else ProofFailure."""
     _check_form(U, sigma, ellipsoid.size)
     identity = torch.eye(len(U), dtype=torch.float64)
     skew = float(norm_up((Ball.exact(U.T) @ Ball.exact(U) - Ball.exact(identity)).magnitude.flatten()))

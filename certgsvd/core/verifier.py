@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Document, GSVDClaim, LipschitzClaim, RadiusClaim
+from certgsvd.core.certificate.schema import Document, Figures, GSVDClaim, LipschitzClaim, RadiusClaim
 from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section
@@ -21,9 +21,10 @@ from certgsvd.core.graph.execution import FROM_THE_LEFT
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.gsvd import Factors, check_ellipsoid, check_gains
-from certgsvd.core.lipschitz.blocks import bound_units
+from certgsvd.core.lipschitz.blocks import Matrices, bound_units
+from certgsvd.core.lipschitz.figures import check_figures, figures_of, witness_growth
 from certgsvd.core.lipschitz.magnitudes import ranges_on
-from certgsvd.core.lipschitz.output import coordinate_gains
+from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.options import Arithmetic, Progress
@@ -35,13 +36,24 @@ from certgsvd.core.rigor.machine import standard_settings
 
 # Logits that differ by less than this, relatively, may swap between machines.
 TIE = 1e-9
+# What each kind of claim stores, beside its domain and its evidence.
+TENSORS = {
+    "lipschitz": ("witness",),
+    "gsvd": ("U", "sigma", "anchor"),
+    "radius": ("samples", "counterexamples"),
+}
+UNUSED = "it holds evidence that no step uses"
 
 
 @standard_settings()
 @torch.no_grad()
 def check_claim(certificate: Certificate, network: Network, device: torch.device, progress: Progress) -> Any:
-    """Raise InvalidCertificate unless the claim is proved for the network. A GSVD's gives its Factors."""
+    """Raise InvalidCertificate unless the claim is proved for the network.
+
+    A GSVD's claim gives its Factors, and a Lipschitz claim its Figures, unrounded.
+    """
     check_subject(certificate.document, network)
+    _require_known(certificate)
     claim, graph = certificate.document.claim, network.graph.to(device)
     try:
         return CHECKS[type(claim)](certificate, claim, network, graph, progress)
@@ -73,13 +85,28 @@ def check_subject(document: Document, network: Network) -> None:
 
 
 def evidence_of(certificate: Certificate) -> Evidence:
-    sections = tuple(Section(*cuts) for cuts in certificate.document.sections)
+    document = certificate.document
     return Evidence(
-        sections,
+        tuple(Section(*cuts) for cuts in document.sections),
         certificate.group("multipliers/"),
         certificate.tensors.get("refined"),
-        certificate.document.lookback,
+        document.lookback,
+        Matrices(frozenset(document.matrices), frozenset(document.readouts)),
     )
+
+
+def _require_known(certificate: Certificate) -> None:
+    """What a later release adds may change the meaning of the rest, so nothing is passed over."""
+    claim, refined = certificate.document.claim, "refined" in certificate.tensors
+    known = {"domain/low", "domain/high", "domain/center", *TENSORS[claim.kind]}
+    groups = ["multipliers/"]
+    if isinstance(claim, RadiusClaim):
+        groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
+    elif certificate.domain.is_bounded:
+        known.add("refined")
+    for key in certificate.tensors:
+        require(key in known or key.startswith(tuple(groups)), f"no step uses its tensor '{key}'")
+    require(refined or certificate.document.lookback is None, UNUSED)
 
 
 def _ranges(graph: Graph, domain: Domain, evidence: Evidence) -> Ranges:
@@ -88,14 +115,21 @@ def _ranges(graph: Graph, domain: Domain, evidence: Evidence) -> Ranges:
 
 def _lipschitz(
     certificate: Certificate, claim: LipschitzClaim, network: Network, graph: Graph, progress: Progress
-) -> None:
+) -> Figures:
     domain, evidence = certificate.domain, evidence_of(certificate)
-    upper = check(graph, _ranges(graph, domain, evidence), evidence, progress).upper
+    ranges, pair = _ranges(graph, domain, evidence), certificate.tensor("witness", 2, *network.input_shape)
+    units = bound_units(graph, ranges, evidence.matrices, progress)
+    proof = check(graph, ranges, evidence, units=units)
+    upper = proof.upper
     require(
         upper.value <= Decimal(claim.upper), f"it claims a bound of {claim.upper}, but only {upper} is proved"
     )
-    lower = proved_slope(graph, domain, *certificate.tensor("witness", 2, *network.input_shape))
+    lower = proved_slope(graph, domain, pair[0], pair[1], claim.digits)
     require(lower >= claim.lower, f"it claims a slope of {claim.lower}, but its witness shows only {lower}")
+    figures = figures_of(units, proof.reach, witness_growth(graph, pair))
+    if claim.figures is not None:
+        check_figures(claim.figures, figures)
+    return figures
 
 
 def _gsvd(
@@ -110,20 +144,26 @@ def _gsvd(
         _ranges(graph, domain, evidence),
     )
     if claim.construction == "gains":
-        gains = coordinate_gains(graph, bound_units(graph, ranges, progress), ranges)
-        factors = check_gains(gains, U, sigma, claim.slack)
-    else:
-        factors = check_ellipsoid(check(graph, ranges, evidence, progress).ellipsoid, U, sigma, claim.slack)
-    return factors
+        units = bound_units(graph, ranges, evidence.matrices, progress)
+        require(evidence.matrices == gain_matrices(units), UNUSED)
+        require(not evidence.sections and not evidence.multipliers, UNUSED)
+        return check_gains(coordinate_gains(graph, units, ranges), U, sigma, claim.slack)
+    return check_ellipsoid(check(graph, ranges, evidence, progress).ellipsoid, U, sigma, claim.slack)
+
+
+def uses_constants(claim: RadiusClaim) -> bool:
+    """Whether a proof of the radii rests on the model's global Lipschitz constants."""
+    return any(batch.route in (CONSTANTS, OPTIMISED) for batch in claim.proofs)
 
 
 def query_of(certificate: Certificate, claim: RadiusClaim, graph: Graph) -> Query:
     if claim.rule is None:
         raise InvalidCertificate("it states no decision rule")
     classifier, constants = Classifier.of(graph, claim.rule, Arithmetic(claim.arithmetic)), None
-    if any(batch.route in (CONSTANTS, OPTIMISED) for batch in claim.proofs):
+    if uses_constants(claim):
+        logits, evidence = classifier.graph, evidence_of(certificate)
         constants = Constants.of(
-            classifier.graph, lambda units: check(classifier.graph, {}, evidence_of(certificate), units=units)
+            logits, evidence.matrices, lambda units: check(logits, {}, evidence, units=units)
         )
     return Query(
         classifier, float(claim.norm), certificate.domain.fitted(graph.input.shape, graph.device), constants
@@ -134,6 +174,7 @@ def _radius(
     certificate: Certificate, claim: RadiusClaim, network: Network, graph: Graph, progress: Progress
 ) -> None:
     count, query = len(claim.samples), query_of(certificate, claim, graph)
+    require(query.constants is not None or evidence_of(certificate) == Evidence(), UNUSED)
     x, points = (
         certificate.tensor(key, count, *network.input_shape) for key in ("samples", "counterexamples")
     )

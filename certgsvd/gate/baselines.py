@@ -14,7 +14,6 @@ from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.gate.requirements import RadiusBaseline
 from certgsvd.reporting.scope import normalisation
-from certgsvd.reporting.stored import Details
 from certgsvd.storage.certificates import read_certificate
 
 Claim = TypeVar("Claim", LipschitzClaim, RadiusClaim)
@@ -44,7 +43,7 @@ def stored_radii(wanted: RadiusBaseline, candidate: Candidate, question: Questio
     expected = [sample.predicted for sample in claim.samples] if labels is None else labels.tolist()
     _same([sample.label for sample in claim.samples] == expected, path, "data set (the labels differ)")
     # A search that aims at one eps leaves the radii short of what can be proved elsewhere.
-    eps = Details.readable_part(certificate.document.details).eps
+    eps = claim.eps
     if eps not in (None, wanted.eps):
         figure = f"the share at eps {wanted.eps}" if wanted.eps else "the mean radius"
         raise InputError(
@@ -72,7 +71,7 @@ def _read(path: str, kind: type[Claim], candidate: Candidate) -> tuple[Certifica
     _same(same_units, path, f"normalisation (mean {subject.mean or 0} and std {subject.std or 1})")
     own = candidate.fitted_domain
     _same(digest(vars(domain)) == digest(vars(own)), path, f"domain ({domain.description})")
-    if STOPPED_EARLY in Details.readable_part(certificate.document.details).notes:
+    if STOPPED_EARLY in certificate.document.notes:
         raise InputError(
             f"the baseline {path} proves only what an earlier requirement asked, so a worse model could "
             f"pass; write one with certgsvd {claim.kind} -o"

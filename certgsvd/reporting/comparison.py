@@ -70,7 +70,7 @@ def _setting(stored: Stored) -> dict[str, object]:
         "normalisation": normalisation(subject.mean, subject.std),
         "labels": claim.kind == "radius" and stored.scope.labelled and [s.label for s in claim.samples],
         "decision rule": getattr(claim, "rule", None),
-        "eps": (stored.details.eps, bool(getattr(claim, "eps_only", None))),
+        "eps": (stored.eps, bool(getattr(claim, "eps_only", None))),
         "arithmetic": getattr(claim, "arithmetic", None),
         "slack": getattr(claim, "slack", None),
     }
@@ -112,7 +112,7 @@ def _gsvd(entries: Entries) -> Section:
 
 
 def _radius(entries: Entries) -> Section:
-    levels = sorted({stored.details.eps for _, stored in entries if stored.details.eps is not None})
+    levels = sorted({stored.eps for _, stored in entries if stored.eps is not None})
     labelled = all(stored.scope.labelled for _, stored in entries)
     rows = [
         (

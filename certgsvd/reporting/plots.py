@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from certgsvd.analyses.lipschitz.growth import Layer
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Plot, Series
-from certgsvd.reporting.stored import LayerDetail, Stored
+from certgsvd.reporting.stored import Stored
 
-LAYERS_SHOWN, CURVE_POINTS = 64, 400
+CURVE_POINTS = 400
 # Places in the palette.
 PROVED, FOUND, BLOCKS = 0, 1, -1
 
 
-def growth_plot(growth: Sequence[LayerDetail]) -> Plot | None:
-    layers = growth[::-1][:: max(-(-len(growth) // LAYERS_SHOWN), 1)][::-1]
+def growth_plot(layers: Sequence[Layer]) -> Plot | None:
     curves = [
         ("Block rules", [layer.blocks for layer in layers], BLOCKS),
         ("Bound", [layer.bound for layer in layers], PROVED),
@@ -29,8 +29,8 @@ def growth_plot(growth: Sequence[LayerDetail]) -> Plot | None:
     if not series:
         return None
     caption = (
-        "Tightness is lost where the bound pulls away from the witness. "
-        "Values at inner layers are estimates, not part of the claim."
+        "Tightness is lost where a bound pulls away from the witness. "
+        "An ellipsoid that spans several layers proves a bound only at its end."
     )
     names = ["input", *(layer.name for layer in layers)]
     return Plot("layers", "Growth through the layers", caption, "", "gain from the input", series, names)
@@ -52,7 +52,7 @@ def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int
     pairs = [pair for stored, *_ in curves for pair in stored.reach.pairs]
     # A few very robust samples must not squeeze all others against the axis.
     ends = sorted(attack if math.isfinite(attack) else proved for proved, attack in pairs) or [0.0]
-    end = 1.15 * min(max(ends[len(ends) * 19 // 20], first.details.eps or 0) or 1, 1e300)
+    end = 1.15 * min(max(ends[len(ends) * 19 // 20], first.eps or 0) or 1, 1e300)
     grid = np.linspace(0, max(end, 1e-280), CURVE_POINTS)[1:]
     series = []
     for stored, (proved_label, proved_colour), (attack_label, attack_colour) in curves:
@@ -69,7 +69,7 @@ def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int
     title = "Accuracy against radius" if labelled else "Share of samples against radius"
     truth = "robust accuracy" if labelled else "robust share"
     caption = f"The true {truth} lies between the certified curve and the attack's, dashed, above it."
-    if first.details.eps is not None:
+    if first.eps is not None:
         caption += " The search aimed at eps, so more may be provable at other radii."
     x_label = f"{NORM_NAMES[first.claim.norm]} radius"
-    return Plot("accuracy", title, caption, x_label, "", series, eps=first.details.eps)
+    return Plot("accuracy", title, caption, x_label, "", series, eps=first.eps)

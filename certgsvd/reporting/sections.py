@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from decimal import Decimal
 
 from certgsvd.core.certificate.schema import SampleClaim
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.advice import advise
+from certgsvd.reporting.blocks import Breakdown
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
@@ -34,7 +34,8 @@ def chapter(checkpoint: Checkpoint) -> Chapter:
 
 def _section(stored: Stored) -> Section:
     path = stored.path or "CERTIFICATE"
-    notes = [clipped(note, NOTE_SHOWN) for note in stored.details.notes[:NOTES_SHOWN]]
+    written = stored.certificate.document.notes[:NOTES_SHOWN]
+    notes = [f"From the author, not checked: {clipped(note, NOTE_SHOWN)}" for note in written]
     if stored.path is None:
         notes.append("This result was not read from a file. Its save method writes the CERTIFICATE.")
     return replace(
@@ -46,20 +47,8 @@ def _section(stored: Stored) -> Section:
 
 
 def _lipschitz(stored: Stored) -> Section:
-    bracket, details = stored.bracket, stored.details
-    costly = sorted((b for b in details.blocks if Decimal(b.bound) != 1), key=lambda block: -block.decades)
-    rows = [
-        (
-            clipped(b.name, NAME_SHOWN),
-            clipped(b.op, NAME_SHOWN),
-            text_up(Decimal(b.bound)),
-            f"{b.decades:+.2f}",
-        )
-        for b in costly[:ROWS_SHOWN]
-    ]
-    caption = "A block's decades are its part of log₁₀ of the block rules' bound."
-    total = f"{text_up(Decimal(details.block_bound))} ≥ " if details.block_bound else ""
-    method = f"by the {clipped(details.method, NAME_SHOWN)} method" if details.method else "on the domain"
+    bracket, breakdown = stored.bracket, stored.blocks
+    method = f"by the {bracket.method} method"
     return Section(
         "Lipschitz constant",
         figures=[
@@ -68,12 +57,34 @@ def _lipschitz(stored: Stored) -> Section:
             Figure("Gap", bracket.gap_text, "bound over witness"),
         ],
         advice=advise(bracket),
-        plot=growth_plot(details.growth),
-        table=Table("Costliest blocks", ("Block", "Op", "Bound", "Decades"), rows, 2, caption)
-        if rows
-        else None,
-        formula=details.formula and total + clipped(details.formula, FORMULA_SHOWN),
+        plot=growth_plot(breakdown.growth),
+        table=_costliest(breakdown),
+        formula=_formula(breakdown),
     )
+
+
+def _costliest(breakdown: Breakdown) -> Table | None:
+    blocks = breakdown.rows
+    rows = [
+        (clipped(b.name, NAME_SHOWN), clipped(b.op, NAME_SHOWN), text_up(b.bound))
+        + (() if b.decades is None else (f"{b.decades:+.2f}",))
+        for b in blocks[:ROWS_SHOWN]
+    ]
+    if not rows:
+        return None
+    caption = "A block's decades are its part of log₁₀ of the block rules' bound."
+    if blocks[0].decades is None:
+        caption = "Only the linear blocks are shown."
+    if not breakdown.formula:
+        total = "" if breakdown.total is None else f" That bound is {text_up(breakdown.total)}."
+        caption += f"{total} For all figures, convert this older certificate with certgsvd verify -o."
+    return Table("Costliest blocks", ("Block", "Op", "Bound", "Decades")[: len(rows[0])], rows, 2, caption)
+
+
+def _formula(breakdown: Breakdown) -> str:
+    if not breakdown.formula or breakdown.total is None:
+        return ""
+    return f"{text_up(breakdown.total)} ≥ {clipped(breakdown.formula, FORMULA_SHOWN)}"
 
 
 def _gsvd(stored: Stored) -> Section:
@@ -96,7 +107,7 @@ def _gsvd(stored: Stored) -> Section:
 
 
 def _radius(stored: Stored) -> Section:
-    norm, count, eps = NORM_NAMES[stored.claim.norm], len(stored.claim.samples), stored.details.eps
+    norm, count, eps = NORM_NAMES[stored.claim.norm], len(stored.claim.samples), stored.eps
     labelled, correct = stored.scope.labelled, len(stored.correct)
     over = "misclassified samples count as 0" if labelled else f"over {count} samples"
     figures = [Figure("Mean radius", stored.mean_radius, over)]

@@ -1,4 +1,4 @@
-"""Certificates as a report reads them: intact, grouped by model, and with `details` taken on no trust."""
+"""Certificates as a report reads them: intact, and grouped by model."""
 
 import math
 import os
@@ -7,24 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Annotated, Any, Protocol, runtime_checkable
-
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing import Any, Protocol, runtime_checkable
 
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import DecimalText, GSVDClaim, LipschitzClaim, SampleClaim
+from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, SampleClaim
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, Reach, Spectrum
+from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
 from certgsvd.reporting.claims import statement
 from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.text import clipped, percent
 from certgsvd.storage.certificates import read_certificate
+from certgsvd.storage.format1 import Unconverted
 
 NAME_SHOWN, DIGEST_SHOWN = 80, 12
-
-Decades = Annotated[float, Field(gt=-1e12, lt=1e12)]
 
 
 @runtime_checkable
@@ -35,44 +33,6 @@ class Result(Protocol):
 Source = str | os.PathLike[str] | Certificate | Result
 
 
-class _Detail(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class BlockDetail(_Detail):
-    name: str
-    op: str
-    bound: DecimalText
-    decades: Decades
-
-
-class LayerDetail(_Detail):
-    name: str
-    blocks: Decades | None
-    bound: Decades | None
-    witness: Decades | None
-
-
-class Details(_Detail):
-    method: str = ""
-    block_bound: DecimalText | None = None
-    formula: str = ""
-    blocks: list[BlockDetail] = []
-    growth: list[LayerDetail] = []
-    eps: Annotated[float, Field(gt=0)] | None = None
-    notes: list[str] = []
-
-    @staticmethod
-    def readable_part(raw: dict[str, Any]) -> "Details":
-        try:
-            return Details.model_validate(raw)
-        except ValidationError as error:
-            unreadable = {str(problem["loc"][0]) for problem in error.errors()}
-        rest = Details.model_validate({key: value for key, value in raw.items() if key not in unreadable})
-        note = f"These details of the certificate cannot be read: {', '.join(sorted(unreadable))}."
-        return rest.model_copy(update={"notes": [note, *rest.notes]})
-
-
 @dataclass(frozen=True, eq=False)
 class Stored:
     """One intact certificate. `path` is None for a result that was handed over in memory."""
@@ -80,7 +40,6 @@ class Stored:
     certificate: Certificate
     path: str | None
     statement: str
-    details: Details
 
     @property
     def claim(self) -> Any:
@@ -88,7 +47,23 @@ class Stored:
 
     @property
     def bracket(self) -> Bracket:
-        return Bracket(self.claim.lower, Decimal(self.claim.upper), self.details.method)
+        method = "ellipsoid" if self.certificate.document.sections else "blocks"
+        return Bracket(self.claim.lower, Decimal(self.claim.upper), method)
+
+    @cached_property
+    def blocks(self) -> Breakdown:
+        if isinstance(self.certificate, Unconverted) and self.certificate.table:
+            return of_table(self.certificate.table)
+        return of_figures(self.claim.figures) if self.claim.figures else Breakdown()
+
+    @cached_property
+    def eps(self) -> float | None:
+        """The radius asked about. In format 1 it was no part of the claim, so a proof must be at it."""
+        eps, tensors = getattr(self.claim, "eps", None), self.certificate.group("proofs/")
+        if eps is None or not isinstance(self.certificate, Unconverted):
+            return eps
+        tried = any((radii == eps).any() for key, radii in tensors.items() if key.endswith("/radius"))
+        return eps if tried else None
 
     @property
     def spectrum(self) -> Spectrum:
@@ -110,7 +85,7 @@ class Stored:
             for s in self.correct.values()
         ]
         has_box = self.certificate.domain.low is not None
-        return Reach(pairs, self.details.eps, self.claim.arithmetic, has_box, bool(self.scope.labelled))
+        return Reach(pairs, self.eps, self.claim.arithmetic, has_box, bool(self.scope.labelled))
 
     @property
     def mean_radius(self) -> str:
@@ -141,7 +116,7 @@ def read(source: Source) -> Stored:
         said = _checked_statement(certificate)
     except InvalidCertificate as invalid:
         raise InputError(f"cannot report on {path or 'a certificate'}: {invalid}") from invalid
-    return Stored(certificate, path, said, Details.readable_part(certificate.document.details))
+    return Stored(certificate, path, said)
 
 
 def _checked_statement(certificate: Certificate) -> str:
@@ -153,7 +128,9 @@ def _checked_statement(certificate: Certificate) -> str:
         raise InvalidCertificate("its model has no input or no output")
     if isinstance(claim, LipschitzClaim):
         certificate.tensor("witness", 2, *subject.input_shape)
-        consistent = Decimal(claim.lower) <= Decimal(claim.upper)
+        consistent = Decimal(claim.lower) <= Decimal(claim.upper) and (
+            not claim.figures or is_wired(claim.figures)
+        )
     elif isinstance(claim, GSVDClaim):
         certificate.tensor("anchor", *subject.input_shape)
         certificate.tensor("U", subject.outputs, subject.outputs)

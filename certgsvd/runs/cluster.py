@@ -151,7 +151,9 @@ def _job(order: Order) -> Job:
     evidence, constants = order.evidence, None
     if evidence is not None:
         constants = Constants.of(
-            classifier.graph, lambda units: check(classifier.graph, {}, evidence, units=units)
+            classifier.graph,
+            evidence.matrices,
+            lambda units: check(classifier.graph, {}, evidence, units=units),
         )
     domain = order.domain.fitted(order.network.input_shape, device)
     return Job(order.network, Query(classifier, order.norm, domain, constants), **order.choices)

@@ -32,6 +32,13 @@ DAMAGE = (
 )
 
 
+class Verified(Certificate):
+    """What `certgsvd.verify` returns: a certificate whose claim is proved, in today's format."""
+
+    def save(self, path: str | Path) -> None:
+        write_certificate(path, self)
+
+
 def read_certificate(path: str | Path) -> Certificate:
     """What the file says. One of format 1 gives an `Unconverted`."""
     require_file(Path(path), InvalidCertificate)

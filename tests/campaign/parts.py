@@ -20,10 +20,10 @@ from certgsvd.core.ellipsoids.check import Evidence, conclude
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.enclose import enclose
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
 from certgsvd.core.lipschitz.output import coordinate_gains
 from certgsvd.core.lipschitz.rules import feeds_max_pool
-from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
+from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, slopes_down
 from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
@@ -31,11 +31,13 @@ from certgsvd.core.rigor.ball import Ball
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids.ascent import Ascent
 from certgsvd.search.ellipsoids.costs import check_cost
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.ellipsoids.planner import BUDGETS, plan
 from certgsvd.search.ellipsoids.prover import checked
 from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.search.witness.digits import proved_witness
 from tests.campaign import exact, questions, radii, slopes
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
@@ -91,7 +93,7 @@ def _of_proof(name, proof):
 
 def _blocks(s):
     s.ranges = ranges_on(s.graph, s.case.domain.fitted(s.case.spec.shape))
-    s.units = bound_units(s.graph, s.ranges)
+    s.units = block_bounds(s.graph, s.ranges)
     s.kinds.add(_local(s, "bound"))
     return slopes.bounded(_local(s, "block bound"), compose(s.units)[s.graph.output.index].value)
 
@@ -152,7 +154,7 @@ def _witness(s):
 def _wide_witness(s):
     """A rise that float64 cannot tell is proved with more digits, which costs far more."""
     if pair := slopes.rising_pair(s.case, least_rise=1e-12):
-        _hold_witness(s, Witness(*pair, proved_slope(s.graph, s.case.domain, *pair)))
+        _hold_witness(s, proved_witness(s.graph, s.case.domain, *pair))
     return []
 
 

@@ -11,9 +11,10 @@ from torch.nn.utils import parametrizations
 
 import certgsvd
 from certgsvd.core.graph import ops
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
 from certgsvd.core.lipschitz.products import attention_ending_at
 from certgsvd.frontends import einsum, moves, recurrence, sorting
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from tests.frontends.test_pytorch_ops import Branches, assert_same_function
 from tests.frontends.test_pytorch_trace import Apply
 from tests.nets import build, jacobian
@@ -46,7 +47,7 @@ def assert_all_attention(graph, count):
 
 
 def block_bound(network):
-    return float(compose(bound_units(network.graph, {}))[network.graph.output.index])
+    return float(compose(block_bounds(network.graph, {}))[network.graph.output.index])
 
 
 def test_attention_written_out():

@@ -147,7 +147,7 @@ def test_work_stops_once_a_requirement_is_decided(gate, folder):
     assert [result["effort"] for result in results] == ["fast", "fast", "fast", "balanced"]
     network = certgsvd.load(folder / "net.onnx")
     documents = [certgsvd.verify(result["certificate"], network).document for result in results]
-    assert documents[0].details["method"] == "blocks"
+    assert not documents[0].sections
     assert all(40 <= len(document.claim.samples) < 400 for document in documents[1:3])
 
 

@@ -5,11 +5,12 @@ import torch
 from certgsvd.core.ellipsoids.check import check_section
 from certgsvd.core.ellipsoids.relaxation import Section
 from certgsvd.core.graph.enclose import enclose
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
 from certgsvd.core.options import silent
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids.ascent import Ascent
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.ellipsoids.prover import checked
 from tests.random_graphs import random_points
@@ -22,11 +23,13 @@ def whole(graph, handover=0):
 def proved(graph, ranges=None, effort="fast"):
     """The proof and the notes that `lipschitz` reports, without its search for a witness."""
     ranges = ranges or {}
-    return upper_bound(graph, bound_units(graph, ranges), ranges, Method.ELLIPSOID, Effort(effort), 0, silent)
+    return upper_bound(
+        graph, block_bounds(graph, ranges), ranges, Method.ELLIPSOID, Effort(effort), 0, silent
+    )
 
 
 def block_bound(graph):
-    return compose(bound_units(graph, {}))[graph.output.index]
+    return compose(block_bounds(graph, {}))[graph.output.index]
 
 
 def searched(relaxation, steps=30):

@@ -10,8 +10,7 @@ import torch
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import walk
 from certgsvd.core.graph.ops import Reshape
-from certgsvd.core.lipschitz import chains, output, products
-from certgsvd.core.lipschitz.blocks import bound_units
+from certgsvd.core.lipschitz import chains, products
 from certgsvd.core.lipschitz.magnitudes import Groups, Magnitude, magnitudes
 from certgsvd.core.lipschitz.output import OutputEllipsoid, block_ellipsoid, coordinate_gains
 from certgsvd.core.lipschitz.rules import normalize_gains
@@ -19,6 +18,8 @@ from certgsvd.core.lipschitz.witness import slopes_down
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.scalar import ONE, UpperBound
 from certgsvd.frontends import layers
+from certgsvd.search.ellipsoids import matrices as search_matrices
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from tests.lipschitz.ellipsoid_helpers import block_bound
 from tests.nets import build, jacobian
 from tests.random_graphs import randn
@@ -54,7 +55,7 @@ REACHED = {
 
 @pytest.mark.parametrize("case", REACHED)
 def test_each_block_rule_is_reached(case, monkeypatch):
-    monkeypatch.setattr(chains, "MATRIX_SIDE", 0)
+    monkeypatch.setattr(search_matrices, "MATRIX_SIDE", 0)
     body, constant = REACHED[case]
     assert constant <= float(block_bound(build((1, 1, 3), body).graph)) <= 1.1 * constant
 
@@ -72,7 +73,7 @@ def test_a_gain_is_rounded_up():
 
 @pytest.mark.parametrize("kind", ["dense", "conv"])
 def test_a_folded_weight_may_underflow(kind, monkeypatch):
-    monkeypatch.setattr(chains, "MATRIX_SIDE", 0)
+    monkeypatch.setattr(search_matrices, "MATRIX_SIDE", 0)
     weight, scale = 1e-200 * torch.eye(2).double(), floats([[1e-140], [1e-140]])
 
     def body(b, x):
@@ -115,16 +116,16 @@ def test_rescaled_lengths_are_rounded_up():
 
 
 def test_layers_too_wide_for_the_readout_still_count(monkeypatch):
-    monkeypatch.setattr(output, "READOUT_ENTRIES", 4)
+    monkeypatch.setattr(search_matrices, "READOUT_ENTRIES", 4)
     graph = build((9,), lambda b, x: b.dense(b.dense(x, torch.ones(4, 9)), torch.ones(1, 4))).graph
-    units = bound_units(graph, {})
+    units = block_bounds(graph, {})
     assert 12 <= float(block_ellipsoid(graph, units).radius) <= 12.001
     assert 12 <= coordinate_gains(graph, units, {}) <= 12.001
 
 
 def test_gains_follow_each_entry_through_scalings_and_activations():
     graph = build((2,), lambda b, x: b.activation(b.affine(x, scale=floats([4.0, -8.0])), "sigmoid")).graph
-    gains = coordinate_gains(graph, bound_units(graph, {}), {})
+    gains = coordinate_gains(graph, block_bounds(graph, {}), {})
     assert (gains >= floats([1.0, 2.0])).all() and gains[0] <= 1.001
 
 
@@ -156,7 +157,7 @@ def test_the_attention_rule_needs_a_softmax_over_the_keys_that_nothing_else_read
 def test_a_mask_may_send_every_query_to_one_key():
     network = build((4, 1), lambda b, x: attend(b, x, keep=torch.arange(4) == 0)[1])
     zero = torch.zeros(4, 1).double()
-    units = bound_units(network.graph, {0: (zero, zero)})
+    units = block_bounds(network.graph, {0: (zero, zero)})
     assert float(units[-1].weights[2]) >= jacobian(network, zero).norm() == 2
 
 
@@ -208,7 +209,7 @@ def test_the_attention_rule_takes_one_scale_and_no_logarithm():
 def test_the_attention_weights_are_those_of_the_lemma():
     """Four tokens of one entry within ±2, so that each radius is 2."""
     graph, two = build((4, 1), lambda b, x: attend(b, x)[1]).graph, torch.full((4, 1), 2.0).double()
-    weights = bound_units(graph, {0: (-two, two)})[-1].weights
+    weights = block_bounds(graph, {0: (-two, two)})[-1].weights
     assert all(exact <= found.value < exact + 1e-9 for exact, found in zip((4, 8, 2), weights, strict=True))
 
 

@@ -11,15 +11,17 @@ from torch import nn
 
 import certgsvd
 from certgsvd.analyses.lipschitz.formula import describe
-from certgsvd.core.lipschitz import chains
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
+from certgsvd.core.lipschitz.figures import figures_of
 from certgsvd.core.lipschitz.output import block_ellipsoid, coordinate_gains
 from certgsvd.frontends import layers
+from certgsvd.search.ellipsoids import matrices as search_matrices
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from tests.nets import build, jacobian, mlp, random_layers, steepest_jacobian
 
 
 def block_bound(network):
-    return float(compose(bound_units(network.graph, {}))[network.graph.output.index])
+    return float(compose(block_bounds(network.graph, {}))[network.graph.output.index])
 
 
 def exact_norm(network):
@@ -127,14 +129,14 @@ def test_convolutions_by_matrix_and_by_frequency(seed, monkeypatch):
     network = random_convolution(seed)
     exact = exact_norm(network)
     assert exact <= block_bound(network) <= exact * (1 + 1e-8)
-    monkeypatch.setattr(chains, "MATRIX_SIDE", 0)
+    monkeypatch.setattr(search_matrices, "MATRIX_SIDE", 0)
     assert exact <= block_bound(network)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("mode, excess", [("circular", 1e-9), ("zeros", 0.06)])
 def test_the_frequency_bound_is_tight(stride, mode, excess, monkeypatch):
-    monkeypatch.setattr(chains, "MATRIX_SIDE", 0)
+    monkeypatch.setattr(search_matrices, "MATRIX_SIDE", 0)
     norm = with_weight(nn.BatchNorm2d(3), [1, 5, 0.1])
     module = nn.Sequential(nn.Conv2d(2, 3, 3, stride, 1, padding_mode=mode), norm).eval()
     network = certgsvd.trace(module, torch.zeros(1, 2, 12, 12))
@@ -142,7 +144,7 @@ def test_the_frequency_bound_is_tight(stride, mode, excess, monkeypatch):
 
 
 def test_an_asymmetric_pad_before_a_convolution(monkeypatch):
-    monkeypatch.setattr(chains, "MATRIX_SIDE", 0)
+    monkeypatch.setattr(search_matrices, "MATRIX_SIDE", 0)
     kernel = torch.tensor([[[1.0, -1.0, 1.0]]])
     network = certgsvd.trace(Function(lambda x: F.conv1d(F.pad(x, (4, 0)), kernel)), torch.zeros(1, 1, 3))
     assert exact_norm(network) <= block_bound(network) <= 3.000001
@@ -164,7 +166,7 @@ def tangle(width=3, depth=30):
 
 def test_the_formula_is_small_and_evaluates_to_the_bound():
     network = tangle()
-    formula = describe(network.graph, bound_units(network.graph, {}))
+    formula = describe(figures_of(block_bounds(network.graph, {}), {}, {}).blocks)
     values = {block.symbol: sympy.Float(block.bound, 30) for block in formula.blocks}
     assert len(values) == len(formula.blocks) == 60
     for symbol, definition in formula.definitions.items():
@@ -181,7 +183,7 @@ def test_a_residual_formula_and_its_costs():
         return builder.add(skip, x)
 
     graph = build((1,), body).graph
-    formula = describe(graph, bound_units(graph, {}))
+    formula = describe(figures_of(block_bounds(graph, {}), {}, {}).blocks)
     assert str(formula) == "L_stem*(L_branch + 1)"
     decades = [block.decades for block in formula.blocks if block.op == "Dense"]
     assert decades == pytest.approx([math.log10(2), 0.9 * math.log10(9)])
@@ -189,16 +191,16 @@ def test_a_residual_formula_and_its_costs():
 
 def test_two_thousand_layers_pass_float64s_range():
     graph = mlp([torch.tensor([[10.0]])] * 2000).graph
-    units = bound_units(graph, {})
+    units = block_bounds(graph, {})
     bound = compose(units)[graph.output.index]
     assert float(bound) == math.inf and 2000 <= bound.log10 <= 2000.000001
-    assert len(describe(graph, units).expression.args) == 2000
+    assert len(describe(figures_of(units, {}, {}).blocks).expression.args) == 2000
 
 
 def test_constants_of_outputs_and_margins():
     (weight,), _ = random_layers(5, 3)
     network = build((5,), lambda b, x: b.dense(b.activation(x, "sigmoid"), weight))
-    ellipsoid = block_ellipsoid(network.graph, bound_units(network.graph, {}))
+    ellipsoid = block_ellipsoid(network.graph, block_bounds(network.graph, {}))
     for proved, exact in (
         (ellipsoid.output_constants(), weight.norm(dim=1) / 4),
         (ellipsoid.margin_constants(), (weight[:, None] - weight).norm(dim=2) / 4),
@@ -209,5 +211,5 @@ def test_constants_of_outputs_and_margins():
 def test_gains_look_through_a_final_activation():
     (weight,), _ = random_layers(5, 3)
     graph = build((5,), lambda b, x: b.activation(b.dense(x, weight), "sigmoid")).graph
-    gains, exact = coordinate_gains(graph, bound_units(graph, {}), {}), weight.norm(dim=1) / 4
+    gains, exact = coordinate_gains(graph, block_bounds(graph, {}), {}), weight.norm(dim=1) / 4
     assert (exact <= gains).all() and torch.allclose(gains, exact, rtol=1e-12)

@@ -11,8 +11,9 @@ from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.core.errors import ProofFailure
-from certgsvd.core.lipschitz.blocks import bound_units, compose
+from certgsvd.core.lipschitz.blocks import compose
 from certgsvd.frontends import layers
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from tests.lipschitz.ellipsoid_helpers import climbed, matrix_of, searched, whole
 from tests.lipschitz.test_ellipsoids_exact import advancing, assert_above, circular_conv, last_stage, singular
 from tests.nets import build, jacobian, mlp
@@ -161,7 +162,7 @@ def test_each_factor_of_a_product_meets_the_other_s_size(op, scales):
     graph, one = build((1, 1), body).graph, floats([[1.0]])
     ranges = {index: (-one, one) if scale else (3 * one, 3 * one) for index, scale in enumerate(scales, 1)}
     assert 3 <= float(searched(relax(graph, whole(graph), ranges)).radius) <= 3.01
-    assert 3 <= float(compose(bound_units(graph, ranges))[graph.output.index]) <= 3.01
+    assert 3 <= float(compose(block_bounds(graph, ranges))[graph.output.index]) <= 3.01
 
 
 def test_the_sector_of_a_length_is_reached():

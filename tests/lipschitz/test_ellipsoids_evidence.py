@@ -7,11 +7,12 @@ import math
 import pytest
 import torch
 
-from certgsvd.core.ellipsoids.check import MOST_ENTRIES, Evidence, check
+from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.gsvd import check_ellipsoid, check_gains
+from certgsvd.core.lipschitz.chains import MOST_ENTRIES
 from certgsvd.core.lipschitz.output import OutputEllipsoid
 from certgsvd.core.rigor.norms import largest_eigenvalue
 from certgsvd.core.rigor.scalar import ONE

@@ -12,10 +12,10 @@ import certgsvd
 from certgsvd.cli import app
 from certgsvd.core.ellipsoids.check import check
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
-from certgsvd.core.lipschitz.blocks import bound_units
 from certgsvd.core.options import silent
 from certgsvd.options import Effort, Method
 from certgsvd.search.ellipsoids import sdp
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 from tests.crown.passes import ranges_on
 from tests.nets import jacobian, mlp, random_layers, steepest_jacobian
@@ -23,7 +23,7 @@ from tests.nets import jacobian, mlp, random_layers, steepest_jacobian
 
 def prove(network, method, domain=EVERYWHERE):
     ranges = ranges_on(network.graph, domain.fitted(network.input_shape))
-    units = bound_units(network.graph, ranges)
+    units = block_bounds(network.graph, ranges)
     return upper_bound(network.graph, units, ranges, method, Effort.BALANCED, 0, silent)
 
 

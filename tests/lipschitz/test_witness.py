@@ -9,11 +9,13 @@ from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.enclose_wide import enclose_wide
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.lipschitz import witness
-from certgsvd.core.lipschitz.witness import Witness, proved_slope
+from certgsvd.core.lipschitz.figures import witness_growth
+from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.load import load
 from certgsvd.options import Effort
-from certgsvd.search.witness.pairs import find_witness, witness_growth
+from certgsvd.search.witness.digits import proved_witness
+from certgsvd.search.witness.pairs import find_witness
 
 
 def vector(*entries):
@@ -58,7 +60,7 @@ def test_the_slope_found_is_just_below_the_exact_slope_of_its_pair(width, depth)
     witness = find_witness(graph, EVERYWHERE, Effort.FAST)
     truth = exact_squared_slope(layers, witness)
     assert 0 < truth * Fraction(99, 100) <= Fraction(witness.slope) ** 2 <= truth
-    assert proved_slope(graph, EVERYWHERE, witness.first, witness.second) == witness.slope
+    assert proved_slope(graph, EVERYWHERE, witness.first, witness.second, witness.digits) == witness.slope
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
@@ -118,7 +120,7 @@ def test_the_pair_stays_in_the_domain_and_finds_its_steepest_edge(domain):
     ],
 )
 def test_a_pair_that_proves_nothing_gets_zero(domain, first, second):
-    assert proved_slope(chain(1, (vector(3)[None], None)), domain, vector(first), vector(second)) == 0
+    assert proved_slope(chain(1, (vector(3)[None], None)), domain, vector(first), vector(second), 0) == 0
 
 
 def test_a_deep_net_of_layer_norms_is_proved_in_one_pass_with_more_digits(monkeypatch):
@@ -131,7 +133,7 @@ def test_a_deep_net_of_layer_norms_is_proved_in_one_pass_with_more_digits(monkey
     monkeypatch.setattr(witness, "enclose_wide", lambda *args: passes.append(args) or enclose_wide(*args))
     pair = torch.randn(32, dtype=torch.float64) + 1e-6 * torch.randn(2, 32, dtype=torch.float64)
     estimate = evaluate(graph, pair).diff(dim=0).norm() / pair.diff(dim=0).norm()
-    assert proved_slope(graph, EVERYWHERE, *pair) == pytest.approx(float(estimate), rel=1e-2)
+    assert proved_witness(graph, EVERYWHERE, *pair).slope == pytest.approx(float(estimate), rel=1e-2)
     assert len(passes) == 1
 
 
@@ -146,8 +148,8 @@ def test_a_seed_repeats_and_more_effort_finds_no_less():
 
 def test_growth_follows_the_pair_node_by_node():
     graph = chain(1, (vector(100)[None], None), (vector(-1e-3)[None], None), "relu")
-    assert witness_growth(graph, Witness(vector(1), vector(3), 0.0)) == pytest.approx([0, 2, -1, -math.inf])
-    assert witness_growth(graph, Witness(vector(1), vector(1), 0.0)) == [-math.inf] * 4
+    assert witness_growth(graph, vector(1, 3)[:, None]) == pytest.approx({0: 0, 1: 2, 2: -1})
+    assert witness_growth(graph, vector(1, 1)[:, None]) == {}
 
 
 @pytest.mark.parametrize(("name", "effort"), [("acasxu_1_1", Effort.BALANCED), ("mnist_256x4", Effort.FAST)])

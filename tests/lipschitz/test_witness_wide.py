@@ -11,12 +11,12 @@ import torch
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.enclose_wide import WIDE_CURVES, enclose_wide
-from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.wide import BITS, HALF, MOST_TERMS, Wide, product
 from certgsvd.core.rigor.wide_functions import exp, inverse_root, normal_cdf
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
+from certgsvd.search.witness.digits import proved_witness
 
 
 @pytest.fixture(autouse=True)
@@ -205,4 +205,4 @@ def test_the_slope_of_a_net_too_deep_for_float64_is_sound_and_tight(kind, normal
     graph = builder.finish(node)
     truth = mpmath.norm(values[0] - values[1]) / mpmath.norm(exact(pair[0]) - exact(pair[1]))
     assert float(enclose(graph, Ball.exact(pair)).rad.max()) > abs(values[0] - values[1]).max()
-    assert 0.999 * truth <= proved_slope(graph, EVERYWHERE, *pair) <= truth
+    assert 0.999 * truth <= proved_witness(graph, EVERYWHERE, *pair).slope <= truth

@@ -9,6 +9,7 @@ from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, proved_radii
 from certgsvd.options import Effort, Method
 from certgsvd.search.crown.slopes import optimise_slopes
+from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.radii.anchored import proof_of, relaxed
 from certgsvd.search.radii.proofs import batched, rows_of
@@ -20,6 +21,7 @@ def query_of(network, norm, arithmetic="float32", domain=EVERYWHERE, method=Meth
     classifier = classifier_of(network.graph, arithmetic)
     constants = Constants.of(
         classifier.graph,
+        affordable_matrices(classifier.graph),
         lambda units: upper_bound(classifier.graph, units, {}, method, Effort.FAST, 0, silent)[0],
     )
     return Query(classifier, norm, domain.fitted(network.input_shape), constants)

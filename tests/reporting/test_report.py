@@ -10,6 +10,7 @@ from markdown_it import MarkdownIt
 
 import certgsvd
 from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.schema import BlockFigures, Figures
 from certgsvd.reporting import markdown, sections, stored
 from certgsvd.storage.certificates import read_certificate, write_certificate
 from tests.cli.conftest import EXAMPLE
@@ -90,8 +91,9 @@ def test_a_comparison_says_where_it_is_not_like_for_like(certificates, rivals, w
 
 
 def test_a_bound_past_float64_is_shown_plotted_and_called_useless(certificates, rivals, written):
-    growth = [{"name": "deep", "blocks": 5000.5, "bound": 5000.1, "witness": None}]
-    huge = edited(certificates["lipschitz"], {"upper": "1.2345611e5000"}, details={"growth": growth})
+    deep = BlockFigures(name="deep", op="Dense", inputs=[0], bounds=["3e5000"], proved="1.3e5000")
+    figures = Figures(block_bound="3e5000", blocks=[deep])
+    huge = edited(certificates["lipschitz"], {"upper": "1.2345611e5000", "figures": figures})
     page = written([huge, rivals[0]], ".html")
     assert "1.23457e+5000" in page and "of no use for robustness" in page
     assert "1e+4000" in plot_texts(page)
@@ -101,12 +103,12 @@ def test_a_bound_past_float64_is_shown_plotted_and_called_useless(certificates, 
 def test_extreme_radii_are_plotted(certificates, written, radius, predicted):
     change = {"radius": radius, "attack_radius": None, "label": 0, "predicted": predicted, "route": "crown"}
     samples = [sample.model_copy(update=change) for sample in certificates["radius"].document.claim.samples]
-    page = written(edited(certificates["radius"], {"samples": samples}, details={}), ".html")
+    page = written(edited(certificates["radius"], {"samples": samples, "eps": None}), ".html")
     assert "L2 radius" in plot_texts(page) and ("What would help" in page) == (radius == 0)
 
 
 def test_a_constant_model_is_reported(certificates, written):
-    flat = edited(certificates["lipschitz"], {"lower": 0.0, "upper": "0"}, details={})
+    flat = edited(certificates["lipschitz"], {"lower": 0.0, "upper": "0", "figures": None})
     page = written([flat, edited(certificates["gsvd"], tensors={"sigma": torch.zeros(3)})], ".html")
     assert "between 0 and 0" in page and "What would help" not in page
 
@@ -125,23 +127,23 @@ def test_what_github_would_link_is_code(word):
     assert (token.type, token.content) == ("code_inline", word)
 
 
-ODD = [None, True, -1, 1e308, 10**400, "", "x" * 9999, [], [None], [[1]], {"a": {}}, [{"name": 1}], ["\0"]]
+def test_extreme_figures_are_drawn(certificates, written):
+    extreme = {"bounds": ["9e99999"], "proved": "1e-999999999"}
+    blocks = [BlockFigures(name="", op="", inputs=[place], **extreme) for place in range(300)]
+    odd = edited(certificates["lipschitz"], {"figures": Figures(block_bound="0", blocks=blocks)})
+    page = written([odd, edited(certificates["radius"], {"eps": 1.7e308})], ".html")
+    assert len(pictures(page, "image/svg+xml")) == 2
 
 
-@pytest.mark.parametrize("kind", ["lipschitz", "gsvd", "radius"])
-def test_details_of_any_shape_leave_the_claim_shown(certificates, written, kind):
-    claim = stored.read(certificates[kind]).statement
-    for value in ODD:
-        details = dict.fromkeys([*stored.Details.model_fields, "unknown"], value)
-        assert claim in inlines(written(edited(certificates[kind], details=details)))[0]
+def test_blocks_that_read_later_ones_are_refused(certificates, written):
+    figures = Figures(block_bound="1", blocks=[BlockFigures(name="", op="", inputs=[1], bounds=[])])
+    with pytest.raises(certgsvd.InputError, match="contradicts itself"):
+        written(edited(certificates["lipschitz"], {"figures": figures}))
 
 
-def test_odd_details_within_the_plotted_ones_are_drawn_or_named(certificates, written):
-    layers = [{"name": "", "blocks": 9e11, "bound": -9e11, "witness": None}] * 5000
-    blocks = [{"name": "a", "op": "b", "bound": "NaN", "decades": 0}]
-    odd = edited(certificates["lipschitz"], details={"growth": layers, "blocks": blocks})
-    page = written([odd, edited(certificates["radius"], details={"eps": 1.7e308})], ".html")
-    assert "cannot be read: blocks." in page and len(pictures(page, "image/svg+xml")) == 2
+def test_notes_are_shown_as_the_authors(certificates, written):
+    text = written(edited(certificates["gsvd"], notes=["It is 0."]))
+    assert "Note: From the author, not checked: It is 0." in inlines(text)[0]
 
 
 DAMAGE = {

@@ -9,14 +9,14 @@ from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
-from certgsvd.core.lipschitz.blocks import bound_units
-from certgsvd.core.lipschitz.output import coordinate_gains
+from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import anchor_in
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Method, choose, resolve_device
 from certgsvd.search.crown.domains import find_ranges
+from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.factors import check_slack, from_ellipsoid, from_gains
 
@@ -36,7 +36,13 @@ def gsvd(
     seed: int = 0,
     progress: Progress = silent,
 ) -> GSVD:
-    """Prove f(x) = f(x₀) + UΣv(x) on the domain, with v injective and ‖v(x)‖ = ‖x − x₀‖ for the anchor x₀."""
+    """Prove f(x) = f(x₀) + UΣv(x) on the domain, with v injective and ‖v(x)‖ = ‖x − x₀‖ for the anchor x₀.
+
+    With n inputs and p outputs, U is orthogonal (p, p), Σ = [diag(σ) 0] is (p, p + n), and v is the lift.
+    `anchor` is one input; by default, the domain's middle. A larger `slack`, in (0, 1), makes σ larger and
+    v closer to an isometry. The `construction` "ellipsoid" takes U and σ from the axes of an ellipsoid
+    around f(x) − f(x′); "gains" bounds each output alone, and U then sorts the outputs.
+    """
     if network.output_size > MAX_OUTPUTS:
         raise InputError(
             f"U would be {network.output_size:,} on a side, past the limit of {MAX_OUTPUTS:,} outputs; "
@@ -49,10 +55,11 @@ def gsvd(
     graph = network.graph.to(resolve_device(device))
     with torch.no_grad():
         ranges, refined = find_ranges(graph, domain)
-        units = bound_units(graph, ranges, progress)
+        units = block_bounds(graph, ranges, progress)
         if construction is Construction.GAINS:
             factors = from_gains(coordinate_gains(graph, units, ranges), slack)
-            return GSVD(network, domain, anchor, factors, str(construction), refined.added_to(Evidence()))
+            evidence = refined.added_to(Evidence(matrices=gain_matrices(units)))
+            return GSVD(network, domain, anchor, factors, str(construction), evidence)
         proof, notes = upper_bound(graph, units, ranges, Method.ELLIPSOID, effort, seed, progress)
         factors = from_ellipsoid(proof.ellipsoid, slack, linear=not proof.evidence.multipliers)
     return GSVD(

@@ -69,13 +69,7 @@ class GSVD(Decomposition):
         claim = GSVDClaim.model_validate({"construction": self.construction, "slack": self.slack})
         tensors = {"U": self.U, "sigma": self.sigma, "anchor": self.anchor, **self.evidence.tensors}
         return Certificate.new(
-            self.network,
-            self.domain,
-            claim,
-            self.evidence.cuts,
-            tensors,
-            {"notes": list(self.notes)},
-            self.evidence.lookback,
+            self.network, self.domain, claim, tensors, **self.evidence.fields, notes=list(self.notes)
         )
 
     def save(self, path: str | Path) -> None:

@@ -1,17 +1,20 @@
-"""The block bound as a formula over named blocks, and what each block contributes to it."""
+"""The block bound as a formula over named blocks, and what each block contributes to it.
 
+All of it follows from the blocks' figures, so a report derives it without the model. A block's *place*
+counts from 1, and place 0 is the input.
+"""
+
+import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
 
 import sympy
 
-from certgsvd.core.graph import ops
-from certgsvd.core.graph.graph import Graph, Node
-from certgsvd.core.lipschitz.blocks import Unit, compose
-from certgsvd.core.rigor.scalar import ONE, UpperBound
+from certgsvd.core.certificate.schema import BlockFigures
+from certgsvd.core.rigor.scalar import UpperBound
 
 OPERANDS = ("left", "right")
 ATTENTION_OPERANDS = ("queries", "keys", "values")
@@ -49,74 +52,92 @@ class Formula:
         return f"{self.expression}, where {defined}" if defined else str(self.expression)
 
 
-def describe(graph: Graph, units: Sequence[Unit]) -> Formula:
-    blocks = _blocks(units)
-    cuts = set(graph.cuts)
+def describe(figures: Sequence[BlockFigures]) -> Formula:
+    """The formula of the blocks, which come each after those that it reads."""
+    blocks, on_cut = named_blocks(figures), cuts(figures)
+    readers = Counter(source for block in figures for source in block.inputs)
     factors: list[sympy.Expr] = []
     definitions: dict[sympy.Symbol, sympy.Expr] = {}
     # Each tensor's constant since the last cut, as a list of factors, so that long chains stay cheap.
-    terms: dict[int, list[sympy.Expr]] = {0: []}
-    for unit in units:
-        own, term = blocks[unit.output], list(terms[unit.inputs[0]])
-        if len(unit.inputs) > 1:
-            weights = [block.symbol for block in own] or [1] * len(unit.inputs)
-            parts = (sympy.Mul(weight, *terms[i]) for weight, i in zip(weights, unit.inputs, strict=True))
-            term = [sympy.root(sympy.Add(*(part**unit.power for part in parts)), unit.power)]
-        elif unit.bound != ONE:
+    terms: list[list[sympy.Expr]] = [[]]
+    for place, (block, own) in enumerate(zip(figures, blocks, strict=True), 1):
+        term, power = list(terms[block.inputs[0]]), _power(block)
+        if len(block.inputs) > 1:
+            weights = [named.symbol for named in own] or [1] * len(block.inputs)
+            parts = (sympy.Mul(weight, *terms[i]) for weight, i in zip(weights, block.inputs, strict=True))
+            term = [sympy.root(sympy.Add(*(part**power for part in parts)), power)]
+        elif block.bounds and Decimal(block.bounds[0]) != 1:
             term.append(own[0].symbol)
-        if unit.output in cuts:
+        if place in on_cut:
             factors, term = factors + term, []
-        elif len(unit.inputs) > 1 or (len(graph.consumers[unit.output]) > 1 and len(term) > 1):
+        elif len(block.inputs) > 1 or (readers[place] > 1 and len(term) > 1):
             symbol = sympy.Symbol(f"T{len(definitions) + 1}", positive=True)
             definitions[symbol], term = sympy.Mul(*term), [symbol]
-        terms[unit.output] = term
-    return Formula(sympy.Mul(*factors), definitions, tuple(block for own in blocks.values() for block in own))
+        terms.append(term)
+    return Formula(sympy.Mul(*factors), definitions, tuple(named for own in blocks for named in own))
 
 
-def _blocks(units: Sequence[Unit]) -> dict[int, list[Block]]:
-    """By each unit's output: one block, none for a plain join or reshape, or one for each weight."""
-    sensitivities, taken = _sensitivities(units), Counter[str]()
+def cuts(figures: Sequence[BlockFigures]) -> set[int]:
+    """The places of the blocks that every path from the input to the output goes through."""
+    found, earliest = set(), len(figures)
+    for place, block in reversed(list(enumerate(figures, 1))):
+        if earliest >= place:
+            found.add(place)
+        earliest = min(earliest, *block.inputs)
+    return found
 
-    def block(name: str, op: str, stem: str, bound: UpperBound, sensitivity: float) -> Block:
-        stem = "L_" + re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_")
-        taken[stem] += 1
-        # A stem never holds two underscores in a row, so numbered names cannot clash with others.
-        symbol = sympy.Symbol(stem if taken[stem] == 1 else f"{stem}__{taken[stem]}", positive=True)
-        return Block(name, op, symbol, bound, sensitivity * bound.log10 if bound.value not in (0, 1) else 0.0)
 
-    blocks: dict[int, list[Block]] = {unit.output: [] for unit in units}
-    for unit in units:
-        working = [node for node in unit.nodes if not isinstance(node.op, ops.Reshape)]
-        if unit.weights:
-            op, roles = (
-                (_kind(working[0]), OPERANDS) if len(working) == 1 else ("attention", ATTENTION_OPERANDS)
+def block_growth(figures: Sequence[BlockFigures]) -> list[float]:
+    """log₁₀ of the block bound at each place."""
+    growth = [0.0]
+    for block in figures:
+        parts = _parts(block, growth)
+        growth.append(max(parts) + math.log10(sum(_shares(block, parts))) / _power(block))
+    return growth
+
+
+def _power(block: BlockFigures) -> int:
+    return 2 if block.op == "Concat" else 1
+
+
+def _parts(block: BlockFigures, growth: Sequence[float]) -> list[float]:
+    """log₁₀ of what each input contributes."""
+    weights = [UpperBound.of(bound).log10 for bound in block.bounds] or [0.0] * len(block.inputs)
+    return [growth[source] + weight for source, weight in zip(block.inputs, weights, strict=True)]
+
+
+def _shares(block: BlockFigures, parts: Sequence[float]) -> list[float]:
+    """Each input's term in the block's sum, relative to the largest."""
+    return [1.0 if part == max(parts) else 10 ** (_power(block) * (part - max(parts))) for part in parts]
+
+
+def named_blocks(figures: Sequence[BlockFigures]) -> list[list[Block]]:
+    """For each place: one block, none for a plain join or reshape, or one for each operand of a product."""
+    taken, blocks = Counter[str](), []
+    for block, sensitivities in zip(figures, _sensitivities(figures), strict=True):
+        roles = ATTENTION_OPERANDS if block.op == "attention" else OPERANDS
+        names = [f"{block.name} ({role})" for role in roles] if len(block.bounds) > 1 else [block.name]
+        own = []
+        for name, text, sensitivity in zip(names, block.bounds, sensitivities, strict=False):
+            stem, bound = (
+                "L_" + re.sub(r"[^A-Za-z0-9]+", "_", block.layer or name).strip("_"),
+                UpperBound.of(text),
             )
-            for role, weight, sensitivity in zip(
-                roles, unit.weights, sensitivities[unit.output], strict=True
-            ):
-                name = f"{working[-1].name} ({role})"
-                blocks[unit.output].append(block(name, op, name, weight, sensitivity))
-        elif working and len(unit.inputs) == 1:
-            main = next((node for node in working if hasattr(node.op, "weight")), working[0])
-            name, op = (
-                "+".join(dict.fromkeys(parts)) for parts in ([n.name for n in working], map(_kind, working))
-            )
-            blocks[unit.output].append(block(name, op, main.name, unit.bound, *sensitivities[unit.output]))
+            taken[stem] += 1
+            # A stem never holds two underscores in a row, so numbered names cannot clash with others.
+            symbol = sympy.Symbol(stem if taken[stem] == 1 else f"{stem}__{taken[stem]}", positive=True)
+            decades = sensitivity * bound.log10 if bound.value not in (0, 1) else 0.0
+            own.append(Block(name, block.op, symbol, bound, decades))
+        blocks.append(own)
     return blocks
 
 
-def _kind(node: Node[Any]) -> str:
-    return node.op.kind if isinstance(node.op, ops.Activation) else type(node.op).__name__
-
-
-def _sensitivities(units: Sequence[Unit]) -> dict[int, list[float]]:
-    """By each unit's output: ∂ log(total)/∂ log(what each of its inputs contributes)."""
-    reach, found = compose(units), {}
-    through: dict[int, float] = defaultdict(float, {max(reach): 1.0})
-    for unit in reversed(units):
-        parts = [part.log10 for part in unit.parts(reach)]
-        shares = [1.0 if part == max(parts) else 10 ** (unit.power * (part - max(parts))) for part in parts]
-        found[unit.output] = [through[unit.output] * share / sum(shares) for share in shares]
-        for source, sensitivity in zip(unit.inputs, found[unit.output], strict=True):
+def _sensitivities(figures: Sequence[BlockFigures]) -> list[list[float]]:
+    """For each block: ∂ log(total)/∂ log(what each of its inputs contributes)."""
+    growth, found, through = block_growth(figures), [], [0.0] * len(figures) + [1.0]
+    for place, block in reversed(list(enumerate(figures, 1))):
+        shares = _shares(block, _parts(block, growth))
+        found.append([through[place] * share / sum(shares) for share in shares])
+        for source, sensitivity in zip(block.inputs, found[-1], strict=True):
             through[source] += sensitivity
-    return found
+    return found[::-1]

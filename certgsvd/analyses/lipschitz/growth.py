@@ -1,31 +1,27 @@
-"""How bound and witness grow through the layers: pictures for reports, not proved numbers."""
+"""How bound and witness grow through the layers, and which of those figures a certificate stores."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import torch
+from torch import Tensor
 
-from certgsvd.core.ellipsoids.check import Proof
-from certgsvd.core.ellipsoids.relaxation import relax
-from certgsvd.core.errors import ProofFailure
+from certgsvd.analyses.lipschitz.formula import block_growth, cuts
+from certgsvd.core.certificate.schema import BlockFigures, Figures
 from certgsvd.core.graph.graph import Graph
-from certgsvd.core.graph.ops import Reshape
-from certgsvd.core.lipschitz.blocks import Unit, compose
-from certgsvd.core.lipschitz.rules import Ranges
-from certgsvd.core.lipschitz.witness import Witness
-from certgsvd.core.rigor.machine import repeatable
-from certgsvd.search.cost import pass_cost
-from certgsvd.search.ellipsoids.ascent import Ascent
-from certgsvd.search.witness.pairs import witness_growth
+from certgsvd.core.lipschitz.blocks import unit_nodes
+from certgsvd.core.lipschitz.figures import GROWTH_ROUNDING, witness_growth
+from certgsvd.core.rigor.scalar import UpperBound, text_up
 
 MOST_LAYERS = 48
-COLUMNS, STEPS = 8, 16
-MOST_WORK = 1e10
+# The witness's growth is stored where it survives a change of the pair that is far above rounding.
+PERTURBATION = 2.0**-44
 
 
 @dataclass(frozen=True)
 class Layer:
-    """log10 of how much further than the input one tensor moves. None where it is not known or is 0."""
+    """log₁₀ of how much further than the input one tensor moves. None where it is not known or is 0."""
 
     name: str
     blocks: float | None
@@ -33,45 +29,38 @@ class Layer:
     witness: float | None
 
 
-@repeatable()
-@torch.no_grad()
-def growth(graph: Graph, units: list[Unit], ranges: Ranges, proof: Proof, witness: Witness) -> list[Layer]:
+def growth(blocks: Sequence[BlockFigures]) -> list[Layer]:
     """One entry for each of some tensors that every path goes through, ending with the output."""
-    blocks, moves, cuts = compose(units), witness_growth(graph, witness), set(graph.cuts)
-    shown = [u for u in units if u.output in cuts and not all(isinstance(n.op, Reshape) for n in u.nodes)]
-    shown = shown[::-1][:: max(-(-len(shown) // MOST_LAYERS), 1)][::-1]
-    bounds = {index: bound.log10 for index, bound in proof.reach.items()}
-    for section in proof.evidence.sections:
-        relaxation = relax(graph, section, ranges)
-        inner = [unit.output for unit in shown if section.handover < unit.output < section.stop]
-        if len(inner) * COLUMNS * STEPS * pass_cost(relaxation.graph) <= MOST_WORK:
-            for index in inner:
-                bounds[index] = bounds[section.start] + _estimate(
-                    relaxation.graph.up_to(relaxation.placed[index])
-                )
-    return [
-        Layer(
-            _name(unit),
-            *map(_known, (blocks[unit.output].log10, bounds.get(unit.output), moves[unit.output])),
+    by_rules, layers = block_growth(blocks), []
+    for place in _plotted(blocks):
+        block = blocks[place - 1]
+        bound = UpperBound.of(block.proved or 0)
+        rules = by_rules[place] if by_rules[place] > -torch.inf else None
+        layers.append(
+            Layer(block.layer or block.name, rules, bound.log10 if bound.value else None, block.witness)
         )
-        for unit in shown
-    ]
+    return layers
 
 
-def _name(unit: Unit) -> str:
-    return next((node for node in reversed(unit.nodes) if hasattr(node.op, "weight")), unit.nodes[-1]).name
+def stored_figures(found: Figures, graph: Graph, pair: Tensor) -> Figures:
+    """The figures in their printed digits, with growth only where it is plotted and any machine agrees."""
+    noise = torch.randn(pair.shape, dtype=pair.dtype, generator=torch.Generator().manual_seed(0))
+    again = witness_growth(graph, pair + PERTURBATION * noise * pair.abs().max().clamp(min=1))
+    plotted, blocks = set(_plotted(found.blocks)), []
+    for place, (block, nodes) in enumerate(zip(found.blocks, unit_nodes(graph), strict=True), 1):
+        shown, witness = place in plotted, block.witness
+        steady = (
+            witness is not None and abs(witness - again.get(nodes[-1].index, torch.inf)) < GROWTH_ROUNDING / 4
+        )
+        rounded = {
+            "bounds": [text_up(Decimal(bound)) for bound in block.bounds],
+            "proved": text_up(Decimal(block.proved)) if shown and block.proved else None,
+            "witness": round(witness, 3) if witness is not None and shown and steady else None,
+        }
+        blocks.append(block.model_copy(update=rounded))
+    return Figures(block_bound=text_up(Decimal(found.block_bound)), blocks=blocks)
 
 
-def _known(number: float | None) -> float | None:
-    return number if number is not None and math.isfinite(number) else None
-
-
-def _estimate(relaxed: Graph) -> float:
-    """About what the ellipsoid would prove, had the model ended here."""
-    ascent = Ascent(relaxed, COLUMNS, torch.float64, seed=0)
-    try:
-        for _ in range(STEPS):
-            ascent.step()
-    except ProofFailure:
-        return math.nan
-    return math.log10(ascent.gain)
+def _plotted(blocks: Sequence[BlockFigures]) -> list[int]:
+    places = [place for place in sorted(cuts(blocks)) if blocks[place - 1].op != "Reshape"]
+    return places[::-1][:: max(-(-len(places) // MOST_LAYERS), 1)][::-1]

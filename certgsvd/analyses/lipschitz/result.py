@@ -1,27 +1,25 @@
 """What `certgsvd.lipschitz` returns."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import sympy
-import torch
 from torch import Tensor
 
 from certgsvd.analyses.lipschitz.formula import Block, Formula
-from certgsvd.analyses.lipschitz.growth import Layer
+from certgsvd.analyses.lipschitz.growth import Layer, growth
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import LipschitzClaim
+from certgsvd.core.certificate.schema import Figures, LipschitzClaim
 from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
+from certgsvd.core.lipschitz.figures import BLOCK_ROUNDING, ROUNDING
 from certgsvd.core.lipschitz.witness import Witness
 from certgsvd.core.rigor.scalar import UpperBound, text_up
 from certgsvd.options import Verdict
 from certgsvd.storage.certificates import write_certificate
 
-# A stored claim is this much weaker than what was proved, so that other machines prove it too.
-UPPER_SLACK, LAYER_SLACK = 2.0**-21, 2.0**-28
+# A stored claim is weaker than what was proved, so that other machines prove it too.
 LOWER_SLACK = 2.0**-8
 
 
@@ -36,7 +34,7 @@ class LipschitzBound:
     block_bound: UpperBound
     block_formula: Formula
     witness: Witness
-    growth: Callable[[], list[Layer]]
+    figures: Figures
     notes: tuple[str, ...] = ()
 
     @property
@@ -45,12 +43,12 @@ class LipschitzBound:
 
     @property
     def output_constants(self) -> Tensor:
-        """A Lipschitz bound for each output."""
+        """A Lipschitz bound for each output, as (outputs,)."""
         return self.proof.ellipsoid.output_constants().clamp(max=self.upper)
 
     @property
     def margin_constants(self) -> Tensor:
-        """A Lipschitz bound for each difference of two outputs, as a matrix."""
+        """A Lipschitz bound for each difference of two outputs, as (outputs, outputs)."""
         return self.proof.ellipsoid.margin_constants()
 
     @property
@@ -90,27 +88,20 @@ class LipschitzBound:
     def assumptions(self) -> tuple[str, ...]:
         return self.network.graph.assumptions
 
+    def growth(self) -> list[Layer]:
+        return growth(self.figures.blocks)
+
     def certificate(self) -> Certificate:
-        slack = UpperBound.of(1 + UPPER_SLACK + LAYER_SLACK * len(self.blocks))
+        slack = UpperBound.of(1 + ROUNDING + BLOCK_ROUNDING * len(self.blocks))
         claim = LipschitzClaim(
-            lower=self.lower * (1 - LOWER_SLACK), upper=text_up((self.exact_upper * slack).value, 12)
+            lower=self.lower * (1 - LOWER_SLACK),
+            upper=text_up((self.exact_upper * slack).value, 12),
+            digits=self.witness.digits,
+            figures=self.figures,
         )
-        evidence = self.proof.evidence
-        tensors = {"witness": torch.stack([self.witness.first, self.witness.second]), **evidence.tensors}
-        details = {
-            "method": self.method,
-            "block_bound": str(self.block_bound),
-            "formula": str(self.block_formula),
-            "blocks": [
-                {"name": b.name, "op": b.op, "bound": str(b.exact_bound), "decades": b.decades}
-                for b in self.blocks
-            ],
-            "growth": [asdict(layer) for layer in self.growth()],
-            "notes": list(self.notes),
-        }
-        return Certificate.new(
-            self.network, self.domain, claim, evidence.cuts, tensors, details, evidence.lookback
-        )
+        evidence, notes = self.proof.evidence, list(self.notes)
+        tensors = {"witness": self.witness.pair, **evidence.tensors}
+        return Certificate.new(self.network, self.domain, claim, tensors, **evidence.fields, notes=notes)
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

@@ -27,6 +27,7 @@ from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Job
 from certgsvd.runs.journal import Journal
 from certgsvd.runs.schedule import in_order
+from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.radii.search import crown_is_affordable
 
@@ -153,7 +154,10 @@ def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Cons
     # An L∞ ball pays √n to become an L2 ball, which no ellipsoid wins back.
     method = Method.ELLIPSOID if norm == 2 else Method.BLOCKS
     return Constants.of(
-        graph, lambda units: upper_bound(graph, units, {}, method, Effort.FAST, seed, progress)[0], progress
+        graph,
+        affordable_matrices(graph),
+        lambda units: upper_bound(graph, units, {}, method, Effort.FAST, seed, progress)[0],
+        progress,
     )
 
 

@@ -16,6 +16,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic
+from certgsvd.core.verifier import uses_constants
 from certgsvd.files import write_arrays
 from certgsvd.options import Engine, Verdict
 from certgsvd.runs.findings import Findings
@@ -115,12 +116,6 @@ class Radii(Findings):
             )
             for label, predicted, radius, attack, route in zip(*columns, self.method, strict=True)
         ]
-        evidence = self.evidence or Evidence()
-        tensors = {
-            "samples": _narrowest(self.x),
-            "counterexamples": _narrowest(self.counterexamples),
-            **evidence.tensors,
-        }
         records, proofs = as_stored(batched(self.proofs))
         claim = RadiusClaim(
             norm="2" if self.norm == 2 else "inf",
@@ -130,9 +125,14 @@ class Radii(Findings):
             rule=self.rule,
             labelled=self.labelled,
             eps_only=self.eps_only,
+            eps=self.eps,
         )
-        details = {"eps": self.eps, "notes": list(self.notes)}
-        return Certificate.new(self.network, self.domain, claim, evidence.cuts, tensors | proofs, details)
+        evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
+        inputs = {"samples": _narrowest(self.x), "counterexamples": _narrowest(self.counterexamples)}
+        tensors = inputs | evidence.tensors | proofs
+        return Certificate.new(
+            self.network, self.domain, claim, tensors, **evidence.fields, notes=list(self.notes)
+        )
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

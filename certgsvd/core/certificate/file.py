@@ -1,8 +1,7 @@
 """A certificate in memory and on disk: a zip of claim.json and tensors.safetensors."""
 
 import importlib.metadata
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,14 +30,9 @@ class Certificate:
 
     @staticmethod
     def new(
-        network: Network,
-        domain: Domain,
-        claim: Claim,
-        sections: Iterable[Iterable[int]],
-        tensors: Mapping[str, Tensor],
-        details: dict[str, Any],
-        lookback: int | None = None,
+        network: Network, domain: Domain, claim: Claim, tensors: Mapping[str, Tensor], **fields: Any
     ) -> "Certificate":
+        """A sealed certificate. `fields` are the document's evidence and notes."""
         mean, std = (
             None if values is None else list(map(float, values)) for values in (network.mean, network.std)
         )
@@ -52,28 +46,21 @@ class Certificate:
             assumptions=list(network.graph.assumptions),
         )
         document = Document(
-            written_by=f"certgsvd {importlib.metadata.version('certgsvd')}",
-            model=subject,
-            within=domain.within,
-            claim=claim,
-            sections=[list(section) for section in sections],
-            lookback=lookback,
-            details=details,
-            seal="",
+            written_by=release(), model=subject, within=domain.within, claim=claim, seal="", **fields
         )
         ends = {f"domain/{name}": end for name, end in vars(domain).items() if isinstance(end, Tensor)}
         own = {
             key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
             for key, value in {**ends, **tensors}.items()
         }
-        # The seal must cover what a reader sees, and JSON turns an infinity among the details into null.
-        return Certificate(_document(json.loads(document.model_dump_json())), own).sealed()
+        # Every field is then set, and so is written.
+        return Certificate(_document(document.model_dump()), own).sealed()
 
-    def sealed(self) -> "Certificate":
-        """With a digest of all else in it, which shows damage or a careless edit. It is no signature."""
-        fields = self.document.model_dump(exclude={"seal", "details"}, exclude_unset=True)
-        seal = digest([fields | {"details": self.document.details}, dict(self.tensors)])
-        return Certificate(self.document.model_copy(update={"seal": seal}), self.tensors)
+    def sealed(self, **changes: Any) -> "Certificate":
+        """With those fields changed, and a digest of all in it, which shows damage. It is no signature."""
+        document = self.document.model_copy(update=changes)
+        seal = digest([document.model_dump(exclude={"seal"}, exclude_unset=True), dict(self.tensors)])
+        return Certificate(document.model_copy(update={"seal": seal}), self.tensors)
 
     @property
     def is_intact(self) -> bool:
@@ -120,6 +107,10 @@ class Certificate:
         if not any(shape in (tensor.shape, tensor.shape[1:]) for tensor in tensors.values()):
             raise InvalidCertificate("it is damaged: none of its tensors has its input shape")
         return Certificate(document, tensors)
+
+
+def release() -> str:
+    return f"certgsvd {importlib.metadata.version('certgsvd')}"
 
 
 def group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:

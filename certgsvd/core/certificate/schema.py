@@ -1,8 +1,10 @@
 """The JSON half of a certificate, format version 2. docs/certificates.md describes each field."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from certgsvd.core.rigor.wide import MOST_DIGITS
 
 FORMAT = "certgsvd-certificate"
 VERSION = 2
@@ -30,10 +32,36 @@ class Subject(Record):
     assumptions: list[str]
 
 
+class BlockFigures(Record):
+    """One unit of the block rules. `name`, and `layer` for its main layer among several, are only labels.
+
+    `inputs` are places in the list of blocks, from 1; 0 is the input. `bounds` has its Lipschitz bound, one
+    for each operand of a product, or none for a join. `proved` bounds the model up to its output, and
+    `witness` is log₁₀ of how much further than the input that output moves for the witness.
+    """
+
+    name: str
+    layer: str | None = None
+    op: str
+    inputs: Annotated[list[Count], Field(min_length=1)]
+    bounds: list[DecimalText]
+    proved: DecimalText | None = None
+    witness: Annotated[float, Field(gt=-1e3, lt=1e3)] | None = None
+
+
+class Figures(Record):
+    block_bound: DecimalText
+    blocks: list[BlockFigures]
+
+
 class LipschitzClaim(Record):
+    """`digits` is the precision at which the witness proves `lower`: 0 for float64."""
+
     kind: Literal["lipschitz"] = "lipschitz"
     lower: Size
     upper: DecimalText
+    digits: Annotated[int, Field(ge=0, le=MOST_DIGITS)] = 0
+    figures: Figures | None = None
 
 
 class GSVDClaim(Record):
@@ -78,7 +106,7 @@ class SampleClaim(Record):
 
 
 class RadiusClaim(Record):
-    """`labelled` says that the labels were given, not predicted. Release 0.2.0 left the last three out."""
+    """`labelled` says that the labels were given, not predicted. `eps` is the radius that was asked about."""
 
     kind: Literal["radius"] = "radius"
     norm: Literal["2", "inf"]
@@ -88,13 +116,14 @@ class RadiusClaim(Record):
     rule: DecisionRule | None = None
     labelled: bool | None = None
     eps_only: bool | None = None
+    eps: Annotated[float, Field(gt=0)] | None = None
 
 
 Claim = LipschitzClaim | GSVDClaim | RadiusClaim
 
 
 class Document(Record):
-    """`details` illustrate the claim in reports. They are not proved again."""
+    """From `sections` to `readouts` it is evidence. `notes` are the author's, and are not checked."""
 
     format: Literal["certgsvd-certificate"] = "certgsvd-certificate"
     version: Literal[2] = 2
@@ -102,7 +131,9 @@ class Document(Record):
     model: Subject
     within: Annotated[float, Field(gt=0)] | None
     claim: Annotated[Claim, Field(discriminator="kind")]
-    sections: list[Annotated[list[Count], Field(min_length=3, max_length=3)]]
-    lookback: Lookback
-    details: dict[str, Any]
+    sections: list[Annotated[list[Count], Field(min_length=3, max_length=3)]] = []
+    lookback: Lookback = None
+    matrices: list[Count] = []
+    readouts: list[Count] = []
+    notes: list[str] = []
     seal: str

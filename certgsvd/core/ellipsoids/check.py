@@ -1,7 +1,13 @@
-"""The checking pass: from sections and multipliers, however they were found, to a proved ellipsoid."""
+"""The checking pass: from sections and multipliers, however they were found, to a proved ellipsoid.
+
+For inputs x and x′ of the domain, let Δ be the difference of some tensors' values. The *ellipsoid* of a
+matrix M holds Δ if |⟨a, Δ⟩|² ≤ aᵀMa·‖x − x′‖² for every a. A linear layer A turns M into AMAᵀ. A nonlinear
+node is relaxed to a *sector* (`sectors`), and one positive *multiplier* for each of its groups gives the
+next M by the S-procedure (`steps`). A *section* is a stretch of the graph that M is carried through.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +19,9 @@ from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.ellipsoids.stages import Stage
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.graph import Graph
-from certgsvd.core.lipschitz.blocks import Unit, bound_units, compose
-from certgsvd.core.lipschitz.output import OutputEllipsoid, block_ellipsoid
+from certgsvd.core.lipschitz.blocks import Matrices, Unit, bound_units, compose
+from certgsvd.core.lipschitz.chains import MOST_ENTRIES
+from certgsvd.core.lipschitz.output import OutputEllipsoid, block_ellipsoid, matrices_used
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.ball import Ball
@@ -24,9 +31,6 @@ from certgsvd.core.rigor.scalar import ONE, UpperBound
 # For a sector, multipliers to try in turn. The first that can be proved is used.
 Proposals = Callable[[Sector], Iterable[Tensor]]
 State = TypeVar("State")
-
-# Evidence cannot make the pass hold larger matrices than this. No effort plans any.
-MOST_ENTRIES = 2**27
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,17 @@ class Evidence:
     multipliers: Mapping[str, Tensor] = field(default_factory=dict)
     refined: Tensor | None = None
     lookback: int | None = None
+    matrices: Matrices = field(default_factory=Matrices)
 
     @property
-    def cuts(self) -> list[tuple[int, int, int]]:
-        return [(section.start, section.handover, section.stop) for section in self.sections]
+    def fields(self) -> dict[str, Any]:
+        """As a certificate names them."""
+        return {
+            "sections": [[section.start, section.handover, section.stop] for section in self.sections],
+            "lookback": self.lookback,
+            "matrices": sorted(self.matrices.norms),
+            "readouts": sorted(self.matrices.readouts),
+        }
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -57,7 +68,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Proof:
-    """The output's Lipschitz bound and ellipsoid, and the bounds of nodes on the way there."""
+    """‖f(x) − f(x′)‖ ≤ upper·‖x − x′‖ on the domain. `reach` has such a bound for some inner nodes."""
 
     upper: UpperBound
     ellipsoid: OutputEllipsoid
@@ -97,6 +108,7 @@ def advance(
     proposals: Proposals,
     by_channel: bool = False,
 ) -> State:
+    """`step` through the stage, with the first proposed multipliers that it accepts; else ProofFailure."""
     node: Any = stage.sector
     shapes = (node.op.groups, node.op.groups) if by_channel else (node.input_shapes[0], node.shape)
     problem = "no multipliers are given"
@@ -125,6 +137,7 @@ def conclude(
         )
     else:
         ellipsoid = block_ellipsoid(graph, merged)
+    evidence = replace(evidence, matrices=matrices_used(units, merged[-1:] if last is None else []))
     return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence)
 
 
@@ -136,7 +149,7 @@ def check(
     units: Sequence[Unit] | None = None,
 ) -> Proof:
     """What the evidence proves, with no search. ProofFailure if it does not fit the graph."""
-    units, reached = bound_units(graph, ranges, progress) if units is None else units, 0
+    units, reached = bound_units(graph, ranges, evidence.matrices, progress) if units is None else units, 0
     cuts = {0, *(unit.output for unit in units)}.intersection(graph.cuts)
     for section in evidence.sections:
         start, handover, stop = ends = section.start, section.handover, section.stop
@@ -148,4 +161,8 @@ def check(
     if any(relaxation.largest_matrix() > MOST_ENTRIES for relaxation in relaxations.values()):
         raise ProofFailure(f"a section is too large: its matrices have over {MOST_ENTRIES:,} entries")
     sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
-    return conclude(graph, units, sections, evidence)
+    proof = conclude(graph, units, sections, evidence)
+    sectors = {own.graph.nodes[i].op.key for own in relaxations.values() for i in own.graph.nonlinear}
+    if evidence.multipliers.keys() - sectors or proof.evidence.matrices != evidence.matrices:
+        raise ProofFailure("it holds evidence that no step uses")
+    return proof

@@ -1,4 +1,7 @@
-"""The ellipsoid as one joint matrix over all live entries, or as its factor while that is smaller."""
+"""The ellipsoid as one matrix M (entries × entries) over all live tensors, flattened and joined.
+
+While M has low rank, as after a narrow layer, it is kept as a factor G (entries × k) with M = GGᵀ.
+"""
 
 import operator
 from dataclasses import dataclass

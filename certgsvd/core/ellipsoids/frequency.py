@@ -1,4 +1,8 @@
-"""The ellipsoid as one channels × channels block for each frequency (lemma `frequency-blocks`)."""
+"""The ellipsoid of convolutional layers, in the Fourier basis (lemma `frequency-blocks`).
+
+On a circular grid, with one multiplier for each channel, M commutes with translations. It is then block
+diagonal, with one Hermitian block (channels × channels) for each frequency.
+"""
 
 import itertools
 import math

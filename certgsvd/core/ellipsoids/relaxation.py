@@ -74,6 +74,7 @@ class Relaxation:
 
 
 def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
+    """The section as a graph of linear nodes and sectors, which hold for values within `ranges`."""
     if section.start < section.handover:
         draft = embed(graph, section.start, section.handover, ranges)
     else:

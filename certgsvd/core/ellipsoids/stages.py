@@ -1,4 +1,7 @@
-"""The order of work: one sector, then every linear node that it makes ready."""
+"""The order of a checking pass. A *stage* is one sector, then every linear node that it makes ready.
+
+A tensor is *live* from when it is computed until its last reader is. M covers the live tensors.
+"""
 
 import math
 from collections.abc import Callable, Sequence

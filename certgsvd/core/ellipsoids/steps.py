@@ -1,4 +1,8 @@
-"""The two proved steps on a batch of Hermitian matrices M: through a sector, and through linear nodes."""
+"""The two proved steps on a batch of Hermitian matrices M: through a sector, and through linear nodes.
+
+For a sector Δout = c∘Δin + w with |w| ≤ r∘|Δin|, and multipliers D ≻ M on the diagonal, the output's matrix
+is c(M + M(D − M)⁻¹M)c + r²D. Each step returns a matrix above the exact one, in the semidefinite order.
+"""
 
 import math
 from collections import defaultdict
@@ -36,6 +40,7 @@ class Weights:
 
 
 def weigh(sector: Sector, multipliers: Tensor, inputs: Shape, outputs: Shape) -> Weights:
+    """The multipliers, of the shape `sector.groups`, spread over the flat input and output."""
     form = (multipliers.shape, multipliers.dtype) if isinstance(multipliers, Tensor) else None
     if form != (sector.groups, torch.float64):
         raise ProofFailure(f"the multipliers of node {sector.key} have the wrong shape or type")

@@ -1,4 +1,8 @@
-"""The block bound: each block's own constant, composed along the graph (lemma `composition`)."""
+"""The block bound: each unit's own Lipschitz constant, composed along the graph (lemma `composition`).
+
+A *unit* is a chain of linear nodes, one other node, or a whole attention. If its inputs have the
+constants Lᵢ, its output has bound·Σ weightᵢ·Lᵢ, or √(Σ Lᵢ²) after a concatenation.
+"""
 
 import functools
 import operator
@@ -18,6 +22,18 @@ from certgsvd.core.rigor.scalar import ONE, UpperBound
 
 
 @dataclass(frozen=True)
+class Matrices:
+    """The evidence of block rules: which linear nodes are written out as one matrix. Any choice is sound.
+
+    `readouts` holds the first node of each *read-out*, the end of a chain whose matrix gives directions.
+    `norms` holds the last node of each chain, or part before a read-out, whose matrix gives its norm.
+    """
+
+    norms: frozenset[int] = frozenset()
+    readouts: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
 class Unit:
     """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1.
 
@@ -29,6 +45,7 @@ class Unit:
     bound: UpperBound
     start: int | None = None
     weights: tuple[UpperBound, ...] = ()
+    matrices: Matrices = Matrices()
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -51,9 +68,9 @@ class Unit:
         return [reach[source] * weight for source, weight in zip(self.inputs, weights, strict=True)]
 
 
-def bound_units(graph: Graph, ranges: Ranges, progress: Progress = silent) -> list[Unit]:
-    """Every unit of the graph with its proved bound, each after those that it reads."""
-    groups, units = _groups(graph), []
+def bound_units(graph: Graph, ranges: Ranges, matrices: Matrices, progress: Progress = silent) -> list[Unit]:
+    """Every unit with its Lipschitz bound for inputs within `ranges`, each after those that it reads."""
+    groups, units = unit_nodes(graph), []
     factors = {i for nodes in groups if isinstance(nodes[0].op, PRODUCTS) for i in products.operands(nodes)}
     known = magnitudes(graph, ranges, factors) if factors else {}
     # Products go first, so that a refusal comes before the costly norms.
@@ -63,9 +80,10 @@ def bound_units(graph: Graph, ranges: Ranges, progress: Progress = silent) -> li
     for done, nodes in enumerate(groups):
         progress("Bounding each block", done / len(groups))
         try:
-            units.append(Unit(nodes, _bound(graph, nodes, ranges), weights=weights.get(nodes, ())))
+            bound = _bound(graph, nodes, ranges, nodes[-1].index in matrices.norms)
         except ProofFailure as failure:
             raise UnsupportedModel(nodes[-1].name, f"{failure}; rescale its weights") from failure
+        units.append(Unit(nodes, bound, weights=weights.get(nodes, ()), matrices=matrices))
     return units
 
 
@@ -86,7 +104,8 @@ def is_chain(node: Node[Any]) -> bool:
     return node.is_linear and len(node.inputs) == 1
 
 
-def _groups(graph: Graph) -> list[tuple[Node[Any], ...]]:
+def unit_nodes(graph: Graph) -> list[tuple[Node[Any], ...]]:
+    """The nodes of each unit, in the order of the units' outputs."""
     by_last: dict[int, list[Node[Any]]] = {}
     attentions: dict[Node[Any], tuple[Node[Any], ...]] = {}
     for node in graph.nodes:
@@ -107,9 +126,9 @@ def _groups(graph: Graph) -> list[tuple[Node[Any], ...]]:
     return [tuple(nodes) for nodes in by_last.values()]
 
 
-def _bound(graph: Graph, nodes: tuple[Node[Any], ...], ranges: Ranges) -> UpperBound:
+def _bound(graph: Graph, nodes: tuple[Node[Any], ...], ranges: Ranges, as_matrix: bool) -> UpperBound:
     first = nodes[0]
     rule = rule_for(first, BLOCK_RULES)
     if rule.bound is not None:
         return rule.bound(first, ranges.get(first.inputs[0]))
-    return chain_norm(nodes, graph.device) if is_chain(first) else ONE
+    return chain_norm(nodes, graph.device, as_matrix) if is_chain(first) else ONE

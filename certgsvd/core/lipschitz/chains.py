@@ -1,4 +1,8 @@
-"""The proved norm of a chain of linear nodes (lemmas `linear-map` and `rearrangement`)."""
+"""The proved spectral norm of a chain (lemmas `linear-map` and `rearrangement`).
+
+A *chain* is a run of linear nodes of one input, each read by the next alone. Its norm is at most the
+product of its nodes' norms. Writing it out as one matrix is tighter, and costs more.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +10,7 @@ from typing import Any
 
 import torch
 
+from certgsvd.core.errors import InputError
 from certgsvd.core.graph import kernels, linear
 from certgsvd.core.graph.graph import Node, rule_for
 from certgsvd.core.graph.ops import Affine, Conv, ConvTranspose, Dense, Gather, Reshape
@@ -17,29 +22,28 @@ from certgsvd.core.rigor.symbols import circular_norm
 
 Chain = Sequence[Node[Any]]
 
-# A chain is written out as one matrix if its shorter side, and that side times its widest tensor, fit these.
-MATRIX_SIDE = 1024
-MATRIX_ENTRIES = 2**22
+# No evidence can make a checking pass hold a matrix of more entries.
+MOST_ENTRIES = 2**27
 
 
-def chain_norm(chain: Chain, device: torch.device) -> UpperBound:
-    """A bound on the norm of the linear part of single-input nodes, each feeding the next."""
-    working = [node for node in chain if not isinstance(node.op, Reshape)]
-    pieces = _product_of_pieces(working)
-    inexact = len(working) > 1 or any(isinstance(node.op, Conv | ConvTranspose) for node in working)
-    side = min(math.prod(chain[0].input_shapes[0]), chain[-1].size)
-    if not inexact or side > MATRIX_SIDE or side * widest(chain) > MATRIX_ENTRIES:
+def chain_norm(chain: Chain, device: torch.device, as_matrix: bool = False) -> UpperBound:
+    """An upper bound on ‖A‖₂, where the chain computes Ax + b."""
+    pieces = _product_of_pieces([node for node in chain if not isinstance(node.op, Reshape)])
+    if not as_matrix or not (matrix := chain_matrix(chain, device)).is_finite():
         return pieces
-    matrix = chain_matrix(chain, device)
-    return min(pieces, matrix_norm(matrix.rearranged(lambda t: t[None]))) if matrix.is_finite() else pieces
+    return min(pieces, matrix_norm(matrix.rearranged(lambda t: t[None])))
 
 
-def widest(chain: Chain) -> int:
-    return max(math.prod(chain[0].input_shapes[0]), *(node.size for node in chain))
+def matrix_entries(chain: Chain) -> int:
+    """The most entries that `chain_matrix` holds in one tensor."""
+    sizes = [math.prod(chain[0].input_shapes[0]), *(node.size for node in chain)]
+    return min(sizes[0], sizes[-1]) * max(sizes)
 
 
 def chain_matrix(chain: Chain, device: torch.device) -> Ball:
-    """The chain's linear part, as (outputs, inputs), worked out from its shorter side."""
+    """An enclosure of A, as (outputs, inputs), worked out from its shorter side."""
+    if matrix_entries(chain) > MOST_ENTRIES:
+        raise InputError(f"layer '{chain[-1].name}' is too large to write out as a matrix")
     forward = math.prod(chain[0].input_shapes[0]) < chain[-1].size
     shape = chain[0].input_shapes[0] if forward else chain[-1].shape
     ball = Ball.exact(torch.eye(math.prod(shape), dtype=torch.float64, device=device).view(-1, *shape))

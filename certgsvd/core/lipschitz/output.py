@@ -1,4 +1,7 @@
-"""Where the output can move: an ellipsoid, and the constants read off it (lemma `output-ellipsoid`)."""
+"""Where the output can move: an ellipsoid around f(x) − f(x′) (lemma `output-ellipsoid`).
+
+The Lipschitz bounds of the whole output, of each output and of each margin fᵢ − fⱼ are read off it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,17 +15,14 @@ from torch import Tensor
 from certgsvd.core.graph import linear
 from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Activation, Add, Affine, Concat, Gather, Reshape
-from certgsvd.core.lipschitz.blocks import Unit, compose, is_chain
-from certgsvd.core.lipschitz.chains import chain_matrix, chain_norm, widest
+from certgsvd.core.lipschitz.blocks import Matrices, Unit, compose, is_chain
+from certgsvd.core.lipschitz.chains import Chain, chain_matrix, chain_norm
 from certgsvd.core.lipschitz.rules import Ranges, steepest
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.gram import gram_above
 from certgsvd.core.rigor.norms import matrix_norm
 from certgsvd.core.rigor.rounding import TINY, norm_up, power_of_two_near, up
 from certgsvd.core.rigor.scalar import ONE, UpperBound
-
-# The last linear layers are written out as one matrix while it has at most so many entries.
-READOUT_ENTRIES = 2**23
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ class OutputEllipsoid:
         return self.scale * matrix_norm(self.generators.rearranged(lambda t: t[None]))
 
     def output_constants(self) -> Tensor:
-        """A Lipschitz bound for each output: infinity past float64's range."""
+        """A Lipschitz bound for each output, as (size,): infinity past float64's range."""
         if self.generators is None:
             return self.rescaled(torch.ones(self.size, dtype=torch.float64))
         return self.rescaled(norm_up(self.generators.magnitude))
 
     def margin_constants(self) -> Tensor:
-        """A Lipschitz bound for each difference fᵢ − fⱼ, as a matrix."""
+        """A Lipschitz bound for each difference fᵢ − fⱼ, as (size, size)."""
         if self.generators is None:
             gram = torch.eye(self.size, dtype=torch.float64)
         else:
@@ -77,28 +77,51 @@ def block_ellipsoid(graph: Graph, units: Sequence[Unit]) -> OutputEllipsoid:
 
 
 def _ellipsoid_after(unit: Unit, reach: Mapping[int, UpperBound], device: torch.device) -> OutputEllipsoid:
-    chain, size = unit.nodes if all(map(is_chain, unit.nodes)) else (), unit.nodes[-1].size
-    start = len(chain)
-    while (
-        start
-        and min(size, math.prod(chain[start - 1].input_shapes[0])) * widest(chain[start - 1 :])
-        <= READOUT_ENTRIES
-    ):
-        start -= 1
-    if start == len(chain) or not (matrix := chain_matrix(chain[start:], device)).is_finite():
-        return OutputEllipsoid(size, reach[unit.output])
-    before = chain_norm(chain[:start], device) if start else ONE
-    return OutputEllipsoid.spanned_by(matrix, reach[chain[0].inputs[0]] * before)
+    before, readout = _split(unit)
+    if not readout or not (matrix := chain_matrix(readout, device)).is_finite():
+        return OutputEllipsoid(unit.nodes[-1].size, reach[unit.output])
+    norm = chain_norm(before, device, before[-1].index in unit.matrices.norms) if before else ONE
+    return OutputEllipsoid.spanned_by(matrix, reach[unit.inputs[0]] * norm)
 
 
-def coordinate_gains(graph: Graph, units: Sequence[Unit], ranges: Ranges) -> Tensor:
-    """A Lipschitz bound for each output by block rules, entry by entry back to the last mixing layers."""
-    reach, wanted = compose(units), {graph.output.index}
+def _split(unit: Unit) -> tuple[Chain, Chain]:
+    """The unit's nodes before its read-out, and the read-out. Both are empty if it has none."""
+    for start, node in enumerate(unit.nodes if all(map(is_chain, unit.nodes)) else ()):
+        if node.index in unit.matrices.readouts:
+            return unit.nodes[:start], unit.nodes[start:]
+    return (), ()
+
+
+def matrices_used(units: Sequence[Unit], read_out: Sequence[Unit]) -> Matrices:
+    """The evidence behind the bounds of `units` and the ellipsoids of `read_out`."""
+    norms = {u.output for u in units if u.output in u.matrices.norms and all(map(is_chain, u.nodes))}
+    readouts: set[int] = set()
+    for unit in read_out:
+        before, readout = _split(unit)
+        norms |= {node.index for node in before[-1:]} & unit.matrices.norms
+        readouts |= {node.index for node in readout[:1]}
+    return Matrices(frozenset(norms), frozenset(readouts))
+
+
+def gain_matrices(units: Sequence[Unit]) -> Matrices:
+    """The evidence behind `coordinate_gains`."""
+    return matrices_used(units, [unit for unit in _last_units(units) if not _keeps_entries_apart(unit)])
+
+
+def _last_units(units: Sequence[Unit]) -> list[Unit]:
+    """Those from the output back to the first that mix entries."""
+    wanted = {unit.output for unit in units[-1:]}
     for unit in reversed(units):
         if unit.output in wanted and _keeps_entries_apart(unit):
             wanted.update(unit.inputs)
+    return [unit for unit in units if unit.output in wanted]
+
+
+def coordinate_gains(graph: Graph, units: Sequence[Unit], ranges: Ranges) -> Tensor:
+    """Gains (outputs,) with |fᵢ(x) − fᵢ(x′)| ≤ gainᵢ·‖x − x′‖, by block rules applied entry by entry."""
+    reach = compose(units)
     gains = {0: torch.ones(graph.input.shape, dtype=torch.float64, device=graph.device)}
-    for unit in (unit for unit in units if unit.output in wanted):
+    for unit in _last_units(units):
         if _keeps_entries_apart(unit):
             parts = [gains[source] for source in unit.inputs]
             for node in unit.nodes:

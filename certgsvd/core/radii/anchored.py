@@ -11,7 +11,7 @@ from torch import Tensor
 from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.ellipsoids import dense, steps
-from certgsvd.core.ellipsoids.check import MOST_ENTRIES, Proposals, advance
+from certgsvd.core.ellipsoids.check import Proposals, advance
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.core.ellipsoids.stages import Stage
@@ -21,6 +21,7 @@ from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Node, walk
+from certgsvd.core.lipschitz.chains import MOST_ENTRIES
 from certgsvd.core.lipschitz.rules import feeds_max_pool, slopes_on
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball

@@ -15,7 +15,7 @@ from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.ops import PRODUCTS
-from certgsvd.core.lipschitz.blocks import Unit, bound_units, compose
+from certgsvd.core.lipschitz.blocks import Matrices, Unit, bound_units, compose
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.radii.classifier import Classifier
 
@@ -33,13 +33,16 @@ class Constants:
 
     @staticmethod
     def of(
-        graph: Graph, prove: Callable[[Sequence[Unit]], Proof], progress: Progress = silent
+        graph: Graph,
+        matrices: Matrices,
+        prove: Callable[[Sequence[Unit]], Proof],
+        progress: Progress = silent,
     ) -> "Constants | None":
         """None for a model that has no global bound."""
         if any(isinstance(node.op, PRODUCTS) for node in graph.nodes):
             return None  # their rules rest on magnitudes that an execution can exceed
         try:
-            units = bound_units(graph, {}, progress)
+            units = bound_units(graph, {}, matrices, progress)
         except UnsupportedModel:
             return None
         return Constants(units, prove(units))

@@ -1,4 +1,10 @@
-"""Plans, searches and checks, keeping whatever is proved tighter than block rules. Untrusted."""
+"""Finds an ellipsoid's multipliers, keeping whatever is proved tighter than block rules. Untrusted.
+
+The best multipliers solve a semidefinite program (SDP), LipSDP: minimise ρ such that ρ‖Δx‖² − ‖Δf‖², less
+each sector's quadratic constraint times its multiplier, is a positive semidefinite form. Then √ρ is a
+Lipschitz bound. `planner` cuts the graph into affordable sections, `ascent` solves each one's dual
+approximately, and the core's checking pass accepts the multipliers once they are large enough.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,13 +29,13 @@ from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan
 
 # Python's share of a node in one step of the ascent, in the units of `costs`.
 NODE_WORK = 5e6
-FIRST_LOOK = 16
+FIRST_CHECK = 16
 # Too few columns cannot reach the optimum, however long they run: steps are given up first, down to this.
 WANTED_STEPS = 64
 LEAST_COLUMNS = 4
 # Multipliers stay this far from the edge of what is admissible, so that they verify elsewhere too.
-CLEARANCE = 1e-6
-MOST_REPAIRS = 16
+FEASIBILITY_MARGIN = 1e-6
+MOST_RETRIES = 16
 
 
 @dataclass(frozen=True)
@@ -41,21 +47,21 @@ class Attempt:
     gap: float
 
 
-class Repairs:
+class Backoff:
     """Proposes the multipliers that were found, then ever larger ones. `used` keeps the last of each."""
 
     def __init__(self, found: Multipliers, step: float, report: Callable[[float], None]) -> None:
-        self.found, self.step, self.report = found, max(step, 16 * CLEARANCE), report
+        self.found, self.step, self.report = found, max(step, 16 * FEASIBILITY_MARGIN), report
         self.growth = 1.0
         self.used: Multipliers = {}
 
     def __call__(self, sector: Sector) -> Iterator[Tensor]:
         self.report(len(self.used) / len(self.found))
-        for repair in range(MOST_REPAIRS):
+        for retry in range(MOST_RETRIES):
             self.used[sector.key] = self.found[sector.key] * self.growth
             yield self.used[sector.key]
             # Later sectors see a larger M, so they grow as well.
-            self.growth *= 1 + self.step * 3**repair
+            self.growth *= 1 + self.step * 3**retry
 
 
 def prove(
@@ -107,14 +113,14 @@ def checked(
     relaxation: Relaxation, found: Multipliers, excess: float, gain: float, progress: Progress
 ) -> Attempt:
     """Prove the multipliers, which are estimated to be too small by the factor `excess` at each level."""
-    margin = 1.05 * (excess - 1) + CLEARANCE
-    repairs = Repairs(
+    margin = 1.05 * (excess - 1) + FEASIBILITY_MARGIN
+    backoff = Backoff(
         widened(relaxation.graph, found, 1 + margin),
         margin,
         lambda done: progress("Proving the ellipsoid", done),
     )
-    ellipsoid = check_section(relaxation, repairs)
-    return Attempt(ellipsoid, repairs.used, float(ellipsoid.radius) / gain - 1)
+    ellipsoid = check_section(relaxation, backoff)
+    return Attempt(ellipsoid, backoff.used, float(ellipsoid.radius) / gain - 1)
 
 
 def _step_work(graph: Graph, columns: int) -> float:
@@ -132,7 +138,7 @@ def _attempt(relaxation: Relaxation, budget: Budget, work: float, seed: int, pro
     multipliers, excess, gain = found
     attempt = checked(relaxation, multipliers, excess, gain, progress)
     if attempt.gap > 4 * (excess - 1) * (max(depths(graph).values()) + 1) and not relaxation.handover:
-        # The excess was underestimated, and repairs at one level cost more than a wider margin at all.
+        # The excess was underestimated, and retries at one level cost more than a wider margin at all.
         wider = checked(relaxation, multipliers, 1 + 4 * (excess - 1), gain, progress)
         return min(attempt, wider, key=lambda tried: tried.ellipsoid.radius)
     return attempt
@@ -144,18 +150,18 @@ def _search(
 ) -> tuple[Multipliers, float, float]:
     """The most promising multipliers, their excess, and the best gain."""
     columns = min(max(int(work / WANTED_STEPS / (4 * pass_cost(graph))), LEAST_COLUMNS), budget.columns)
-    steps = min(max(int(work / _step_work(graph, columns)), FIRST_LOOK), budget.most_steps)
+    steps = min(max(int(work / _step_work(graph, columns)), FIRST_CHECK), budget.most_steps)
     ascent, levels = Ascent(graph, columns, dtype, seed), max(depths(graph).values()) + 1
-    best, least, gain, look = None, math.inf, 0.0, FIRST_LOOK
+    best, least, gain, due = None, math.inf, 0.0, FIRST_CHECK
     for step in range(1, steps + 1):
         progress("Searching for multipliers", step / steps)
         ascent.step()
-        if step == steps or (step == look and 3 * look < 2 * steps):
-            look, found, gain = 2 * look, ascent.multipliers(), max(gain, ascent.gain)
+        if step == steps or (step == due and 3 * due < 2 * steps):
+            due, found, gain = 2 * due, ascent.multipliers(), max(gain, ascent.gain)
             excess = ascent.excess(found, min(max(step * columns // 4, 24), 256), 0)
-            promise = math.log(ascent.gain) + levels * math.log(excess)
-            if promise < least:
-                best, least = (found, excess), promise
+            estimate = math.log(ascent.gain) + levels * math.log(excess)
+            if estimate < least:
+                best, least = (found, excess), estimate
             if least - math.log(gain) <= budget.tolerance:
                 break
     if best is None:

@@ -17,7 +17,7 @@ from certgsvd.core.radii.routes import ANCHORED
 from certgsvd.core.rigor.definite import diagonal
 from certgsvd.search.crown import refining
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, backward, widened
-from certgsvd.search.ellipsoids.prover import Repairs
+from certgsvd.search.ellipsoids.prover import Backoff
 from certgsvd.search.radii.proofs import RadiusProof
 
 # A pass proves radii down to this share of its own. A smaller one would charge more for execution errors.
@@ -71,7 +71,7 @@ def search(
             )
             if problem.radius < known.min() * (LEAST_GAIN if done else FIRST_GAIN):
                 return
-            repairs = Repairs(found, REPAIR_STEP, lambda done: None)
+            repairs = Backoff(found, REPAIR_STEP, lambda done: None)
             radii = problem.radii(specs, partial(_as_stored, repairs))
         except ProofFailure:
             return
@@ -86,7 +86,7 @@ def search(
         shortfall = min(max(-math.log(gain) - math.log(promised), 4 * WIDENING), MOST_SHORTFALL)
 
 
-def _as_stored(repairs: Repairs, sector: Sector) -> Iterator[Tensor]:
+def _as_stored(repairs: Backoff, sector: Sector) -> Iterator[Tensor]:
     return (proposal.float() for proposal in repairs(sector))
 
 

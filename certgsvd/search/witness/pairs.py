@@ -1,4 +1,4 @@
-"""Finds a steep pair of inputs. Untrusted: only `witness.proved_slope` turns a pair into a number."""
+"""Finds a steep pair of inputs. Untrusted: only the core's enclosures turn a pair into a number."""
 
 import math
 from collections.abc import Callable
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.domain import Domain
-from certgsvd.core.graph.evaluate import VALUE_RULES
-from certgsvd.core.graph.graph import Graph, walk
-from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, proved_slope, slopes_down
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, slopes_down
 from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.witness.ascent import Candidates, aligned, ascend
 from certgsvd.search.witness.derivatives import gradients
+from certgsvd.search.witness.digits import proved_witness
 from certgsvd.vectors import lengths, unit
 
 TASK = "Searching for a witness"
@@ -174,8 +174,8 @@ def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) ->
     if pair is None:
         return best
     first, second = pair.cpu().clone()
-    slope = proved_slope(graph, domain, first, second)
-    return Witness(first, second, slope) if slope > best.slope else best
+    found = proved_witness(graph, domain, first, second)
+    return found if found.slope > best.slope else best
 
 
 def _best_in_float64(graph: Graph, domain: Domain, candidate: Candidates, count: int) -> Tensor | None:
@@ -197,14 +197,3 @@ def _pairs(domain: Domain, candidate: Candidates, shares: Tensor) -> Tensor:
         # Moving the pair inward keeps its direction, which clamping its ends would not.
         point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
     return project(domain, torch.cat([point - reach, point + reach]))
-
-
-@torch.no_grad()
-def witness_growth(graph: Graph, witness: Witness) -> list[float]:
-    """For each node, log10 of ‖Δnode‖/‖Δx‖ for the pair: −inf where the node does not move.
-
-    These are plain float64 estimates for reports, not proved numbers.
-    """
-    pair = torch.stack([witness.first, witness.second]).to(graph.device).reshape(2, *graph.input.shape)
-    moves = torch.cat([lengths(value[:1] - value[1:]) for _, value in walk(graph, VALUE_RULES, pair)])
-    return torch.where(moves > 0, moves.log10() - moves[0].log10(), -math.inf).tolist()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -14,13 +15,17 @@ from certgsvd.core.certificate.schema import VERSION, Record, Size
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, OPTIMISED
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
+from certgsvd.storage.format1.details import BlockTable, block_table, eps_of, notes_of
 
 # An anchored ellipsoid proved radii down to this share of its own.
 LEAST_SHARE = 0.75
 
 
+@dataclass(frozen=True, eq=False)
 class Unconverted(Certificate):
     """The claim of a format-1 file. Its evidence lacks the decisions that only the model can give."""
+
+    table: BlockTable | None = None
 
 
 class Probe(Record):
@@ -36,15 +41,18 @@ def opened(content: dict[str, Any], tensors: Mapping[str, Tensor]) -> Unconverte
     seal = content.get("seal")
     intact = seal == digest([{key: value for key, value in content.items() if key != "seal"}, dict(tensors)])
     fields = {**content, "version": VERSION, "lookback": _lookback(tensors)}
+    details = fields.pop("details")
+    fields["notes"] = notes_of(details)
     kept = {
         key: value for key, value in tensors.items() if key != "lookback" and not key.startswith("probes/")
     }
     if content["claim"]["kind"] == "radius":
         fields["claim"], proofs = _radius_claim(content["claim"], tensors, fields["lookback"])
+        fields["claim"]["eps"] = eps_of(details)
         fields["lookback"], kept = None, kept | proofs
     certificate = Certificate.parsed(fields, kept)
     certificate = certificate.sealed() if intact else certificate
-    return Unconverted(certificate.document, certificate.tensors)
+    return Unconverted(certificate.document, certificate.tensors, block_table(details, certificate.domain))
 
 
 def _lookback(tensors: Mapping[str, Tensor]) -> int | None:

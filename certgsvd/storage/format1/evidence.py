@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import RadiusClaim
+from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.magnitudes import ranges_on
+from certgsvd.search.crown.domains import Refined
 from certgsvd.storage.format1 import radii
 from certgsvd.storage.format1.document import Unconverted
+from certgsvd.storage.format1.matrices import digits_of, released_evidence
 from certgsvd.storage.format1.refinement import DOMAIN_WORK, released_refiner
 
 
@@ -20,10 +22,17 @@ def conversions(old: Unconverted, network: Network, device: torch.device) -> Ite
     if isinstance(claim, RadiusClaim):
         yield from radii.conversions(old, claim, network, graph)
     else:
-        yield _with_ranges(old, graph)
+        yield _with_decisions(old, claim, graph)
 
 
-def _with_ranges(old: Certificate, graph: Graph) -> Certificate:
-    _, marks = ranges_on(graph, old.domain, released_refiner(graph, DOMAIN_WORK, old.document.lookback))
-    refined = {"refined": marks} if marks is not None and marks.any() else {}
-    return Certificate(old.document, {**old.tensors, **refined}).sealed()
+def _with_decisions(old: Certificate, claim: LipschitzClaim | GSVDClaim, graph: Graph) -> Certificate:
+    domain, lookback = old.domain, old.document.lookback
+    _, marks = ranges_on(graph, domain, released_refiner(graph, DOMAIN_WORK, lookback))
+    gains = isinstance(claim, GSVDClaim) and claim.construction == "gains"
+    evidence = Refined(marks, lookback).added_to(released_evidence(old, graph, gains))
+    if isinstance(claim, LipschitzClaim):
+        pair = old.tensor("witness", 2, *graph.input.shape)
+        claim = claim.model_copy(update={"digits": digits_of(graph, domain, pair, claim.lower)})
+    return Certificate(old.document, {**old.tensors, **evidence.tensors}).sealed(
+        claim=claim, **evidence.fields
+    )

@@ -11,15 +11,18 @@ from certgsvd.core.crown.backward import chunk_of
 from certgsvd.core.crown.batching import in_chunks
 from certgsvd.core.crown.propagation import marks_of, propagate
 from certgsvd.core.crown.slopes import check_slopes
+from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
-from certgsvd.core.options import silent
+from certgsvd.core.options import Arithmetic, silent
+from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
-from certgsvd.core.verifier import query_of, require
+from certgsvd.core.verifier import query_of, require, uses_constants
 from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.search.radii.proofs import as_stored, batched, by_sample
 from certgsvd.search.radii.search import ROUNDS, Search
+from certgsvd.storage.format1.matrices import released_evidence
 from certgsvd.storage.format1.refinement import SAMPLE_WORK, released_refiner
 
 
@@ -31,11 +34,14 @@ def conversions(
     They can, by a hair: today's boxes are slightly tighter, and CROWN's choice of lines can jump with them.
     """
     x = old.tensor("samples", len(claim.samples), *network.input_shape)
-    claim = claim.model_copy(update={"rule": claim.rule or _unstated_rule(claim, network, x)})
+    rule = claim.rule or _unstated_rule(claim, network, x)
+    claim = claim.model_copy(update={"rule": rule})
+    logits = Classifier.of(graph, rule, Arithmetic(claim.arithmetic)).graph
+    old = old.sealed(**released_evidence(old, logits).fields)
     query, x = query_of(old, claim, graph), x.to(graph.device)
     require(query.domain.contains(x).all(), "a sample lies outside the domain")
     batches = [_with_marks(query, x, batch) for batch in stored_batches(claim.proofs, old.tensors, len(x))]
-    yield _with_proofs(old, claim, batches)
+    yield _with_proofs(old, query, claim, batches)
 
     samples, proofs = list(claim.samples), by_sample(batches, len(x))
     for number, sample in enumerate(samples):
@@ -50,7 +56,7 @@ def conversions(
                 return
             proofs[number] = search.best.evidence(0)
             samples[number] = sample.model_copy(update={"route": proofs[number][0].route})
-    yield _with_proofs(old, claim.model_copy(update={"samples": samples}), batched(proofs))
+    yield _with_proofs(old, query, claim.model_copy(update={"samples": samples}), batched(proofs))
 
 
 def _unstated_rule(claim: RadiusClaim, network: Network, x: torch.Tensor) -> DecisionRule:
@@ -92,8 +98,15 @@ def _searched(query: Query, x: torch.Tensor, label: torch.Tensor, radius: float)
     return search
 
 
-def _with_proofs(old: Certificate, claim: RadiusClaim, batches: Sequence[Proofs]) -> Certificate:
+def _with_proofs(
+    old: Certificate, query: Query, claim: RadiusClaim, batches: Sequence[Proofs]
+) -> Certificate:
     records, proofs = as_stored(batches)
-    document = old.document.model_copy(update={"claim": claim.model_copy(update={"proofs": records})})
-    tensors = {key: value for key, value in old.tensors.items() if not key.startswith("proofs/")}
-    return Certificate(document, tensors | proofs).sealed()
+    claim = claim.model_copy(update={"proofs": records})
+    # That release stored the constants' evidence whether or not a proof used it.
+    unused = query.constants is None or not uses_constants(claim)
+    dropped = ("proofs/", "multipliers/") if unused else "proofs/"
+    tensors = {key: value for key, value in old.tensors.items() if not key.startswith(dropped)}
+    return Certificate(old.document, tensors | proofs).sealed(
+        claim=claim, **Evidence().fields if unused else {}
+    )
