@@ -22,7 +22,7 @@ load = functools.cache(certgsvd.load)
 def assert_verifies(path, models):
     model, kind, _ = path.name.split(".")
     claim = certgsvd.verify(path, load(models / f"{model}.onnx")).document.claim
-    assert claim.kind == {"local": "lipschitz", "gsvd": "gsvd"}.get(kind, "radius")
+    assert claim.kind == {"local": "lipschitz", "global": "lipschitz", "gsvd": "gsvd"}.get(kind, "radius")
 
 
 @pytest.mark.parametrize("path", sorted(TIGHT.glob("*.cert")), ids=lambda path: path.stem)

@@ -14,7 +14,7 @@ from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.figures import BLOCK_ROUNDING, ROUNDING
-from certgsvd.core.lipschitz.witness import Witness
+from certgsvd.core.lipschitz.witness import Witness, proved_slope
 from certgsvd.core.rigor.scalar import UpperBound, text_up
 from certgsvd.options import Verdict
 from certgsvd.storage.certificates import write_certificate
@@ -93,14 +93,17 @@ class LipschitzBound:
 
     def certificate(self) -> Certificate:
         slack = UpperBound.of(1 + ROUNDING + BLOCK_ROUNDING * len(self.blocks))
+        witness = self.witness
+        # float64 is much the quickest to check, and often leaves most of the slack unused.
+        plain = proved_slope(self.network.graph, self.domain, witness.first, witness.second, 0)
         claim = LipschitzClaim(
             lower=self.lower * (1 - LOWER_SLACK),
             upper=text_up((self.exact_upper * slack).value, 12),
-            digits=self.witness.digits,
+            digits=0 if plain >= self.lower * (1 - LOWER_SLACK / 8) else witness.digits,
             figures=self.figures,
         )
         evidence, notes = self.proof.evidence, list(self.notes)
-        tensors = {"witness": self.witness.pair, **evidence.tensors}
+        tensors = {"witness": witness.pair, **evidence.tensors}
         return Certificate.new(self.network, self.domain, claim, tensors, **evidence.fields, notes=notes)
 
     def save(self, path: str | Path) -> None:

@@ -59,6 +59,8 @@ def rounds_to(stated: str, found: str | None, blocks: int) -> bool:
     """Whether `stated` is the bound `found`, as some machine computes it, rounded up to six digits."""
     if found is None:
         return False
+    if stated == text_up(Decimal(found)):
+        return True
     share = ROUNDING + BLOCK_ROUNDING * blocks
     low, high = (text_up((UpperBound.of(found) * UpperBound.of(1 + s)).value) for s in (-share, share))
     return Decimal(low) <= Decimal(stated) <= Decimal(high)
