@@ -87,10 +87,10 @@ def test_the_claims_rest_on_the_stored_matrices(name, field):
 
 
 def test_the_witness_rests_on_the_stored_digits():
-    stored = sample("deep.global")
+    stored = sample("wide.global")
     claim = stored.document.claim
     with pytest.raises(InvalidCertificate, match="witness shows only"):
-        certgsvd.verify(stored.sealed(claim=claim.model_copy(update={"digits": 0})), model("deep"))
+        certgsvd.verify(stored.sealed(claim=claim.model_copy(update={"digits": 0})), model("wide"))
 
 
 ONE = torch.ones(1, dtype=torch.float64)

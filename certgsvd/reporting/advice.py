@@ -58,7 +58,7 @@ class Spectrum:
 
 
 @dataclass(frozen=True)
-class Reach:
+class RadiusBrackets:
     """The radius and the attack's distance, infinite where it failed, of each sample not misclassified."""
 
     pairs: Sequence[tuple[float, float]]
@@ -72,11 +72,11 @@ class Reach:
         return "correctly classified samples" if self.labelled else "samples"
 
 
-def advise(result: Bracket | Spectrum | Reach) -> Advice | None:
+def advise(result: Bracket | Spectrum | RadiusBrackets) -> Advice | None:
     """What a reader must know before relying on the result. None where it is tight enough to use."""
     if isinstance(result, Bracket):
         return _on_bracket(result)
-    return _on_spectrum(result) if isinstance(result, Spectrum) else _on_reach(result)
+    return _on_spectrum(result) if isinstance(result, Spectrum) else _on_radii(result)
 
 
 def _on_bracket(bracket: Bracket) -> Advice | None:
@@ -111,28 +111,30 @@ def _on_spectrum(spectrum: Spectrum) -> Advice | None:
     return None
 
 
-def _on_reach(reach: Reach) -> Advice | None:
-    total, eps = len(reach.pairs), reach.eps
+def _on_radii(brackets: RadiusBrackets) -> Advice | None:
+    total, eps = len(brackets.pairs), brackets.eps
     if not total:
         return Advice(
             "No sample is classified correctly, so nothing is certified.",
             ["checking the labels, and the inputs' units (--scale, --mean, --std)"],
         )
-    box = [] if reach.has_box else ["--box, if the inputs have a range"]
+    box = [] if brackets.has_box else ["--box, if the inputs have a range"]
     remedies = ["--effort thorough", *box, "training the model for robustness"]
-    if coarse := COARSE.get(reach.arithmetic):
+    if coarse := COARSE.get(brackets.arithmetic):
         remedies[:0] = [
             f"--arithmetic real, to see whether {coarse}'s rounding is the cause",
             "running the model in full float32, and certifying that",
         ]
     # Once a sample is decided at eps, the search stops widening its radius, which then says nothing here.
-    still_open = [(proved, broken) for proved, broken in reach.pairs if eps is None or proved < eps < broken]
+    still_open = [
+        (proved, broken) for proved, broken in brackets.pairs if eps is None or proved < eps < broken
+    ]
     zeros = sum(not proved for proved, _ in still_open)
     if zeros >= NOTABLE_SHARE * total:
-        problem = f"{zeros} of {total} {reach.samples} have radius 0: nothing is proved about them."
+        problem = f"{zeros} of {total} {brackets.samples} have radius 0: nothing is proved about them."
         if coarse:
             problem += f" {coarse} rounds so coarsely that it can use up a sample's whole margin."
-        elif reach.arithmetic == "float32":
+        elif brackets.arithmetic == "float32":
             remedies.insert(0, "--arithmetic real, to see whether float32's rounding is the cause")
         return Advice(problem, remedies)
     if len(still_open) < NOTABLE_SHARE * total:
@@ -146,7 +148,7 @@ def _on_reach(reach: Reach) -> Advice | None:
         )
     if eps is not None:
         return Advice(
-            f"At eps {eps}, {len(still_open)} of {total} {reach.samples} are neither certified "
+            f"At eps {eps}, {len(still_open)} of {total} {brackets.samples} are neither certified "
             "nor falsified, so the model may be more robust than is proved.",
             remedies,
         )

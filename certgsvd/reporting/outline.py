@@ -27,13 +27,14 @@ class Table:
 
 @dataclass(frozen=True)
 class Series:
-    """`colour` counts through a palette."""
+    """`colour` counts through a palette. Unless `joined`, only the points are drawn."""
 
     label: str
     x: Sequence[float]
     y: Sequence[float]
     colour: int
     dashed: bool = False
+    joined: bool = True
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,12 @@ def _line(axes: Axes, series: Series, **style: Any) -> None:
 def _logarithmic(axes: Axes, plot: Plot) -> None:
     """The axis is linear in log10, so that it reaches past float64's range."""
     for series in plot.series:
-        _line(axes, series, marker="o" if len(series.x) <= MOST_MARKS else "", markersize=4.5)
+        if series.joined:
+            _line(axes, series, marker="o" if len(series.x) <= MOST_MARKS else "", markersize=4.5)
+        else:
+            axes.plot(
+                series.x, series.y, "_", color=colour_of(series), markersize=16, markeredgewidth=3, zorder=3
+            )
     values = [value for series in plot.series for value in series.y] or [0.0]
     low, high = min(values), max(values)
     room = max((high - low) / 16, (0.7 - (high - low)) / 2)

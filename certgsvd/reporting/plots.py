@@ -25,7 +25,9 @@ def growth_plot(layers: Sequence[Layer]) -> Plot | None:
     for label, values, colour in curves:
         known = {place: value for place, value in enumerate([0.0, *values]) if value is not None}
         if len(known) > 1:
-            series.append(Series(label, list(known), list(known.values()), colour, dashed=colour != PROVED))
+            # A line across the layers that have no bound would pass for one.
+            joined = colour != PROVED or len(known) > len(values)
+            series.append(Series(label, list(known), list(known.values()), colour, colour != PROVED, joined))
     if not series:
         return None
     caption = (
@@ -49,14 +51,14 @@ def spectrum_plot(series: Sequence[Series]) -> Plot:
 def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int]]]) -> Plot:
     """Each certificate comes with a label and a colour for its proved curve, and for its attack's."""
     first = curves[0][0]
-    pairs = [pair for stored, *_ in curves for pair in stored.reach.pairs]
+    pairs = [pair for stored, *_ in curves for pair in stored.brackets.pairs]
     # A few very robust samples must not squeeze all others against the axis.
     ends = sorted(attack if math.isfinite(attack) else proved for proved, attack in pairs) or [0.0]
     end = 1.15 * min(max(ends[len(ends) * 19 // 20], first.eps or 0) or 1, 1e300)
     grid = np.linspace(0, max(end, 1e-280), CURVE_POINTS)[1:]
     series = []
     for stored, (proved_label, proved_colour), (attack_label, attack_colour) in curves:
-        proved, attacks = np.sort(np.reshape(stored.reach.pairs, (-1, 2)), axis=0).T
+        proved, attacks = np.sort(np.reshape(stored.brackets.pairs, (-1, 2)), axis=0).T
         # Each step takes its worse end, so the proved curve never lies above the truth, nor the other below.
         certified = len(proved) - np.searchsorted(proved, [grid[0], *grid])
         unbroken = len(attacks) - np.searchsorted(attacks, [0, 0, *grid[:-1]], side="right")

@@ -115,7 +115,10 @@ def _radius(stored: Stored) -> Section:
         remark = f"{correct} of {count} samples{stored.scope.predicted_in}"
         figures.append(Figure("Accuracy", stored.share(correct), remark))
     if eps is not None:
-        certified, broken = stored.certified_at(eps), sum(attack <= eps for _, attack in stored.reach.pairs)
+        certified, broken = (
+            stored.certified_at(eps),
+            sum(attack <= eps for _, attack in stored.brackets.pairs),
+        )
         remark = f"{broken} falsified, {correct - certified - broken} unknown"
         figures.append(Figure(f"Certified at {eps}", stored.share(certified), remark))
     weakest = sorted(stored.correct.items(), key=lambda item: item[1].radius)[:ROWS_SHOWN]
@@ -133,7 +136,7 @@ def _radius(stored: Stored) -> Section:
     return Section(
         f"{norm} robustness",
         figures=figures,
-        advice=advise(stored.reach),
+        advice=advise(stored.brackets),
         plot=accuracy_plot([(stored, ("Certified", PROVED), ("Not broken by the attack", FOUND))]),
         table=Table("Least robust samples", headings, rows, 2) if rows else None,
         exhibits=_exhibits(stored, weakest[:EXHIBITS_SHOWN]),

@@ -14,7 +14,7 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, SampleClaim
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.rigor.scalar import text_down
-from certgsvd.reporting.advice import Bracket, Reach, Spectrum
+from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum
 from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
 from certgsvd.reporting.claims import statement
 from certgsvd.reporting.scope import Scope
@@ -79,20 +79,20 @@ class Stored:
         return {index: s for index, s in enumerate(self.claim.samples) if s.label == s.predicted}
 
     @cached_property
-    def reach(self) -> Reach:
+    def brackets(self) -> RadiusBrackets:
         pairs = [
             (s.radius, math.inf if s.attack_radius is None else s.attack_radius)
             for s in self.correct.values()
         ]
         has_box = self.certificate.domain.low is not None
-        return Reach(pairs, self.eps, self.claim.arithmetic, has_box, bool(self.scope.labelled))
+        return RadiusBrackets(pairs, self.eps, self.claim.arithmetic, has_box, bool(self.scope.labelled))
 
     @property
     def mean_radius(self) -> str:
         return text_down(mean_down([sample.radius for sample in self.claim.samples]), 4)
 
     def certified_at(self, eps: float) -> int:
-        return sum(proved >= eps for proved, _ in self.reach.pairs)
+        return sum(proved >= eps for proved, _ in self.brackets.pairs)
 
     def share(self, count: int) -> str:
         return percent(count, len(self.claim.samples))

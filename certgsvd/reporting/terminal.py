@@ -13,7 +13,7 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
-from certgsvd.reporting.advice import Advice, Bracket, Reach, Spectrum, advise
+from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import ROWS_SHOWN, printable
@@ -85,7 +85,9 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
         for i in correct
     ]
     pairs = [(proved[i], broken[i]) for i in correct]
-    reach = Reach(pairs, radii.eps, radii.arithmetic, radii.domain.low is not None, radii.labelled)
+    brackets = RadiusBrackets(
+        pairs, radii.eps, radii.arithmetic, radii.domain.low is not None, radii.labelled
+    )
     kind = "certified" if radii.certified else "unchecked"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
     accuracy = (
@@ -103,7 +105,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
             *(line(sentence) for sentence, applies in said.items() if applies),
             *map(line, scope.sentences(proved if radii.certified else ())),
         ],
-        _advice(advise(reach)) if radii.certified else [],
+        _advice(advise(brackets)) if radii.certified else [],
         first_rows(("Least robust", "route", scope.kept, "radius", "attack"), rows, text_columns=2),
         _remarks_on(radii.network, radii.notes),
         [] if radii.eps is None else _decision(radii, radii.eps, min_certified),

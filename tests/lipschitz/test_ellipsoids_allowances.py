@@ -239,7 +239,7 @@ def test_a_group_has_one_multiplier():
 
 def test_a_linear_step_that_overflows_is_refused():
     with pytest.raises(ProofFailure, match="overflowed"):
-        steps.settled(floats([[math.nan]]), floats([1.0]), 1e-15)
+        steps.matrix_above(floats([[math.nan]]), floats([1.0]), 1e-15)
 
 
 @pytest.mark.parametrize(

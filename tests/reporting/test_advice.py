@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from certgsvd.reporting import terminal
-from certgsvd.reporting.advice import Bracket, Reach, Spectrum, advise
+from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum, advise
 from certgsvd.reporting.text import percent
 from tests.cli.conftest import EXAMPLE
 
@@ -22,14 +22,22 @@ from tests.cli.conftest import EXAMPLE
         (Bracket(1e9, Decimal("2e9"), "ellipsoid"), "the model itself", "--mean"),
         (Spectrum([1e20, 1.0], "ellipsoid"), "of no use for robustness", "--box"),
         (Spectrum([2.0, 1.0], "gains"), "may be loose", "--construction ellipsoid"),
-        (Reach([], None, "float32"), "No sample", "labels"),
-        (Reach([(0.0, 1.0), (0.9, 1.0)], None, "float32"), "1 of 2", "--arithmetic real"),
-        (Reach([(0.0, math.inf)], 0.1, "real"), "radius 0", "--effort thorough"),
-        (Reach([(0.0, 1.0)], None, "bfloat16"), "bfloat16 rounds so coarsely", "full float32"),
-        (Reach([(0.01, 1.0)], None, "tf32"), "far below", "whether TF32's rounding"),
-        (Reach([(0.0, 1.0)], None, "float32", labelled=False), "1 of 1 samples have", "--arithmetic real"),
-        (Reach([(0.01, 1.0), (0.01, math.inf)], None, "float32"), "far below", "--effort thorough"),
-        (Reach([(0.4, 1.0), (0.6, 1.0)], 0.5, "float32"), "neither certified nor falsified", "--box"),
+        (RadiusBrackets([], None, "float32"), "No sample", "labels"),
+        (RadiusBrackets([(0.0, 1.0), (0.9, 1.0)], None, "float32"), "1 of 2", "--arithmetic real"),
+        (RadiusBrackets([(0.0, math.inf)], 0.1, "real"), "radius 0", "--effort thorough"),
+        (RadiusBrackets([(0.0, 1.0)], None, "bfloat16"), "bfloat16 rounds so coarsely", "full float32"),
+        (RadiusBrackets([(0.01, 1.0)], None, "tf32"), "far below", "whether TF32's rounding"),
+        (
+            RadiusBrackets([(0.0, 1.0)], None, "float32", labelled=False),
+            "1 of 1 samples have",
+            "--arithmetic real",
+        ),
+        (RadiusBrackets([(0.01, 1.0), (0.01, math.inf)], None, "float32"), "far below", "--effort thorough"),
+        (
+            RadiusBrackets([(0.4, 1.0), (0.6, 1.0)], 0.5, "float32"),
+            "neither certified nor falsified",
+            "--box",
+        ),
     ],
 )
 def test_a_loose_result_gets_its_cause_and_a_way_out(result, problem, remedy):
@@ -42,8 +50,8 @@ def test_a_loose_result_gets_its_cause_and_a_way_out(result, problem, remedy):
         Bracket(20.0, Decimal(24), "ellipsoid"),
         Bracket(0.0, Decimal(0), "blocks"),
         Spectrum([2.0, 1.0], "ellipsoid"),
-        Reach([(0.5, 1.0), (0.1, math.inf)], None, "float32"),
-        Reach([(0.01, 1.0), (0.0, 0.005)], 0.01, "float32"),
+        RadiusBrackets([(0.5, 1.0), (0.1, math.inf)], None, "float32"),
+        RadiusBrackets([(0.01, 1.0), (0.0, 0.005)], 0.01, "float32"),
     ],
 )
 def test_a_useful_result_gets_no_warning(result):
@@ -77,4 +85,4 @@ def test_piped_output_is_not_wrapped(run, tmp_path):
 
 
 def test_a_box_is_not_advised_to_one_who_gave_it():
-    assert "--box" not in advise(Reach([(0.01, 1.0)], None, "float32", has_box=True)).remedy
+    assert "--box" not in advise(RadiusBrackets([(0.01, 1.0)], None, "float32", has_box=True)).remedy

@@ -83,7 +83,7 @@ def check_section(relaxation: Relaxation, proposals: Proposals) -> OutputEllipso
     ones = torch.ones((), dtype=torch.float64, device=graph.device)
     if relaxation.handover:
         first, *others = relaxation.frequency_stages
-        spectrum = frequency.spawn(first, ones.expand(frequency.width(graph.input)))
+        spectrum = frequency.from_diagonal(first, ones.expand(frequency.width(graph.input)))
         for stage in others:
             spectrum = advance(frequency.advance, spectrum, stage, proposals, by_channel=True)
         if not relaxation.dense_stages:
@@ -92,7 +92,7 @@ def check_section(relaxation: Relaxation, proposals: Proposals) -> OutputEllipso
     state = (
         frequency.hand_over(spectrum, first)
         if relaxation.handover
-        else dense.spawn(first, ones.expand(graph.input.size))
+        else dense.from_diagonal(first, ones.expand(graph.input.size))
     )
     for stage in others:
         state = advance(dense.advance, state, stage, proposals)

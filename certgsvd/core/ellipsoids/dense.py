@@ -43,7 +43,7 @@ def as_matrix(ellipsoid: Ellipsoid) -> Tensor:
     return gram_above(ellipsoid.rows, ellipsoid.errors) if isinstance(ellipsoid, Factor) else ellipsoid
 
 
-def spawn(stage: Stage, variances: Tensor) -> Ellipsoid:
+def from_diagonal(stage: Stage, variances: Tensor) -> Ellipsoid:
     """The ellipsoid after the stage, from M = diag(variances) for its last source and 0 for the others."""
     factor = linear_factor(stage, steps.lengths(variances))
     return factor if factor.rows.shape[1] < len(factor.rows) else as_matrix(factor)
@@ -55,13 +55,13 @@ def advance(ellipsoid: Ellipsoid, stage: Stage, weights: Weights) -> Ellipsoid:
         return _advance_factor(ellipsoid, stage, weights)
     matrix = steps.through_sector(ellipsoid, stage, weights, width)
     if not len(matrix):
-        return spawn(stage, weights.noise)
+        return from_diagonal(stage, weights.noise)
     if weights.center is None:
         matrix = steps.with_noise(matrix, weights.noise)
     if not stage.linear:
         return matrix
     squares = magnitudes(stage, steps.lengths(diagonal(matrix))).square()
-    return steps.settled(_push(stage, _push(stage, matrix).T), squares, gamma(2 * roundings(stage) + 4))
+    return steps.matrix_above(_push(stage, _push(stage, matrix).T), squares, gamma(2 * roundings(stage) + 4))
 
 
 def linear_factor(stage: Stage, scales: Tensor) -> Factor:
@@ -104,7 +104,7 @@ def _advance_factor(factor: Factor, stage: Stage, weights: Weights) -> Ellipsoid
     room = _room(factor, operand[weights.uncertain], weights.limits)
     if weights.center is None and not len(passing):
         completion(room, room[:, :0])
-        return spawn(stage, weights.noise)
+        return from_diagonal(stage, weights.noise)
     rows, errors = factor.rows[passing], factor.errors[passing]
     if weights.center is None:
         rows, errors = F.pad(rows, (0, 0, 0, len(weights.noise))), F.pad(errors, (0, len(weights.noise)))
@@ -113,8 +113,8 @@ def _advance_factor(factor: Factor, stage: Stage, weights: Weights) -> Ellipsoid
         errors = torch.cat([errors, up(factor.errors[operand] * weights.center.abs())])
     slack = inflate(errors + gamma(roundings(stage) + 4) * (norm_up(rows) + LEAST_LENGTH), 3)
     moved = cover(magnitudes(stage, slack).square(), 2 / RESERVE, sum(map(width, stage.after)))
-    total = completion(room, _push(stage, rows.T)).add_(as_matrix(spawn(stage, weights.noise)))
-    return add_to_diagonal_(steps.settled(total, diagonal(total), gamma(4)), moved)
+    total = completion(room, _push(stage, rows.T)).add_(as_matrix(from_diagonal(stage, weights.noise)))
+    return add_to_diagonal_(steps.matrix_above(total, diagonal(total), gamma(4)), moved)
 
 
 def _room(factor: Factor, uncertain: Tensor, limits: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from certgsvd.core.ellipsoids.sectors import Draft, Sector, between_slopes, scaling
+from certgsvd.core.ellipsoids.sectors import Builder, Sector, between_slopes, scaling
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import kernels, linear, ops
 from certgsvd.core.graph.graph import Graph, Node
@@ -22,7 +22,7 @@ from certgsvd.core.lipschitz.rules import Ranges, feeds_max_pool, slopes_on, ste
 from certgsvd.core.rigor.scalar import UpperBound
 
 
-def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Draft:
+def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Builder:
     """The relaxed nodes between two cuts. ProofFailure if they are not all convolutional."""
     while start < stop and isinstance(graph.nodes[start + 1].op, ops.Reshape) and start + 1 in graph.cuts:
         start += 1
@@ -30,8 +30,8 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Draft:
     if not nodes or not 3 <= len(first.shape) <= 5 or first.shape[0] != 1:
         _unfit(first)
     grids = _grids(graph, first, nodes)
-    draft = Draft((*first.shape[:2], *grids[start]), graph.device)
-    placed, clean = {start: draft.nodes[0]}, {start}
+    builder = Builder((*first.shape[:2], *grids[start]), graph.device)
+    placed, clean = {start: builder.nodes[0]}, {start}
     padded = {node.inputs[0] for node in nodes if _reads_padding(node)}
     masked = dict(placed)
     for node in nodes:
@@ -54,20 +54,20 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Draft:
             op, is_clean = Sector(str(node.index), groups, None, radius), True
         elif isinstance(op, ops.Affine):
             op = dataclasses.replace(op, center=_no_offset(op), shift=_no_offset(op))
-        placed[node.index] = masked[node.index] = draft.add(node.name, op, inputs, shape)
+        placed[node.index] = masked[node.index] = builder.add(node.name, op, inputs, shape)
         if is_clean or shape == node.shape:
             clean.add(node.index)
         elif node.index in padded:
             # One mask for all readers, and at once: later, a stride may have left this grid behind.
-            masked[node.index] = draft.add(node.name, _mask(node), [placed[node.index]], shape)
-    return draft
+            masked[node.index] = builder.add(node.name, _mask(node), [placed[node.index]], shape)
+    return builder
 
 
-def crop(draft: Draft, original: Node[Any]) -> None:
+def crop(builder: Builder, original: Node[Any]) -> None:
     """Append the node that takes the original tensor back off its grid."""
-    on_grid = draft.nodes[-1]
+    on_grid = builder.nodes[-1]
     index = torch.arange(on_grid.size).view(on_grid.shape)[tuple(map(slice, original.shape))]
-    draft.add(original.name, ops.Gather(index.contiguous()), [on_grid], original.shape)
+    builder.add(original.name, ops.Gather(index.contiguous()), [on_grid], original.shape)
 
 
 def _unfit(node: Node[Any]) -> NoReturn:

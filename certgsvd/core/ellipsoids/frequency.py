@@ -58,7 +58,7 @@ def width(node: Node[Any]) -> int:
     return node.shape[1]
 
 
-def spawn(stage: Stage, variances: Tensor) -> Spectrum:
+def from_diagonal(stage: Stage, variances: Tensor) -> Spectrum:
     """The ellipsoid after the stage, from M = diag(variances), by channel, for its only source."""
     block = variances.diag()[None].to(torch.complex128)
     return _through_linear(Spectrum(stage.sources[0].shape[2:], block), stage)
@@ -70,7 +70,7 @@ def advance(spectrum: Spectrum, stage: Stage, weights: Weights) -> Spectrum:
         [steps.through_sector(chunk, stage, weights, width) for chunk in _chunks(spectrum.blocks)]
     )
     if weights.center is None:
-        return spawn(stage, weights.noise)
+        return from_diagonal(stage, weights.noise)
     return _through_linear(Spectrum(spectrum.grid, blocks), stage)
 
 
@@ -96,7 +96,7 @@ def hand_over(spectrum: Spectrum, stage: Stage) -> Tensor:
         1 + peaks.sum()
     )
     terms = 2 * (len(positions) + PHASE_ROUNDINGS) + channels * (1 + len(frequencies)) + 8
-    matrix = steps.settled(
+    matrix = steps.matrix_above(
         total * ((1 + 2 * CROSS_TERM) / len(positions)), sizes.square(), product_error(terms, blocks)
     )
     moved = inflate(factor.errors * norm_up(steps.lengths(peaks)), 1).square()
@@ -138,7 +138,7 @@ def _through_linear(spectrum: Spectrum, stage: Stage) -> Spectrum:
             parts = torch.view_as_real(product.resolve_conj()).unflatten(0, (len(chunk), -1))
             product = torch.view_as_complex(mean(parts, 1)[:, 0])
             squares = squares.view(len(chunk), -1, outputs).amax(1)
-        result[int(chunk[0]) : int(chunk[-1]) + 1] = steps.settled(
+        result[int(chunk[0]) : int(chunk[-1]) + 1] = steps.matrix_above(
             product, squares, product_error(terms, blocks)
         )
     return Spectrum(grid, result)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from certgsvd.core.ellipsoids.embedding import crop, embed
-from certgsvd.core.ellipsoids.sectors import Draft, Sector, between_slopes, scaling
+from certgsvd.core.ellipsoids.sectors import Builder, Sector, between_slopes, scaling
 from certgsvd.core.ellipsoids.stages import Stage, schedule
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.activations import Interval
@@ -76,65 +76,67 @@ class Relaxation:
 def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
     """The section as a graph of linear nodes and sectors, which hold for values within `ranges`."""
     if section.start < section.handover:
-        draft = embed(graph, section.start, section.handover, ranges)
+        builder = embed(graph, section.start, section.handover, ranges)
     else:
-        draft = Draft(graph.nodes[section.start].shape, graph.device)
-    handover = draft.nodes[-1].index
+        builder = Builder(graph.nodes[section.start].shape, graph.device)
+    handover = builder.nodes[-1].index
     if handover and section.handover < section.stop:
-        crop(draft, graph.nodes[section.handover])
-    relaxed = {section.handover: draft.nodes[-1]}
+        crop(builder, graph.nodes[section.handover])
+    relaxed = {section.handover: builder.nodes[-1]}
     for node in graph.nodes[section.handover + 1 : section.stop + 1]:
         inputs, box = [relaxed[source] for source in node.inputs], ranges.get(node.inputs[0])
         if node.is_linear:
-            relaxed[node.index] = draft.add(node.name, node.op, inputs, node.shape)
+            relaxed[node.index] = builder.add(node.name, node.op, inputs, node.shape)
         elif feeds_max_pool(graph, node) and node.index < section.stop:
-            relaxed[node.index] = draft.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
+            relaxed[node.index] = builder.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
         else:
-            relaxed[node.index] = rule_for(node, SECTOR_RULES)(draft, node, ranges, *inputs)
-    return Relaxation(draft.finish(), handover, {index: node.index for index, node in relaxed.items()})
+            relaxed[node.index] = rule_for(node, SECTOR_RULES)(builder, node, ranges, *inputs)
+    return Relaxation(builder.finish(), handover, {index: node.index for index, node in relaxed.items()})
 
 
-def _activation(draft: Draft, node: Node[ops.Activation], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _activation(builder: Builder, node: Node[ops.Activation], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     sector = between_slopes(str(node.index), node.shape, *slopes_on(node, ranges.get(node.inputs[0])))
-    return draft.add(node.name, sector, [x], node.shape)
+    return builder.add(node.name, sector, [x], node.shape)
 
 
-def _max_pool(draft: Draft, node: Node[ops.MaxPool], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _max_pool(builder: Builder, node: Node[ops.MaxPool], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     ordered = node.op.windows.sort(1).values
     repeated = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0))
     positions = torch.arange(x.size, device=ordered.device).view(*x.shape[:2], -1)
     index = torch.where(repeated, -1, positions[..., ordered])
-    windows = draft.add(node.name, ops.Gather(index), [x], tuple(index.shape))
+    windows = builder.add(node.name, ops.Gather(index), [x], tuple(index.shape))
     groups = (*index.shape[:-1], 1)
     sector = Sector(str(node.index), groups, None, torch.ones((), dtype=torch.float64))
-    return draft.add(node.name, ops.Reshape(), [draft.add(node.name, sector, [windows], groups)], node.shape)
+    return builder.add(
+        node.name, ops.Reshape(), [builder.add(node.name, sector, [windows], groups)], node.shape
+    )
 
 
-def _normalize(draft: Draft, node: Node[ops.Normalize], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _normalize(builder: Builder, node: Node[ops.Normalize], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     sector = Sector(
         str(node.index), (*node.shape[:-1], 1), None, normalize_gains(node, ranges.get(node.inputs[0]))
     )
-    return draft.add(node.name, sector, [x], node.shape)
+    return builder.add(node.name, sector, [x], node.shape)
 
 
-def _softmax(draft: Draft, node: Node[ops.Softmax], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _softmax(builder: Builder, node: Node[ops.Softmax], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     groups = tuple(1 if axis == node.op.axis else length for axis, length in enumerate(node.shape))
     bound = BLOCK_RULES[ops.Softmax].bound
     assert bound is not None
     radius = torch.tensor(float(bound(node, None)), dtype=torch.float64)
-    return draft.add(node.name, Sector(str(node.index), groups, None, radius), [x], node.shape)
+    return builder.add(node.name, Sector(str(node.index), groups, None, radius), [x], node.shape)
 
 
-def _length(draft: Draft, node: Node[ops.Length], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _length(builder: Builder, node: Node[ops.Length], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     sector = Sector(str(node.index), node.shape, None, torch.ones((), dtype=torch.float64))
-    return draft.add(node.name, sector, [x], node.shape)
+    return builder.add(node.name, sector, [x], node.shape)
 
 
-def _custom(draft: Draft, node: Node[ops.Custom], ranges: Ranges, x: Node[Any]) -> Node[Any]:
+def _custom(builder: Builder, node: Node[ops.Custom], ranges: Ranges, x: Node[Any]) -> Node[Any]:
     sector = Sector(str(node.index), (1,), None, torch.tensor(node.op.lipschitz, dtype=torch.float64))
-    flat = draft.add(node.name, ops.Reshape(), [x], (x.size,))
-    moved = draft.add(node.name, sector, [flat], (node.size,))
-    return draft.add(node.name, ops.Reshape(), [moved], node.shape)
+    flat = builder.add(node.name, ops.Reshape(), [x], (x.size,))
+    moved = builder.add(node.name, sector, [flat], (node.size,))
+    return builder.add(node.name, ops.Reshape(), [moved], node.shape)
 
 
 def _factor_boxes(node: Node[Any], ranges: Ranges) -> list[Interval]:
@@ -143,19 +145,23 @@ def _factor_boxes(node: Node[Any], ranges: Ranges) -> list[Interval]:
     return [ranges.get(source, (-end, end)) for source, end in zip(node.inputs, far, strict=True)]
 
 
-def _summed(draft: Draft, node: Node[Any], sectors: list[Sector], inputs: Sequence[Node[Any]]) -> Node[Any]:
-    terms = [draft.add(node.name, sector, [x], node.shape) for sector, x in zip(sectors, inputs, strict=True)]
-    return draft.add(node.name, ops.Add(), terms, node.shape)
+def _summed(
+    builder: Builder, node: Node[Any], sectors: list[Sector], inputs: Sequence[Node[Any]]
+) -> Node[Any]:
+    terms = [
+        builder.add(node.name, sector, [x], node.shape) for sector, x in zip(sectors, inputs, strict=True)
+    ]
+    return builder.add(node.name, ops.Add(), terms, node.shape)
 
 
-def _multiply(draft: Draft, node: Node[ops.Multiply], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
+def _multiply(builder: Builder, node: Node[ops.Multiply], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
     """Each factor's slopes are the other's values (lemma `product`)."""
     others = reversed(_factor_boxes(node, ranges))
     sectors = [between_slopes(f"{node.index}.{side}", node.shape, *box) for side, box in enumerate(others)]
-    return _summed(draft, node, sectors, inputs)
+    return _summed(builder, node, sectors, inputs)
 
 
-def _matmul(draft: Draft, node: Node[ops.MatMul], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
+def _matmul(builder: Builder, node: Node[ops.MatMul], ranges: Ranges, *inputs: Node[Any]) -> Node[Any]:
     """Each row of the left factor meets the whole right one, and each column of the right the whole left."""
     *leading, rows, columns = node.shape
     left, right = (
@@ -166,7 +172,7 @@ def _matmul(draft: Draft, node: Node[ops.MatMul], ranges: Ranges, *inputs: Node[
         Sector(f"{node.index}.0", (*leading, rows, 1), None, right),
         Sector(f"{node.index}.1", (*leading, 1, columns), None, left),
     ]
-    return _summed(draft, node, sectors, inputs)
+    return _summed(builder, node, sectors, inputs)
 
 
 SECTOR_RULES: dict[type, Callable[..., Node[Any]]] = {

@@ -38,7 +38,7 @@ def scaling(factors: Tensor) -> Affine:
     return Affine(zero, factors, one, zero)
 
 
-class Draft:
+class Builder:
     """Collects the nodes of a relaxed graph."""
 
     def __init__(self, input_shape: Shape, device: torch.device) -> None:

@@ -102,7 +102,7 @@ def lengths(squares: Tensor) -> Tensor:
     return up(inflate(squares, 2).sqrt())
 
 
-def settled(product: Tensor, squares: Tensor, relative: float) -> Tensor:
+def matrix_above(product: Tensor, squares: Tensor, relative: float) -> Tensor:
     """A matrix above every Hermitian one within relative·√(squaresᵢ·squaresⱼ) of `product`, entrywise.
 
     With `squares` from the magnitudes of a congruence, this is lemma `linear-step`.

@@ -13,7 +13,6 @@ from certgsvd.core.graph import ops
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Graph, walk
 from certgsvd.core.lipschitz.blocks import Unit, compose
-from certgsvd.core.rigor.rounding import norm_up
 from certgsvd.core.rigor.scalar import UpperBound, text_up
 
 # Machines agree on a bound within this share, plus the second for each block,
@@ -50,8 +49,8 @@ def figures_of(
 @torch.no_grad()
 def witness_growth(graph: Graph, pair: Tensor) -> dict[int, float]:
     """log₁₀ of ‖Δnode‖/‖Δx‖ for the pair (2, *shape), by float64 evaluation, for each node that moves."""
-    steps = (value.diff(dim=0).reshape(1, -1) for _, value in walk(graph, VALUE_RULES, pair.to(graph.device)))
-    decades = torch.cat([norm_up(step) * step.any() for step in steps]).log10()
+    values = walk(graph, VALUE_RULES, pair.to(graph.device))
+    decades = torch.stack([torch.dist(*value) for _, value in values]).log10()
     return {node: value for node, value in enumerate((decades - decades[0]).tolist()) if math.isfinite(value)}
 
 

@@ -85,7 +85,9 @@ class Anchored:
         graph, shared = self.query.graph, self.query.shared
         if "first matrix" not in shared or any(feeds_max_pool(graph, node) for node in graph.nodes):
             variances = self.anchors[0].mid.new_ones(graph.input.size)
-            shared["first matrix"] = dense.as_matrix(dense.spawn(self.relaxation.dense_stages[0], variances))
+            shared["first matrix"] = dense.as_matrix(
+                dense.from_diagonal(self.relaxation.dense_stages[0], variances)
+            )
         return shared["first matrix"]
 
     def radii(self, specs: Tensor, proposals: Proposals) -> Tensor:
