@@ -18,6 +18,7 @@ from tests.nets import build
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLES = sorted((FIXTURES / "format-2").glob("*.cert"))
+FORMAT_CONSTANTS = {"VERSION", "MOST_BYTES", "FREE_BYTES", "MOST_EXPANSION"}
 PACKAGE = Path(certgsvd.__file__).parent
 
 
@@ -49,8 +50,8 @@ def constants_outside_the_core():
         if not found.name.startswith(("certgsvd.core", "certgsvd.__main__", "certgsvd.search.auto_lirpa")):
             module = importlib.import_module(found.name)
             for name, value in vars(module).items():
-                # The format's version is the core's, wherever it is imported.
-                if name.isupper() and name != "VERSION" and scaled(value, 3) is not value:
+                # The format's version and its limits on sizes are part of the format.
+                if name.isupper() and name not in FORMAT_CONSTANTS and scaled(value, 3) is not value:
                     yield module, name, value
 
 

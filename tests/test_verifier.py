@@ -18,14 +18,13 @@ from typer.testing import CliRunner
 import certgsvd
 from certgsvd import Domain, InputError, InvalidCertificate
 from certgsvd.cli import app
-from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim
-from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, OPTIMISED, ROUTES
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
 from certgsvd.storage.certificates import read_certificate, write_certificate
+from certgsvd.storage.contents import new_certificate
 from tests.forgeries import assert_true_of, field_changes, tensor_changes, with_field, write_forgery
 from tests.nets import build, mlp
 
@@ -61,7 +60,7 @@ def contents(name):
         tensors |= {f"proofs/0/{key}": value for key, value in stored.group(f"proofs/{batch}/").items()}
         tensors["proofs/0/sample"] = torch.tensor([0])
         if route not in (CONSTANTS, OPTIMISED):
-            fields |= Evidence().fields
+            fields |= {"sections": [], "matrices": [], "readouts": []}
             tensors = {key: value for key, value in tensors.items() if not key.startswith("multipliers/")}
     return fields, tensors
 
@@ -289,7 +288,7 @@ def test_a_small_file_cannot_ask_for_a_huge_matrix(outputs, reason):
     )
     tensors = dict.fromkeys(("samples", "counterexamples"), torch.zeros(1, 10**5))
     with pytest.raises(InvalidCertificate, match=reason):
-        certgsvd.verify(Certificate.new(wide, Domain(), claim, tensors | proofs), wide)
+        certgsvd.verify(new_certificate(wide, Domain(), claim, tensors | proofs), wide)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

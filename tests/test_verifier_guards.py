@@ -13,13 +13,13 @@ from rich.console import Console
 import certgsvd
 from certgsvd import Domain, InvalidCertificate
 from certgsvd.core.certificate.digest import graph_digest
-from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim, SampleClaim
 from certgsvd.core.radii import query
 from certgsvd.reporting import sections, stored, terminal
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
+from certgsvd.storage.contents import new_certificate
 from tests.nets import build, mlp
 from tests.rigor.exact import floats
 
@@ -38,7 +38,7 @@ def radius_certificate(radii, x=1.0, predicted=1, domain=Domain()):  # noqa: B00
     claim = RadiusClaim(
         norm="2", arithmetic="real", samples=samples, proofs=records, rule=usual_rule(IDENTITY.graph)
     )
-    return Certificate.new(IDENTITY, domain.fitted((1,)), claim, tensors | proofs)
+    return new_certificate(IDENTITY, domain.fitted((1,)), claim, tensors | proofs)
 
 
 @pytest.mark.parametrize("chunk", [1, 2])
@@ -58,7 +58,7 @@ def test_a_sample_lies_in_the_ball_and_not_only_in_its_hull():
 def test_a_near_tie_is_no_tie():
     network, tied = mlp([floats([[1.0], [1 - 1e-6]])]), radius_certificate([0.0])
     claim = tied.document.claim.model_copy(update={"rule": usual_rule(network.graph)})
-    certificate = Certificate.new(network, Domain(), claim, tied.tensors)
+    certificate = new_certificate(network, Domain(), claim, tied.tensors)
     with pytest.raises(InvalidCertificate, match="not predicted"):
         certgsvd.verify(certificate, network)
 
@@ -98,7 +98,7 @@ def numbers(pattern, text):
 
 def test_a_statement_is_no_stronger_than_its_claim():
     def said(claim, **tensors):
-        return statement(Certificate.new(IDENTITY, Domain(), claim, tensors))
+        return statement(new_certificate(IDENTITY, Domain(), claim, tensors))
 
     lower, upper = numbers("between # and #", said(LipschitzClaim(lower=2 / 3, upper="1.0000001")))
     (sigma,) = numbers("σ₁ = #", said(GSVDClaim(construction="gains", slack=0.1), sigma=floats([1 / 3])))
@@ -132,7 +132,7 @@ def test_the_terminal_rounds_each_figure_to_its_safe_side():
 
 def test_a_report_s_bracket_is_no_narrower_than_its_claim():
     claim = LipschitzClaim(lower=2 / 3, upper="1.0000001")
-    certificate = Certificate.new(IDENTITY, Domain(), claim, {"witness": floats([[0.0], [1.0]])})
+    certificate = new_certificate(IDENTITY, Domain(), claim, {"witness": floats([[0.0], [1.0]])})
     upper, lower, _ = sections.SECTIONS["lipschitz"](stored.read(certificate)).figures
     assert Decimal(lower.value) <= 2 / 3 and Decimal(upper.value) > 1
 

@@ -8,7 +8,7 @@ import torch
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.formula import named_blocks
 from certgsvd.analyses.lipschitz.growth import stored_figures
-from certgsvd.core.certificate.file import Certificate, release
+from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Figures, GSVDClaim
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
 from certgsvd.core.graph.network import Network
@@ -17,6 +17,7 @@ from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
 from certgsvd.options import resolve_device
 from certgsvd.storage.certificates import Verified, read_certificate
+from certgsvd.storage.contents import release
 from certgsvd.storage.format1 import Unconverted
 from certgsvd.storage.format1.details import BlockRow
 

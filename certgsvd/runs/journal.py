@@ -12,7 +12,6 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from certgsvd.core.certificate.archive import MOST_BYTES, TENSORS
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.schema import ProofBatch
 from certgsvd.core.errors import InputError, ProofFailure
@@ -22,6 +21,7 @@ from certgsvd.files import PARTIAL_FILES, Limit, check_writable, reading, write_
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Chunk, Job
 from certgsvd.search.radii.proofs import as_stored, batched, by_sample
+from certgsvd.storage.archive import MOST_BYTES, TENSORS
 
 RECORDS = TypeAdapter(tuple[list[ProofBatch], list[str]])
 LIMIT = Limit(MOST_BYTES[TENSORS], "it is no chunk of a certificate")

@@ -8,12 +8,13 @@ from typing import Any
 import pydantic
 import safetensors.torch
 
-from certgsvd.core.certificate.archive import CLAIM, TENSORS, unpack
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import FORMAT, VERSION
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.files import require_file, write_whole
 from certgsvd.storage import format1
+from certgsvd.storage.archive import CLAIM, TENSORS, pack, unpack
+from certgsvd.storage.contents import parsed
 
 ANY_JSON: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(Any)
 # What the zip, JSON and safetensors readers raise on bytes that they cannot read.
@@ -46,13 +47,14 @@ def read_certificate(path: str | Path) -> Certificate:
         try:
             content = _content(unpack(file, CLAIM))
             tensors = safetensors.torch.load(unpack(file, TENSORS))
-            return (format1.opened if content.get("version") == 1 else Certificate.parsed)(content, tensors)
+            return (format1.opened if content.get("version") == 1 else parsed)(content, tensors)
         except DAMAGE as error:
             raise InvalidCertificate(f"{path} is damaged, or is not a certificate ({error})") from error
 
 
 def write_certificate(path: str | Path, certificate: Certificate) -> None:
-    write_whole(path, certificate.packed())
+    claim = certificate.document.model_dump_json(indent=1, exclude_unset=True).encode()
+    write_whole(path, pack({CLAIM: claim, TENSORS: safetensors.torch.save(dict(certificate.tensors))}))
 
 
 def _content(text: bytes) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.lipschitz.blocks import compose
 from certgsvd.core.lipschitz.output import coordinate_gains
 from certgsvd.core.lipschitz.rules import feeds_max_pool
-from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, slopes_down
+from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
@@ -37,7 +37,7 @@ from certgsvd.search.ellipsoids.planner import BUDGETS, plan
 from certgsvd.search.ellipsoids.prover import checked
 from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
-from certgsvd.search.witness.digits import proved_witness
+from certgsvd.search.witness.digits import Witness, proved_witness
 from tests.campaign import exact, questions, radii, slopes
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of

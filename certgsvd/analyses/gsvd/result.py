@@ -18,6 +18,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.gsvd import Factors
 from certgsvd.core.rigor.scalar import ONE, UpperBound
 from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.contents import new_certificate
 
 # Inputs this close to a ball's surface count as inside it: a point on it cannot be stored exactly.
 SURFACE_TOLERANCE = 1e-12
@@ -67,10 +68,8 @@ class GSVD(Decomposition):
                 "this GSVD was rounded to another dtype, so it is proved no longer; build it again"
             )
         claim = GSVDClaim.model_validate({"construction": self.construction, "slack": self.slack})
-        tensors = {"U": self.U, "sigma": self.sigma, "anchor": self.anchor, **self.evidence.tensors}
-        return Certificate.new(
-            self.network, self.domain, claim, tensors, **self.evidence.fields, notes=list(self.notes)
-        )
+        tensors = {"U": self.U, "sigma": self.sigma, "anchor": self.anchor}
+        return new_certificate(self.network, self.domain, claim, tensors, self.evidence, self.notes)
 
     def save(self, path: str | Path) -> None:
         """Write a certificate, which `certgsvd.load_gsvd` turns into this GSVD again."""

@@ -14,10 +14,12 @@ from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.figures import BLOCK_ROUNDING, ROUNDING
-from certgsvd.core.lipschitz.witness import Witness, proved_slope
+from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.rigor.scalar import UpperBound, text_up
 from certgsvd.options import Verdict
+from certgsvd.search.witness.digits import Witness
 from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.contents import new_certificate
 
 # A stored claim is weaker than what was proved, so that other machines prove it too.
 LOWER_SLACK = 2.0**-8
@@ -102,9 +104,9 @@ class LipschitzBound:
             digits=0 if plain >= self.lower * (1 - LOWER_SLACK / 8) else witness.digits,
             figures=self.figures,
         )
-        evidence, notes = self.proof.evidence, list(self.notes)
-        tensors = {"witness": witness.pair, **evidence.tensors}
-        return Certificate.new(self.network, self.domain, claim, tensors, **evidence.fields, notes=notes)
+        return new_certificate(
+            self.network, self.domain, claim, {"witness": witness.pair}, self.proof.evidence, self.notes
+        )
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

@@ -22,6 +22,7 @@ from certgsvd.options import Engine, Verdict
 from certgsvd.runs.findings import Findings
 from certgsvd.search.radii.proofs import as_stored, batched
 from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.contents import new_certificate
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +130,7 @@ class Radii(Findings):
         )
         evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
         inputs = {"samples": _narrowest(self.x), "counterexamples": _narrowest(self.counterexamples)}
-        tensors = inputs | evidence.tensors | proofs
-        return Certificate.new(
-            self.network, self.domain, claim, tensors, **evidence.fields, notes=list(self.notes)
-        )
+        return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

@@ -46,22 +46,6 @@ class Evidence:
     lookback: int | None = None
     matrices: Matrices = field(default_factory=Matrices)
 
-    @property
-    def fields(self) -> dict[str, Any]:
-        """As a certificate names them."""
-        return {
-            "sections": [[section.start, section.handover, section.stop] for section in self.sections],
-            "lookback": self.lookback,
-            "matrices": sorted(self.matrices.norms),
-            "readouts": sorted(self.matrices.readouts),
-        }
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """As a certificate names them."""
-        marks = {} if self.refined is None else {"refined": self.refined}
-        return marks | {f"multipliers/{key}": value for key, value in self.multipliers.items()}
-
     def proposals(self, sector: Sector) -> list[Tensor]:
         return [self.multipliers[sector.key]] if sector.key in self.multipliers else []
 

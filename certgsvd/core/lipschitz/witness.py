@@ -5,7 +5,6 @@ rise cancels in float64, so it can be enclosed with more *digits*, of 20 bits ea
 """
 
 import sys
-from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
@@ -20,23 +19,6 @@ from certgsvd.core.rigor.rounding import down, norm_down, norm_up
 from certgsvd.core.rigor.wide import Wide
 
 Enclosure = TypeVar("Enclosure", Ball, Wide)
-
-
-@dataclass(frozen=True)
-class Witness:
-    """Two float64 CPU samples of the domain with ‖f(first) − f(second)‖ ≥ slope·‖first − second‖.
-
-    `digits` is the precision that proves it: 0 for float64.
-    """
-
-    first: Tensor
-    second: Tensor
-    slope: float
-    digits: int = 0
-
-    @property
-    def pair(self) -> Tensor:
-        return torch.stack([self.first, self.second])
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph, Node, rule_for, walk_to_output
-from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, slopes_down
+from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import divided
 from certgsvd.core.rigor.wide import BITS, MOST_DIGITS
@@ -22,6 +23,23 @@ ENOUGH_BITS = 10
 FLOAT64_DIGITS = 3
 # A relative radius well above float64's own rounding, at which every op still acts on it linearly.
 NARROW = 2.0**-40
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Two float64 CPU samples of the domain with ‖f(first) − f(second)‖ ≥ slope·‖first − second‖.
+
+    `digits` is the precision that proves it: 0 for float64.
+    """
+
+    first: Tensor
+    second: Tensor
+    slope: float
+    digits: int = 0
+
+    @property
+    def pair(self) -> Tensor:
+        return torch.stack([self.first, self.second])
 
 
 @torch.no_grad()

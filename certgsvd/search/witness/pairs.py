@@ -10,14 +10,14 @@ from torch import Tensor
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph
-from certgsvd.core.lipschitz.witness import Witness, enclosed_rise, slopes_down
+from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.witness.ascent import Candidates, aligned, ascend
 from certgsvd.search.witness.derivatives import gradients
-from certgsvd.search.witness.digits import proved_witness
+from certgsvd.search.witness.digits import Witness, proved_witness
 from certgsvd.vectors import lengths, unit
 
 TASK = "Searching for a witness"

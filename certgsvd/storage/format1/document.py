@@ -15,6 +15,7 @@ from certgsvd.core.certificate.schema import VERSION, Record, Size
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, OPTIMISED
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
+from certgsvd.storage.contents import parsed
 from certgsvd.storage.format1.details import BlockTable, block_table, eps_of, notes_of
 
 # An anchored ellipsoid proved radii down to this share of its own.
@@ -50,7 +51,7 @@ def opened(content: dict[str, Any], tensors: Mapping[str, Tensor]) -> Unconverte
         fields["claim"], proofs = _radius_claim(content["claim"], tensors, fields["lookback"])
         fields["claim"]["eps"] = eps_of(details)
         fields["lookback"], kept = None, kept | proofs
-    certificate = Certificate.parsed(fields, kept)
+    certificate = parsed(fields, kept)
     certificate = certificate.sealed() if intact else certificate
     return Unconverted(certificate.document, certificate.tensors, block_table(details, certificate.domain))
 

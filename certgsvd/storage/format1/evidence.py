@@ -10,6 +10,7 @@ from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.search.crown.domains import Refined
+from certgsvd.storage.contents import with_evidence
 from certgsvd.storage.format1 import radii
 from certgsvd.storage.format1.document import Unconverted
 from certgsvd.storage.format1.matrices import digits_of, released_evidence
@@ -33,6 +34,4 @@ def _with_decisions(old: Certificate, claim: LipschitzClaim | GSVDClaim, graph: 
     if isinstance(claim, LipschitzClaim):
         pair = old.tensor("witness", 2, *graph.input.shape)
         claim = claim.model_copy(update={"digits": digits_of(graph, domain, pair, claim.lower)})
-    return Certificate(old.document, {**old.tensors, **evidence.tensors}).sealed(
-        claim=claim, **evidence.fields
-    )
+    return with_evidence(old, evidence).sealed(claim=claim)

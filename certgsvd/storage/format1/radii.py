@@ -22,6 +22,7 @@ from certgsvd.core.verifier import query_of, require, uses_constants
 from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.search.radii.proofs import as_stored, batched, by_sample
 from certgsvd.search.radii.search import ROUNDS, Search
+from certgsvd.storage.contents import with_evidence
 from certgsvd.storage.format1.matrices import released_evidence
 from certgsvd.storage.format1.refinement import SAMPLE_WORK, released_refiner
 
@@ -37,7 +38,7 @@ def conversions(
     rule = claim.rule or _unstated_rule(claim, network, x)
     claim = claim.model_copy(update={"rule": rule})
     logits = Classifier.of(graph, rule, Arithmetic(claim.arithmetic)).graph
-    old = old.sealed(**released_evidence(old, logits).fields)
+    old = with_evidence(old, released_evidence(old, logits))
     query, x = query_of(old, claim, graph), x.to(graph.device)
     require(query.domain.contains(x).all(), "a sample lies outside the domain")
     batches = [_with_marks(query, x, batch) for batch in stored_batches(claim.proofs, old.tensors, len(x))]
@@ -103,10 +104,8 @@ def _with_proofs(
 ) -> Certificate:
     records, proofs = as_stored(batches)
     claim = claim.model_copy(update={"proofs": records})
-    # That release stored the constants' evidence whether or not a proof used it.
-    unused = query.constants is None or not uses_constants(claim)
-    dropped = ("proofs/", "multipliers/") if unused else "proofs/"
-    tensors = {key: value for key, value in old.tensors.items() if not key.startswith(dropped)}
-    return Certificate(old.document, tensors | proofs).sealed(
-        claim=claim, **Evidence().fields if unused else {}
-    )
+    if query.constants is None or not uses_constants(claim):
+        # That release stored the constants' evidence whether or not a proof used it.
+        old = with_evidence(old, Evidence())
+    tensors = {key: value for key, value in old.tensors.items() if not key.startswith("proofs/")}
+    return Certificate(old.document, tensors | proofs).sealed(claim=claim)
