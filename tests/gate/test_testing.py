@@ -4,7 +4,9 @@ import pytest
 
 import certgsvd
 from certgsvd import testing
+from certgsvd.storage.certificates import read_certificate
 from tests.gate.linear import LABELS, SAMPLES, requiring
+from tests.test_format_2 import FIXTURES, model
 
 
 @pytest.fixture
@@ -57,3 +59,10 @@ def test_a_whole_file(folder):
     (folder / "certgsvd.toml").write_text(requiring("max_lipschitz = 3", "min_radius = nan"))
     with pytest.raises(AssertionError, match="1 proved, 1 error"):
         testing.assert_config(folder)
+
+
+def test_a_baseline_in_format_1_serves():
+    network, old = model("smooth"), FIXTURES / "format-1" / "tight"
+    testing.assert_no_regression(network, old / "smooth.global.cert", tolerance=0.01)
+    x = read_certificate(old / "smooth.l2.cert").tensors["samples"]
+    testing.assert_no_regression(network, old / "smooth.l2.cert", x, tolerance=0.05, ignore_labels=True)
