@@ -8,7 +8,7 @@ import math
 import pytest
 import torch
 
-from certgsvd.core.crown import boxes, intervals, offsets, propagation, relaxations, tangents
+from certgsvd.core.crown import backward, boxes, intervals, offsets, propagation, relaxations, tangents
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.rows import Rows
@@ -101,3 +101,24 @@ def test_a_margin_allows_for_its_own_rounding():
 def test_a_margin_allows_for_underflows_before_and_after_its_coefficients():
     assert margin(enclosure(low=-5e-324), 0.0)(1e300) <= -1e300 * 5e-324
     assert margin(enclosure(low=-1e-200), 0.0)(1e-200) < 0
+
+
+@pytest.mark.parametrize(
+    ("x", "moved", "least"), [(enclosure(), -1.0, GROWN), (enclosure(high=1.0), 0.0, ROUNDING)]
+)
+def test_a_projection_allows_for_the_rounding_of_its_bound_and_of_its_input(x, moved, least):
+    graph = build((1,), lambda b, x: b.softmax(x, 0)).graph
+    state = state_of(graph, Region(ZERO, ONE[0], 2))
+    state.known[0], state.rounding = x, ROUNDING
+    state.at_input = lambda a, rows, part: a.new_full(a.shape[:2], moved)
+    projections = tangents.PROJECTION_RULES[type(graph.output.op)](graph.output, x)
+    assert (backward.projection_bounds(state, 0, 0, projections, torch.ones(1, 2).bool()) >= least).all()
+
+
+def test_a_tangent_allows_for_the_rounding_of_its_input_and_of_its_box():
+    def least(x, y):
+        node = build((1,), lambda b, x: b.length(x)).graph.output
+        return tangents.by_tangent(node, x, y, ROUNDING, False)(ONE[None], ROW, None, None)[1]
+
+    assert least(enclosure(1.0, 1.0, 1.0), enclosure(-9.0, 9.0)) <= 1 - 3 * ROUNDING
+    assert least(enclosure(-99.0, 99.0, 1.0), enclosure(1.0, 1.0, 1.0)) <= -2 * ROUNDING

@@ -41,3 +41,9 @@ def test_readers_of_different_parts_need_the_whole_node(order):
     parts = windows.Window(1, (4,), (0,), (1,)), windows.Window(2, (2,), (1,), (2,)), windows.Live(3), None
     for other in parts[1:]:
         assert windows._hull(*[parts[0], other][::order]) is None
+
+
+def test_a_window_does_not_pass_through_a_rearrangement():
+    graph = build((1, 1, 4), lambda b, x: b.rearrange(x, lambda at: at.flip(2))).graph
+    plan = windows.plan_from(graph, graph.output.index, window=windows.Window(1, (4,), (0,), (1,)))
+    assert plan.parts[0] is None

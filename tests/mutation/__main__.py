@@ -18,7 +18,7 @@ def _arguments():
     add("--sample", type=int, metavar="N", help="only N mutants, each tried on every test if need be")
     add("--seed", type=int, default=0, help="of the sample")
     add("--exempt", action="store_true", help="run the exempt mutants instead, to find any that are caught")
-    add("--patience", type=float, default=60, help="CPU seconds of tests before a mutant counts as survived")
+    add("--patience", type=float, default=300, help="CPU seconds of tests before a mutant counts as survived")
     add("--tests", nargs="+", default=[], metavar="PATH", help="try only these tests")
     add("--jobs", type=int, default=os.cpu_count(), help="processes at a time")
     return parser.parse_args()

@@ -8,13 +8,16 @@ from certgsvd import InvalidCertificate
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import ProofBatch
 from certgsvd.core.crown import refinement
-from certgsvd.core.errors import ProofFailure
+from certgsvd.core.errors import InputError, ProofFailure
+from certgsvd.core.options import silent
 from certgsvd.core.radii import anchored
 from certgsvd.core.radii.routes import CROWN, Proofs, proved_radii, stored_batches
+from certgsvd.core.verifier import check_claim
 from tests.crown.passes import refiner_of
 from tests.nets import mlp
 from tests.radii.single_routes import query_of
 from tests.rigor.exact import floats
+from tests.rigor.test_machine import flushing
 from tests.test_verifier_guards import IDENTITY, radius_certificate
 
 NETWORK = mlp([torch.ones(2, 1), torch.eye(2)])
@@ -90,3 +93,9 @@ def test_radii_that_need_no_global_bound_hold_no_evidence_for_one():
     extra = Certificate(stored.document, {**stored.tensors, "multipliers/0": floats([1.0])}).sealed()
     with pytest.raises(InvalidCertificate, match="no step uses"):
         certgsvd.verify(extra, IDENTITY)
+
+
+def test_the_core_s_own_entry_point_checks_the_machine():
+    stored = radius_certificate([0.5])
+    with flushing(), pytest.raises(InputError, match="flushes subnormal"):
+        check_claim(stored, IDENTITY, torch.device("cpu"), silent)
