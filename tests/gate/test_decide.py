@@ -66,4 +66,5 @@ def test_a_radius_a_hair_short_certifies_nothing():
     assert [radii.verdict(0.5, share) for share in (0.5, 1)] == ["proved", "not proved"]
     assert radii.mean_radius < 0.5
     assert replace(radii, radius=floats([0, 0])).certified_accuracy(0) == 0
-    assert replace(radii, engine=certgsvd.options.Engine.AUTO_LIRPA).verdict(0.5, 0.5) == "not proved"
+    unchecked = replace(radii, engine=certgsvd.options.Engine.AUTO_LIRPA)
+    assert unchecked.verdict(0.5, 0.5) == "not proved" and unchecked.certified_accuracy(0.5) == 0

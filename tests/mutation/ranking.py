@@ -3,7 +3,8 @@
 import ast
 import functools
 import re
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 
 from tests.mutation import history
 from tests.mutation.source import ROOT
@@ -49,6 +50,12 @@ def ranked(mutant, tests):
     for_function = {test for name, test in catches.items() if name.startswith(f"{definition.key}:")}
     cases = Counter(test.partition("[")[0] for test in tests)
 
+    # A test that never ran is taken to be as slow as those of its file that did.
+    by_file = defaultdict(list)
+    for test, seconds in times.items():
+        by_file[file_of(test)].append(seconds)
+    usual = {file: statistics.fmean(seconds) for file, seconds in by_file.items()}
+
     def rank(test):
         file, function = file_of(test), test.partition("[")[0]
         named = definition.name.rpartition(".")[2] in _vocabulary(file)[1].get(
@@ -58,7 +65,7 @@ def ranked(mutant, tests):
             nearness(file, definition.module) * 10**named * 4 ** (test in calling) / cases[function] ** 0.5
         )
         chance *= 6 ** (test in for_module) * 6 ** (test in for_function)
-        seconds = times.get(test, UNKNOWN_SECONDS) + OVERHEAD_SECONDS
+        seconds = times.get(test, usual.get(file, UNKNOWN_SECONDS)) + OVERHEAD_SECONDS
         return test in times and test not in calling and test not in for_function, seconds / chance
 
     return sorted(tests, key=rank)
