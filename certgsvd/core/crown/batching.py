@@ -16,14 +16,16 @@ from certgsvd.core.graph.graph import Graph
 Result = TypeVar("Result")
 
 # The coefficients in a chunk of rows. A CPU is quickest when they stay in its cache.
-CHUNK_ENTRIES = {"cpu": 3 * 2**17, "cuda": 2**23}
+CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**23}
 # A chunk of samples holds this many times more entries of nodes.
-SAMPLE_ROOM = 3
+SAMPLE_ROOM = 5
+KEPT_BYTES = 31 * 2**20
 # Dead neurons leave the matrices if a sample has so many rows, and a layer at most that share of live ones.
 SPARSE_ROWS, SPARSE_SHARE = 16, 0.75
 # A tile should give a sample about this many rows.
-TILE_ROWS = 8
-TILE_FILL = 0.5
+TILE_ROWS = 4
+TILE_FILL = 0.25
+SPLIT_GAIN = 0.15
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Neurons:
 def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> list[Result]:
     """`run(samples, entries)` over all samples. Running out of memory halves both limits."""
     entries, per_sample = CHUNK_ENTRIES[graph.device.type], sum(node.size for node in graph.nodes)
+    # Once glibc has freed a block this large, it keeps smaller ones instead of faulting in fresh pages for each.
+    torch.empty(KEPT_BYTES, dtype=torch.uint8)
     results, done = [], 0
     while done < count:
         most = max(min(SAMPLE_ROOM * entries, CHUNK_ENTRIES["cuda"]) // per_sample, 1)
@@ -125,9 +129,11 @@ def _groups(wanted: Tensor, limit: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Samples (G,) and rows (G, R) that cover `wanted`, with G·R ≤ limit and like samples together."""
     counts, order = wanted.sum(1).sort(descending=True)
     ids = (~wanted).byte().argsort(dim=1, stable=True)
-    needed, first = counts.tolist(), 0
-    while first < len(needed) and needed[first]:
-        samples = order[first : first + max(limit // needed[first], 1)]
-        for part in ids[samples, : needed[first]].tensor_split(-(-needed[first] // limit), 1):
-            yield samples, part
-        first += len(samples)
+    needed, first = [count for count in counts.tolist() if count], 0
+    while first < len(needed):
+        most, stop = needed[first], min(first + max(limit // needed[first], 1), len(needed))
+        # Samples with far fewer rows start a new chunk, if that saves more padding than a chunk costs.
+        stop -= max(range(stop - first), key=lambda late: late and late * (most - needed[stop - late]) - SPLIT_GAIN * limit)
+        for part in ids[order[first:stop], :most].tensor_split(math.ceil(most / limit), 1):
+            yield order[first:stop], part
+        first = stop

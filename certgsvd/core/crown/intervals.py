@@ -1,4 +1,8 @@
-"""The forward half of the pass: a box, a reference value and an allowance for each node."""
+"""Interval arithmetic, the forward half of bound propagation.
+
+Each node gets a box that holds its value in every execution, and a reference, which is its computed value
+at the region's centre. CROWN's linear bounds are written in the deviation from that reference.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,7 +26,7 @@ class Enclosure:
     """What is known of a node. Each tensor is (B, *shape).
 
     Its value lies in [low, high]. Coefficients apply to the value minus `reference`. `error` bounds
-    the node's float32 error. Coefficients a, moved from the node back through linear nodes only,
+    the node's own execution error. Coefficients a, moved from the node back through linear nodes only,
     lose at most |a|·allowance to execution errors and to our own rounding (lemma `allowance`).
     `projected` is what `backward.projection_bounds` found for a node that has projections.
     """

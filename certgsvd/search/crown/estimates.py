@@ -1,4 +1,4 @@
-"""The checking pass in float32, on fewer rows. It says what is worth checking, and proves nothing."""
+"""The checking pass in float32. It says what is worth checking, and proves nothing."""
 
 from dataclasses import replace
 
@@ -37,7 +37,7 @@ def in_float32(problem: Problem, specs: Tensor) -> tuple[Problem, Tensor]:
 def estimated_margins(light: Problem, specs: Tensor, slopes: Slopes) -> Tensor:
     """About what `margin_bounds` gives, for a problem in float32."""
     graph = light.graph
-    refiner = refining.within_budget(graph, estimating=True)
+    refiner = refining.within_budget(graph)
 
     def run(samples: slice, entries: int) -> Tensor:
         state = propagate(light, samples, refiner, chunk_of(slopes, samples, graph.device), 2 * entries)

@@ -24,9 +24,6 @@ FULL_DEPTH, LEAST_LOOKBACK = 64, 12
 # Interval arithmetic loses nothing at these.
 EXACT_BOXES = (ops.Activation, ops.MaxPool)
 
-# An estimate first refines this share of the open entries, and at least so many, to see what CROWN gains.
-PILOT_SHARE, LEAST_PILOT = 0.08, 8
-CAUTION = 1.0
 
 _costs: WeakKeyDictionary[Graph, dict[int | None, dict[Group, float]]] = WeakKeyDictionary()
 
@@ -37,18 +34,17 @@ def affordable_lookback(graph: Graph) -> int | None:
     return None if depth <= FULL_DEPTH else max(FULL_DEPTH**2 // depth, LEAST_LOOKBACK)
 
 
-def within_budget(graph: Graph, work: float = SAMPLE_WORK, estimating: bool = False) -> Refiner:
+def within_budget(graph: Graph, work: float = SAMPLE_WORK) -> Refiner:
     """Refines each entry until the node that reads it is linear on its range, early layers first.
 
-    `work` is about how many multiply-adds each sample may spend. With `estimating`, entries that would
-    probably prove stable are taken to be so. That is far quicker, and **proves nothing**.
+    `work` is about how many multiply-adds each sample may spend.
     """
-    return with_lookback(graph, affordable_lookback(graph), work, estimating)
+    return with_lookback(graph, affordable_lookback(graph), work)
 
 
-def with_lookback(graph: Graph, lookback: int | None, work: float, estimating: bool = False) -> Refiner:
+def with_lookback(graph: Graph, lookback: int | None, work: float) -> Refiner:
     costs, first = row_costs(graph, lookback), set(first_layer_norms(graph))
-    return Refiner(lambda samples: _Budget(costs, first, work, estimating), lookback)
+    return Refiner(lambda samples: _Budget(costs, first, work), lookback)
 
 
 def row_costs(graph: Graph, lookback: int | None) -> dict[Group, float]:
@@ -99,7 +95,6 @@ class _Budget:
     costs: dict[Group, float]
     first: set[int]
     left: Any
-    estimating: bool
 
     def __call__(self, state: State, node: Node[Any], projections: bool) -> Iterator[Tensor]:
         region, cost = state.region, self.costs.get((node.index, projections))
@@ -111,14 +106,14 @@ class _Budget:
             count = row_groups(state.graph)[node.index, True]
             turns: Any = [torch.ones(len(region), count, dtype=torch.bool, device=self.left.device)]
         else:
-            turns = (_estimated if self.estimating else near_ends_first)(state, node)
+            turns = _near_ends_first(state, node)
         for wanted in turns:
             wanted = wanted & (wanted.cumsum(1) * cost <= self.left[:, None])
             self.left = self.left - wanted.sum(1) * cost
             yield wanted
 
 
-def near_ends_first(state: State, node: Node[Any]) -> Iterator[Tensor]:
+def _near_ends_first(state: State, node: Node[Any]) -> Iterator[Tensor]:
     """The end that could prove a ReLU stable goes first, which mostly makes the other one needless."""
     near = unsettled(state.graph, node, state.known[node.index])
     none = torch.zeros_like(near)
@@ -136,28 +131,6 @@ def _has_stable_pieces(graph: Graph, node: Node[Any]) -> bool:
     return all(isinstance(op, ops.Activation) and op.kind not in activations.SMOOTH for op in readers)
 
 
-def _estimated(state: State, node: Node[Any]) -> Iterator[Tensor]:
-    """CROWN narrows all of a layer's intervals by about one factor, which a few entries show."""
-    x = state.known[node.index]
-    wanted = unsettled(state.graph, node, x)
-    count = max(int(PILOT_SHARE * wanted.sum(1).max()), LEAST_PILOT)
-    if not _has_stable_pieces(state.graph, node) or wanted.sum() < 4 * LEAST_PILOT * len(wanted):
-        yield from near_ends_first(state, node)
-        return
-    widths = (x.high - x.low).flatten(1) if x.low.ndim > 1 else x.high - x.low
-    nearness = torch.where(wanted, x.reference.abs().view_as(widths) / widths, math.inf)
-    pilot = torch.zeros_like(wanted).scatter_(1, nearness.topk(count, largest=False).indices, True) & wanted
-    yield torch.cat([pilot, pilot], 1)
-    y = state.known[node.index]
-    shares = torch.where(pilot, (y.high - y.low).view_as(widths) / widths, 0).nan_to_num(1)
-    reach = ((CAUTION * shares.amax(1, keepdim=True)).clamp(max=1) * widths / 2).view_as(x.low)
-    assumed = replace(y, low=y.low.fmax(y.reference - reach), high=y.high.fmin(y.reference + reach))
-    rest = wanted & ~pilot & unsettled(state.graph, node, assumed)
-    kept = (rest | pilot).view_as(x.low)
-    state.known[node.index] = replace(
-        y, low=y.low.where(kept, assumed.low), high=y.high.where(kept, assumed.high)
-    )
-    yield torch.cat([rest, rest], 1)
 
 
 def unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:
