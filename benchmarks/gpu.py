@@ -102,7 +102,7 @@ def crown(ours, name, network, x, device):
         @standard_settings()
         def bound(region, specs):
             problem = propagation.Problem(graph, region, Arithmetic.FLOAT32)
-            return propagation.margin_bounds(problem, specs, within_budget(graph))[0]
+            return propagation.margin_bounds(problem, specs, within_budget(graph))
 
     else:
         bound = AutoLirpa(graph, optimised=False).margin_bounds

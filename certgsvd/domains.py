@@ -40,3 +40,12 @@ def flat_box(domain: Domain, size: int) -> tuple[Tensor, Tensor]:
         endless = torch.full((size,), math.inf, dtype=torch.float64)
         return -endless, endless
     return domain.low.flatten(), domain.high.flatten()
+
+
+def in_words(domain: Domain) -> str:
+    """A fitted domain in a few words."""
+    parts = [] if domain.within is None else [f"a ball of radius {domain.within}"]
+    if domain.low is not None:
+        lows, highs = domain.low.unique(), domain.high.unique()
+        parts.append(f"the box [{float(lows)}, {float(highs)}]" if len(lows) == len(highs) == 1 else "a box")
+    return " within ".join(parts) or "all inputs"

@@ -15,6 +15,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
+from certgsvd.frontends.published import as_certified
 from certgsvd.options import resolve_device
 from certgsvd.storage.certificates import Verified, read_certificate
 from certgsvd.storage.contents import release
@@ -51,7 +52,7 @@ def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress
 ) -> tuple[Certificate, Any]:
     certificate = source if isinstance(source, Certificate) else read_certificate(source)
-    network = network.as_certified(certificate.document.model.mean, certificate.document.model.std)
+    network = as_certified(network, certificate.document.model.mean, certificate.document.model.std)
     check_subject(certificate.document, network)
     intact, working = certificate.is_intact, resolve_device(device)
     if isinstance(certificate, Unconverted):

@@ -15,7 +15,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
-from certgsvd.domains import anchor_in
+from certgsvd.domains import anchor_in, in_words
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK
 from certgsvd.search.factors import check_slack, from_gains
 
@@ -120,7 +120,7 @@ def require_inside(domain: Domain, x: Tensor) -> None:
     outside = (~domain.contains(x)).nonzero()
     if len(outside):
         raise InputError(
-            f"sample {int(outside[0])} lies outside {domain.description}; widen it, or rescale the data"
+            f"sample {int(outside[0])} lies outside {in_words(domain)}; widen it, or rescale the data"
         )
 
 

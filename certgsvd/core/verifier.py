@@ -110,7 +110,7 @@ def _require_known(certificate: Certificate) -> None:
 
 
 def _ranges(graph: Graph, domain: Domain, evidence: Evidence) -> Ranges:
-    return ranges_on(graph, domain, refinement.stored(graph, evidence.refined, 1, evidence.lookback))[0]
+    return ranges_on(graph, domain, refinement.stored(graph, evidence.refined, 1, evidence.lookback))
 
 
 def _lipschitz(

@@ -10,6 +10,7 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import LipschitzClaim, RadiusClaim
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.options import Task
+from certgsvd.domains import in_words
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.gate.requirements import RadiusBaseline
@@ -70,7 +71,7 @@ def _read(path: str, kind: type[Claim], candidate: Candidate) -> tuple[Certifica
     same_units = normalisation(subject.mean, subject.std) == normalisation(network.mean, network.std)
     _same(same_units, path, f"normalisation (mean {subject.mean or 0} and std {subject.std or 1})")
     own = candidate.fitted_domain
-    _same(digest(vars(domain)) == digest(vars(own)), path, f"domain ({domain.description})")
+    _same(digest(vars(domain)) == digest(vars(own)), path, f"domain ({in_words(domain)})")
     if STOPPED_EARLY in certificate.document.notes:
         raise InputError(
             f"the baseline {path} proves only what an earlier requirement asked, so a worse model could "

@@ -12,6 +12,7 @@ from certgsvd.analyses.radius.analysis import radius
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.errors import InputError
 from certgsvd.core.rigor.scalar import text_down, text_up
+from certgsvd.domains import in_words
 from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
@@ -131,7 +132,7 @@ def _bound_at_most(limit: Decimal, candidate: Candidate) -> Decision:
         f"The Lipschitz constant is at most {bound.exact_upper}, and a witness shows at least "
         f"{text_down(bound.lower)}; the limit is {rounded(limit)}."
     )
-    scope = f"The constant is for {domain.description}, in exact arithmetic."
+    scope = f"The constant is for {in_words(domain)}, in exact arithmetic."
     return Decision(verdict, finding, scope, bound.lower, bound.upper, float(limit), effort, bound)
 
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress, silent
+from certgsvd.domains import in_words
 from certgsvd.faults import users_cause
 from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
@@ -141,7 +142,7 @@ def _of_requirement(
         return _failed(name, title, error)
     figures = found.lower, found.upper, found.limit, found.effort
     evidence, assumptions = found.evidence, candidate.network.graph.assumptions
-    scope: dict[str, Any] = {"domain": evidence.domain.description}
+    scope: dict[str, Any] = {"domain": in_words(evidence.domain)}
     if isinstance(evidence, Radii):
         scope |= {
             "arithmetic": evidence.arithmetic,

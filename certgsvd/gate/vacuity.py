@@ -2,6 +2,7 @@
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
+from certgsvd.domains import in_words
 from certgsvd.reporting.scope import diameter
 
 
@@ -24,7 +25,7 @@ def require_room(radius: float, domain: Domain, norm: float) -> None:
     """Within a fitted domain, every radius past its diameter is as easy to prove as that."""
     if radius > (across := diameter(domain, norm)):
         raise InputError(
-            f"a radius of {radius} is required, but the domain, {domain.description}, is only {across:.6g} "
+            f"a radius of {radius} is required, but the domain, {in_words(domain)}, is only {across:.6g} "
             f"across, and inputs outside it are not examined; widen the domain, or require {across:.6g} "
             "or less"
         )

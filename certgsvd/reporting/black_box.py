@@ -11,6 +11,7 @@ from certgsvd.blackbox.detector import Detection
 from certgsvd.blackbox.estimation import EstimatedGSVD
 from certgsvd.blackbox.query_attack import Attacks
 from certgsvd.core.rigor.scalar import text_up
+from certgsvd.domains import in_words
 from certgsvd.reporting.documents import finite, listed, records
 from certgsvd.reporting.terminal import first_rows, line, paragraphs, remarks
 
@@ -101,7 +102,7 @@ def attack_document(attacks: Attacks, detection: Detection | None, notes: Sequen
         "detector": detection
         and {"auc": detection.lift.auc, "margin_auc": detection.margin.auc, "queries": detection.queries},
         "samples": records(columns),
-        "domain": attacks.domain.description,
+        "domain": in_words(attacks.domain),
         "notes": list(notes),
         "assumptions": list(attacks.assumptions),
     }
@@ -134,7 +135,7 @@ def attack_display(attacks: Attacks, detection: Detection | None, notes: Sequenc
 def _costs(attacks: Attacks) -> list[str]:
     median, space = attacks.median_distance, attacks.row_space
     sentences = [
-        f"On {attacks.domain.description}, the median L2 distance is {median:.4g}."
+        f"On {in_words(attacks.domain)}, the median L2 distance is {median:.4g}."
         if math.isfinite(median)
         else "It fails on half of the samples or more, so there is no median distance.",
         f"A sample took {attacks.mean_queries:,.0f} queries on average, of the {attacks.budget:,} allowed.",

@@ -8,6 +8,7 @@ from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim
 from certgsvd.core.rigor.scalar import text_down, text_up
+from certgsvd.domains import in_words
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import clipped
 
@@ -35,7 +36,7 @@ def statement(certificate: Certificate) -> str:
     claim, subject, where = (
         certificate.document.claim,
         certificate.document.model,
-        certificate.domain.description,
+        in_words(certificate.domain),
     )
     if isinstance(claim, LipschitzClaim):
         lower, upper = text_down(claim.lower), text_up(Decimal(claim.upper))

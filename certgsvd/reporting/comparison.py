@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
+from certgsvd.domains import in_words
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
 from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
@@ -79,7 +80,7 @@ def _setting(stored: Stored) -> dict[str, object]:
 def _lipschitz(entries: Entries) -> Section:
     brackets = [stored.bracket for _, stored in entries]
     rows = [
-        (label, text_up(b.upper), text_down(b.lower), b.gap_text, stored.certificate.domain.description)
+        (label, text_up(b.upper), text_down(b.lower), b.gap_text, in_words(stored.certificate.domain))
         for (label, stored), b in zip(entries, brackets, strict=True)
     ]
     uppers = {place: UpperBound.of(b.upper).log10 for place, b in enumerate(brackets) if b.upper}

@@ -10,6 +10,7 @@ from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.graph.network import Network
+from certgsvd.domains import in_words
 from certgsvd.reporting.claims import norm_key
 from certgsvd.reporting.scope import diameter
 
@@ -61,7 +62,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         "margin_constants": listed(bound.margin_constants)
         if bound.network.output_size <= MOST_CLASSES
         else None,
-        "domain": bound.domain.description,
+        "domain": in_words(bound.domain),
         "notes": list(bound.notes),
         "assumptions": list(bound.assumptions),
     }
@@ -76,7 +77,7 @@ def of_gsvd(svd: GSVD) -> dict[str, Any]:
         "certified": svd.certified,
         "distortion": list(svd.distortion),
         "U": svd.U.tolist(),
-        "domain": svd.domain.description,
+        "domain": in_words(svd.domain),
         "notes": list(svd.notes),
         "assumptions": list(svd.network.graph.assumptions),
     }
@@ -119,7 +120,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "mean_radius": radii.mean_radius,
         **decision,
         "samples": records(columns),
-        "domain": radii.domain.description,
+        "domain": in_words(radii.domain),
         "domain_diameter": finite(diameter(radii.domain, radii.norm)),
         "notes": list(radii.notes),
         "assumptions": list(radii.network.graph.assumptions),

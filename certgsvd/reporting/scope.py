@@ -8,6 +8,7 @@ from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim
 from certgsvd.core.graph.domain import Domain
+from certgsvd.domains import in_words
 from certgsvd.reporting.advice import COARSE
 
 ARITHMETIC_NAMES = {
@@ -57,7 +58,7 @@ class Scope:
     def __str__(self) -> str:
         rule = self.rule or "the class is the largest output, or the sign of a single logit"
         return (
-            f"The radii are for {self.domain.description}, in {ARITHMETIC_NAMES[self.arithmetic]}; {rule}. "
+            f"The radii are for {in_words(self.domain)}, in {ARITHMETIC_NAMES[self.arithmetic]}; {rule}. "
             f"{LABELS[self.labelled]}"
         )
 

@@ -13,6 +13,7 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
+from certgsvd.domains import in_words
 from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
 from certgsvd.reporting.scope import Scope, units
@@ -36,7 +37,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
 
 
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableType:
-    lower, upper, where = text_down(bound.lower), bound.exact_upper, bound.domain.description
+    lower, upper, where = text_down(bound.lower), bound.exact_upper, in_words(bound.domain)
     bracket = Bracket(bound.lower, upper.value, bound.method)
     gap = "" if bracket.gap is None else f": the gap is {bracket.gap_text}"
     costly = sorted((block for block in bound.blocks if block.bound != 1), key=lambda block: -block.decades)
@@ -62,7 +63,7 @@ def of_gsvd(svd: GSVD) -> RenderableType:
     sigma, lifted = svd.sigma.tolist(), len(svd.sigma) + math.prod(svd.anchor.shape)
     outputs = svd.U.abs().argmax(0).tolist()
     rows = [(str(rank + 1), text_up(value), str(outputs[rank])) for rank, value in enumerate(sigma)]
-    name, where = svd.network.name, svd.domain.description
+    name, where = svd.network.name, in_words(svd.domain)
     return paragraphs(
         [
             line(f"{name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"),

@@ -11,6 +11,7 @@ import torch
 
 import certgsvd
 from certgsvd.core.certificate.digest import graph_digest
+from certgsvd.domains import in_words
 from tests.campaign import slopes, wrapping
 from tests.campaign.case import Case, Tally
 from tests.campaign.parts import EVERY_GRAPH, PARTS, Subject
@@ -44,7 +45,7 @@ def _run(seed, everything):
         slopes.hold(case, [claim for subject in subjects for claim in subject.claims])
     for kind in {kind for subject in subjects for kind in subject.kinds}:
         case.tally.counts["kind", kind] += 1
-    return case.tally, f"{case.spec}; on {case.domain.fitted(case.spec.shape).description}"
+    return case.tally, f"{case.spec}; on {in_words(case.domain.fitted(case.spec.shape))}"
 
 
 def _from_onnx(case, folder):

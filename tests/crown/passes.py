@@ -17,11 +17,11 @@ def refiner_of(graph, work=math.inf, lookback=None):
 
 def margin_bounds(graph, region, specs, arithmetic, slopes=None, balls=None, **choices):
     problem = Problem(graph, region, arithmetic, balls or {})
-    return propagation.margin_bounds(problem, specs, refiner_of(graph, **choices), slopes)[0]
+    return propagation.margin_bounds(problem, specs, refiner_of(graph, **choices), slopes)
 
 
 def node_ranges(graph, region, arithmetic, **choices):
-    return propagation.node_ranges(Problem(graph, region, arithmetic), refiner_of(graph, **choices))[0]
+    return propagation.node_ranges(Problem(graph, region, arithmetic), refiner_of(graph, **choices))
 
 
 def state_of(graph, region, arithmetic="real", work=0, entries=64):

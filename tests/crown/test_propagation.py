@@ -17,6 +17,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.core.graph.execution import EXECUTION_RULES, execution_error
 from certgsvd.core.graph.graph import walk
+from certgsvd.search.crown.recording import Recording
 from certgsvd.search.crown.refining import refinement_cost
 from tests.crown.passes import margin_bounds, node_ranges, optimise_slopes, refiner_of, slope_shapes, state_of
 from tests.crown.zoo import ZOO, attack, graph_of, moved_by, region_of, specs_of
@@ -342,14 +343,16 @@ def test_the_marks_repeat_a_pass_whatever_chose_them(name, norm, domain):
         propagation.Problem(graph, region_of(graph, [0.01, 0.3], norm, domain), "float32"),
         specs_of(graph, 2),
     )
-    found, marks = propagation.margin_bounds(problem, specs, refiner_of(graph, refinement_cost(graph) / 4))
-    again, same = propagation.margin_bounds(problem, specs, refinement.stored(graph, marks, 2, None))
+    first = Recording(graph, refiner_of(graph, refinement_cost(graph) / 4))
+    found, marks = propagation.margin_bounds(problem, specs, first.refiner), first.marks
+    second = Recording(graph, refinement.stored(graph, marks, 2, None))
+    again = propagation.margin_bounds(problem, specs, second.refiner)
     torch.testing.assert_close(again, found, rtol=1e-11, atol=1e-11)
-    assert torch.equal(marks, same)
+    assert torch.equal(marks, second.marks)
     values = attack(graph, problem.region, specs)[1]
     for other in (None, torch.randint_like(marks, 256), torch.full_like(marks, 255)):
         assert (
-            propagation.margin_bounds(problem, specs, refinement.stored(graph, other, 2, 1))[0] <= values
+            propagation.margin_bounds(problem, specs, refinement.stored(graph, other, 2, 1)) <= values
         ).all()
     for damaged in (marks[:1], marks[:, 1:], marks.long()):
         with pytest.raises(ProofFailure, match="marks"):

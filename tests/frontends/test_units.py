@@ -11,6 +11,7 @@ import certgsvd
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.errors import InputError
 from certgsvd.frontends.data import read_data, read_sample
+from certgsvd.frontends.published import as_certified
 from certgsvd.frontends.units import require_meant_units
 from tests.conftest import require
 
@@ -95,8 +96,8 @@ def test_normalised_samples_need_mean_0_and_std_1(timm_model):
 
     plain = graph_digest(certgsvd.trace(module, x).graph)
     for network in (default, idle):
-        assert network.as_certified(network.mean, network.std) is network
-        bare = network.as_certified(None, None)
+        assert as_certified(network, network.mean, network.std) is network
+        bare = as_certified(network, None, None)
         assert (graph_digest(bare.graph), bare.mean, bare.std) == (plain, None, None)
         torch.testing.assert_close(bare.original(x), module(x))
 
@@ -104,8 +105,8 @@ def test_normalised_samples_need_mean_0_and_std_1(timm_model):
 def test_a_normalisation_that_the_user_gave_is_never_dropped():
     module, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), torch.zeros(1, 2, 2)
     given = certgsvd.trace(module, x, mean=0, std=2)
-    assert given.as_certified(None, None) is given
-    bare = certgsvd.trace(module, x, mean=0, std=1).as_certified(None, None)
+    assert as_certified(given, None, None) is given
+    bare = as_certified(certgsvd.trace(module, x, mean=0, std=1), None, None)
     assert graph_digest(bare.graph) == graph_digest(certgsvd.trace(module, x).graph)
 
 

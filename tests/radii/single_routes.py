@@ -8,10 +8,11 @@ from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, proved_radii
 from certgsvd.options import Effort, Method
+from certgsvd.search.crown.recording import Recording
 from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
-from certgsvd.search.radii.anchored import proof_of, relaxed
+from certgsvd.search.radii.anchored import Relaxed, proof_of
 from certgsvd.search.radii.proofs import batched, rows_of
 from tests.crown.passes import refiner_of
 from tests.nets import classifier_of
@@ -37,13 +38,14 @@ def proofs_at(query, route, x, labels, radii):
     refiner = refiner_of(query.graph)
     slopes = optimise_slopes(problem, specs, refiner, steps=3)[0] if route == OPTIMISED else {}
     decisions = {f"slopes/{key}": value for key, value in slopes.items()}
-    marks = margin_bounds(problem, specs, refiner, slopes)[1]
-    return rows_of(route, radii, {"refined": marks, **decisions}, refiner.lookback)
+    recording = Recording(problem.graph, refiner)
+    margin_bounds(problem, specs, recording.refiner, slopes)
+    return rows_of(route, radii, {"refined": recording.marks, **decisions}, refiner.lookback)
 
 
 def _anchored(query, x, label, radius):
     """With no search: a multiple of the trace is always accepted."""
-    problem, used = relaxed(query, x, radius), {}
+    problem, used = Relaxed(query, x, radius), {}
 
     def propose(sector):
         trace = float(problem.reaches[sector.key].square().sum()) + 1e-12

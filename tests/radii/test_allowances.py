@@ -14,7 +14,7 @@ from certgsvd.core.radii import anchored, constants
 from certgsvd.core.radii.counterexamples import distances_to
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN
 from certgsvd.core.rigor.ball import Ball
-from certgsvd.search.radii.anchored import relaxed
+from certgsvd.search.radii.anchored import Relaxed
 from certgsvd.search.radii.proofs import RadiusProof
 from tests.nets import build, classifier_of, mlp
 from tests.radii.single_routes import proofs_at, proved_at, proved_by, query_of
@@ -95,7 +95,7 @@ def test_an_ellipsoid_proves_no_radius_in_the_maximum_norm():
 
 def test_the_anchored_sector_holds_every_secant_within_reach():
     query = query_of(mlp([torch.ones(1, 1)] * 2), 2, arithmetic="real")
-    problem = relaxed(query, floats([-1.0]), 2.0)
+    problem = Relaxed(query, floats([-1.0]), 2.0)
     sector = problem.sector(problem.relaxation.dense_stages[-1].sector.op, floats([1.0]))
     assert 0.5 <= sector.center + sector.radius <= 0.501
 
@@ -105,7 +105,7 @@ def test_samples_do_not_share_the_steepness_before_a_pool():
         return b.max_over(b.activation(x, "relu"), torch.tensor([[0, 1]]), (1,))
 
     query = query_of(build((1, 1, 2), body), 2, arithmetic="real")
-    dead, alive = (relaxed(query, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
+    dead, alive = (Relaxed(query, floats([[[x, x]]]), 0.5).first_matrix() for x in (-1.0, 1.0))
     assert dead.trace() < 1e-9 and alive.trace() >= 2
 
 
@@ -158,7 +158,7 @@ def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
     monkeypatch.setattr(
         anchored, "execution_error", lambda graph, node, *_: floats([[0.75 * (node.index == 0)]])
     )
-    problem = relaxed(query_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0)
+    problem = Relaxed(query_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0)
     problem.radii(floats([[1.0]]), lambda sector: [floats([99.0])])
     assert problem.reaches["1"] >= 2
 

@@ -9,9 +9,9 @@ import torch
 import certgsvd
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.core.radii.counterexamples import confirmed
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack_module
+from certgsvd.search.attack.record import confirmed
 from tests.nets import build, classifier_of, mlp, random_layers
 
 both_norms = pytest.mark.parametrize("norm", [2, math.inf])

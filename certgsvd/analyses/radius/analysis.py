@@ -19,6 +19,7 @@ from certgsvd.core.options import Arithmetic, Progress, Task, silent
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.domains import in_words
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.units import require_meant_units
 from certgsvd.options import Effort, Engine, Method, choose, resolve_device
@@ -120,7 +121,7 @@ def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
     outside = (~torch.cat([domain.contains(part) for part in samples.split(1024)])).nonzero()[:, 0]
     if len(outside):
         raise InputError(
-            f"sample {int(outside[0])} lies outside {domain.description}, as do {len(outside) - 1} more; "
+            f"sample {int(outside[0])} lies outside {in_words(domain)}, as do {len(outside) - 1} more; "
             "widen --box, or rescale the data with --scale"
         )
     return samples

@@ -54,8 +54,8 @@ class State:
     """What a pass over one chunk of B samples has found so far.
 
     `known` has the enclosure of each node passed. `rounding` is the relative error that covers our own
-    arithmetic, and `underflow` (B,) what underflowed coefficients can cost. `marks` records which rows were
-    refined, and `live` which neurons of each ReLU may be nonzero. `entries` limits a chunk of rows.
+    arithmetic, and `underflow` (B,) what underflowed coefficients can cost. `live` says which neurons of each
+    ReLU may be nonzero. `entries` limits a chunk of rows.
     """
 
     graph: Graph
@@ -66,7 +66,6 @@ class State:
     at_input: Callable[[Tensor, Rows, Part], Tensor]
     underflow: Tensor
     known: dict[int, Enclosure] = field(default_factory=dict)
-    marks: dict[tuple[int, bool], Tensor] = field(default_factory=dict)
     live: dict[int, batching.Neurons] = field(default_factory=dict)
     ball_offsets: dict[int, offsets.Offset | None] = field(default_factory=dict)
     relaxed: dict[tuple[int, bool], relaxations.Substitution] = field(default_factory=dict)

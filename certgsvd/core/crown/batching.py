@@ -15,17 +15,16 @@ from certgsvd.core.graph.graph import Graph
 
 Result = TypeVar("Result")
 
-# The coefficients in a chunk of rows. A CPU is quickest when they stay in its cache.
+# The coefficients in a chunk of rows. A CPU is quickest when each thread's share stays in its cache.
 CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**23}
 # A chunk of samples holds this many times more entries of nodes.
 SAMPLE_ROOM = 5
+# Once glibc has freed a block this large, it keeps smaller ones instead of faulting in fresh pages.
 KEPT_BYTES = 31 * 2**20
 # Dead neurons leave the matrices if a sample has so many rows, and a layer at most that share of live ones.
 SPARSE_ROWS, SPARSE_SHARE = 16, 0.75
-# A tile should give a sample about this many rows.
-TILE_ROWS = 4
-TILE_FILL = 0.25
-SPLIT_GAIN = 0.15
+# A tile should give a sample about this many rows, and fill this share of a chunk.
+TILE_ROWS, TILE_FILL = 4, 0.25
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,8 @@ class Neurons:
 
 def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> list[Result]:
     """`run(samples, entries)` over all samples. Running out of memory halves both limits."""
-    entries, per_sample = CHUNK_ENTRIES[graph.device.type], sum(node.size for node in graph.nodes)
-    # Once glibc has freed a block this large, it keeps smaller ones instead of faulting in fresh pages for each.
+    entries = min(CHUNK_ENTRIES[graph.device.type] * torch.get_num_threads(), CHUNK_ENTRIES["cuda"])
+    per_sample = sum(node.size for node in graph.nodes)
     torch.empty(KEPT_BYTES, dtype=torch.uint8)
     results, done = [], 0
     while done < count:
@@ -112,12 +111,11 @@ def _tiles(
             shape[1], space, start, tuple(map(min, map(sum, zip(start, sides, strict=True)), space))
         )
 
-    whole = _width(graph, plan_from(graph, target, horizon))
     for axis in itertools.cycle(range(len(space))):
         starts = [range(0, length, side) for length, side in zip(space, sides, strict=True)]
         count = math.prod(map(len, starts))
         plan = plan_from(graph, target, horizon, tile_at(tuple(along[len(along) // 2] for along in starts)))
-        if count == 1 or (_width(graph, plan) == whole and not any(plan.arriving.values())):
+        if count == 1:
             break
         if rows * _width(graph, plan) >= TILE_FILL * entries * count and rows >= TILE_ROWS * samples * count:
             return list(map(tile_at, itertools.product(*starts)))
@@ -129,11 +127,9 @@ def _groups(wanted: Tensor, limit: int) -> Iterator[tuple[Tensor, Tensor]]:
     """Samples (G,) and rows (G, R) that cover `wanted`, with G·R ≤ limit and like samples together."""
     counts, order = wanted.sum(1).sort(descending=True)
     ids = (~wanted).byte().argsort(dim=1, stable=True)
-    needed, first = [count for count in counts.tolist() if count], 0
-    while first < len(needed):
-        most, stop = needed[first], min(first + max(limit // needed[first], 1), len(needed))
-        # Samples with far fewer rows start a new chunk, if that saves more padding than a chunk costs.
-        stop -= max(range(stop - first), key=lambda late: late and late * (most - needed[stop - late]) - SPLIT_GAIN * limit)
-        for part in ids[order[first:stop], :most].tensor_split(math.ceil(most / limit), 1):
-            yield order[first:stop], part
-        first = stop
+    needed, first = counts.tolist(), 0
+    while first < len(needed) and needed[first]:
+        samples = order[first : first + max(limit // needed[first], 1)]
+        for part in ids[samples, : needed[first]].tensor_split(-(-needed[first] // limit), 1):
+            yield samples, part
+        first += len(samples)

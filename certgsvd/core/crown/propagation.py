@@ -23,7 +23,7 @@ from certgsvd.core.crown.backward import (
     whole_rows,
 )
 from certgsvd.core.crown.batching import Neurons, in_chunks
-from certgsvd.core.crown.refinement import Refiner, horizon_of, packed, row_groups
+from certgsvd.core.crown.refinement import Refiner, horizon_of, row_groups
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.rows import Rows
 from certgsvd.core.crown.slopes import MARGINS, Slopes, check_slopes
@@ -56,30 +56,22 @@ class Problem:
 
 
 @torch.no_grad()
-def node_ranges(problem: Problem, refiner: Refiner) -> tuple[dict[int, Interval], Tensor]:
-    """For each node, the ends (B, *shape) of a box that holds its value; and the marks of the refined rows.
-
-    An end that is not known is infinite.
-    """
+def node_ranges(problem: Problem, refiner: Refiner) -> dict[int, Interval]:
+    """For each node, the ends (B, *shape) of a box that holds its value. An unknown end is infinite."""
     graph = _checked(problem).graph
 
-    def run(samples: slice, entries: int) -> tuple[list[Interval], Tensor]:
-        state = propagate(problem, samples, refiner, {}, entries)
-        return [(x.low, x.high) for x in state.known.values()], marks_of(state)
+    def run(samples: slice, entries: int) -> list[Interval]:
+        return [(x.low, x.high) for x in propagate(problem, samples, refiner, {}, entries).known.values()]
 
-    boxes, marks = zip(*in_chunks(graph, len(problem.region), run), strict=True)
-    ranges = {
+    return {
         index: (torch.cat([low for low, _ in parts]), torch.cat([high for _, high in parts]))
-        for index, parts in enumerate(zip(*boxes, strict=True))
+        for index, parts in enumerate(zip(*in_chunks(graph, len(problem.region), run), strict=True))
     }
-    return ranges, torch.cat(marks)
 
 
 @torch.no_grad()
-def margin_bounds(
-    problem: Problem, specs: Tensor, refiner: Refiner, slopes: Slopes | None = None
-) -> tuple[Tensor, Tensor]:
-    """Lower bounds (B, m) on specs·f for `specs` (B, m, outputs), and the marks of the refined rows.
+def margin_bounds(problem: Problem, specs: Tensor, refiner: Refiner, slopes: Slopes | None = None) -> Tensor:
+    """Lower bounds (B, m) on specs·f for `specs` (B, m, outputs).
 
     A bound is −∞ where nothing is proved. Any `slopes` are sound, but ill-formed ones raise ProofFailure.
     """
@@ -88,12 +80,11 @@ def margin_bounds(
         raise InputError(f"the margins have shape {tuple(specs.shape)}, not (samples, margins, outputs)")
     check_slopes(graph, slopes or {}, len(region))
 
-    def run(samples: slice, entries: int) -> tuple[Tensor, Tensor]:
+    def run(samples: slice, entries: int) -> Tensor:
         state = propagate(problem, samples, refiner, chunk_of(slopes or {}, samples, graph.device), entries)
-        return margins_of(state, specs[samples].to(region.centers)), marks_of(state)
+        return margins_of(state, specs[samples].to(region.centers))
 
-    bounds, marks = zip(*in_chunks(graph, len(region), run), strict=True)
-    return torch.cat(bounds), torch.cat(marks)
+    return torch.cat(in_chunks(graph, len(region), run))
 
 
 def _checked(problem: Problem) -> Problem:
@@ -102,10 +93,6 @@ def _checked(problem: Problem) -> Problem:
     if not (len(region) and region.centers.shape[1:] == shape and exact):
         raise InputError(f"a region needs one or more float64 samples of shape {shape}")
     return problem
-
-
-def marks_of(state: State) -> Tensor:
-    return packed(state.graph, state.marks, len(state.region))
 
 
 def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes, entries: int) -> State:
@@ -136,9 +123,6 @@ def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes
         for projections, narrow in ((True, _bound_projections), (False, _narrow_box)):
             for wanted in choose(state, node, projections) if (node.index, projections) in groups else ():
                 narrow(state, node, refiner, wanted)
-                state.marks[node.index, projections] = wanted | state.marks.get(
-                    (node.index, projections), wanted
-                )
         ranges[node.index] = state.known[node.index].low, state.known[node.index].high
         if region.norm == 2 and balls:
             drifts.append(offsets.drift_of(node, state.known, drifts, rounding))

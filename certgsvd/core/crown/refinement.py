@@ -7,12 +7,11 @@ that faces 0 from its reference, and then the other ends. It has another group f
 
 import bisect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.core.crown.tangents import PROJECTION_RULES, projection_shape
@@ -57,17 +56,8 @@ def row_groups(graph: Graph) -> dict[Group, int]:
     return groups
 
 
-def packed(graph: Graph, marks: Mapping[Group, Tensor], samples: int) -> Tensor:
-    """All marks as bytes (B, ⌈rows/8⌉) on the CPU, the first in the lowest bit."""
-    none = torch.zeros((), dtype=torch.bool, device=graph.device)
-    parts = [marks.get(group, none).expand(samples, count) for group, count in row_groups(graph).items()]
-    bits = torch.cat([none.expand(samples, 0), *parts], 1).byte()
-    bits = F.pad(bits, (0, -bits.shape[1] % 8)).unflatten(1, (math.ceil(bits.shape[1] / 8), 8))
-    return (bits << _bit_places(bits)).sum(2, dtype=torch.uint8).cpu()
-
-
 def stored(graph: Graph, marks: Tensor | None, samples: int, lookback: int | None) -> Refiner:
-    """The refiner that repeats what `packed` recorded. None marks no row."""
+    """The refiner that bounds the marked rows: bytes (B, ⌈rows/8⌉), lowest bit first. None marks no row."""
     groups = row_groups(graph)
     total = sum(groups.values())
     if marks is None:
@@ -77,12 +67,8 @@ def stored(graph: Graph, marks: Tensor | None, samples: int, lookback: int | Non
 
     def for_samples(chunk: slice) -> Choose:
         own = marks[chunk].to(graph.device)
-        bits = ((own[..., None] >> _bit_places(own)) & 1).bool().flatten(1)[:, :total]
+        bits = ((own[..., None] >> torch.arange(8).to(own)) & 1).bool().flatten(1)[:, :total]
         masks = dict(zip(groups, bits.split(list(groups.values()), 1), strict=True))
         return lambda state, node, projections: [masks[node.index, projections]]
 
     return Refiner(for_samples, lookback)
-
-
-def _bit_places(like: Tensor) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=like.device)

@@ -69,10 +69,9 @@ def activation(
     node: Node[ops.Activation], x: Enclosure, y: Enclosure, rounding: float, tunable: bool
 ) -> Substitution:
     band = band_of(lines_of(node.op, x.low, x.high, tunable), x, y, rounding)
-    tables = torch.stack(band.tables, 1).reshape(len(x.low), len(band.tables), -1)
 
     def substitute(a: Tensor, rows: Rows, part: Part, tuning: Tensor | None) -> Any:
-        slope, slope_gap, offset, offset_gap = rows.read_stacked(part, tables)
+        slope, slope_gap, offset, offset_gap = rows.read(part, *band.tables)
         size = a.abs()
         constant = dot(a, offset) - dot(size, offset_gap)
         moved = (a * slope).addcmul_(size, slope_gap, value=-1)

@@ -9,10 +9,10 @@ vector.
 import itertools
 import math
 import operator
-from weakref import WeakKeyDictionary
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -42,10 +42,6 @@ class Rows:
         """Each table (B, *shape) at the rows' samples and that part: (G, 1, entries)."""
         return [self.cut(part, table.reshape(len(table), -1), self.samples[:, None]) for table in tables]
 
-    def read_stacked(self, part: Part, tables: Tensor) -> tuple[Tensor, ...]:
-        """`read` for tables that are stacked as (B, tables, entries), which is quicker."""
-        return self._at(part, tables, self.samples).split(1, 1)
-
     def read_slots(self, part: Part, table: Tensor) -> Tensor:
         """A table (B, slots, entries) at each row's slot: (G, R, entries). Neighbouring rows share a slot."""
         slots = self.samples[:, None] * table.shape[1] + self.ids * table.shape[1] // self.count
@@ -53,14 +49,9 @@ class Rows:
 
     def cut(self, part: Part, matrix: Tensor, lines: Tensor) -> Tensor:
         """The lines (G, n) of a matrix whose columns are a node's entries, at that part: (G, n, entries)."""
-        return self._at(part, matrix, lines.flatten(), lines.shape)
-
-    def _at(self, part: Part, table: Tensor, index: Tensor, shape: Shape | None = None) -> Tensor:
-        leading = shape or (len(index), table.shape[1])
         if isinstance(part, Window):
-            chosen = table.unflatten(-1, (part.channels, *part.space))[..., *part.slices][index].reshape(*leading, -1)
-        else:
-            chosen = table.index_select(0, index).view(*leading, -1)
+            matrix = matrix.unflatten(1, (part.channels, *part.space))[:, :, *part.slices]
+        chosen = matrix.index_select(0, lines.flatten()).reshape(*lines.shape, -1)
         return chosen.gather(2, self._index(part, chosen)) if isinstance(part, Live) else chosen
 
     def widened(self, a: Tensor, old: Part, new: Part, size: int) -> Tensor:
@@ -119,7 +110,8 @@ def through_affine(node: Node[ops.Affine], a: Tensor, rows: Rows, part: Part, ea
 def through_conv(
     node: Node[ops.Conv], a: Tensor, rows: Rows, part: Part, earlier: Part
 ) -> tuple[Tensor, ...]:
-    op, (images, channels, *space), outputs, padding = node.op, node.input_shapes[0], node.shape[2:], node.op.padding
+    op, (images, channels, *space) = node.op, node.input_shapes[0]
+    outputs, padding = node.shape[2:], op.padding
     if isinstance(part, Window) and isinstance(earlier, Window):
         axes = zip(padding, part.start, op.stride, earlier.start, strict=True)
         padding = tuple(before - at * step + first for before, at, step, first in axes)
@@ -127,20 +119,21 @@ def through_conv(
     # Autograd is slow through sums that are made in place.
     if not (a.requires_grad or images != 1 or op.circular):
         return (_spread_phases(op, a, outputs, space, padding),)
-    shapes = {"input_shapes": ((images, channels, *space),), "shape": (*node.shape[:2], *outputs)}
-    return through_adjoint(replace(node, op=replace(op, padding=padding), **shapes), a, rows, None, None)  # type: ignore[arg-type]
+    cut = replace(node, input_shapes=((images, channels, *space),), shape=(*node.shape[:2], *outputs))
+    return through_adjoint(replace(cut, op=replace(op, padding=padding)), a, rows, None, None)
 
 
 def _spread_phases(op: ops.Conv, a: Tensor, outputs: Shape, space: Sequence[int], padding: Shape) -> Tensor:
     """A zero-padded convolution's adjoint, as a few long matrix products that are added into place.
 
-    Output j reaches the padded input stride·(j + shift) + phase. Each shift is one product for all phases. On
-    a grid with room for the largest shift, it is one offset in memory.
+    Output j reaches the padded input stride·(j + shift) + phase. Each shift is one product for all phases.
+    On a grid with room for the largest shift, it is one offset in memory.
     """
     phases, shifts, matrices = _by_shift(op)
-    grid, count = [length + most - 1 for length, most in zip(outputs, shifts, strict=True)], math.prod(a.shape[:2])
-    margins = [0, 0, *(end for most in reversed(shifts[1:]) for end in (0, most - 1))]
-    columns = F.pad(a.permute(2, 0, 1).reshape(-1, *outputs, count), margins).reshape(op.groups, len(op.weight) // op.groups, -1)
+    grid = [length + most - 1 for length, most in zip(outputs, shifts, strict=True)]
+    count, margins = math.prod(a.shape[:2]), [end for most in shifts[:0:-1] for end in (0, most - 1)]
+    columns = F.pad(a.permute(2, 0, 1).reshape(-1, *outputs, count), [0, 0, *margins])
+    columns = columns.reshape(op.groups, len(op.weight) // op.groups, -1)
     pitches = [count * math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
     length = grid[0] * pitches[0]
     total = a.new_zeros(op.groups, op.weight.shape[1] * math.prod(phases), length + pitches[0])
@@ -148,7 +141,7 @@ def _spread_phases(op: ops.Conv, a: Tensor, outputs: Shape, space: Sequence[int]
         total.narrow(2, sum(map(operator.mul, shift, pitches)), columns.shape[2]).baddbmm_(matrix, columns)
     spread = total[..., :length].view(-1, *phases, *grid, count)
     axes = zip(phases, padding, op.stride, grid, space, strict=True)
-    overlaps = [[(at, *_overlap(at - before, *rest)) for at in range(number)] for number, before, *rest in axes]
+    overlaps = [[(at, *_overlap(at - before, *rest)) for at in range(n)] for n, before, *rest in axes]
     covered = [sum(source.stop - source.start for _, source, _ in along) for along in overlaps]
     moved = (a.new_empty if covered == list(space) else a.new_zeros)(len(spread), *space, count)
     for each in itertools.product(*overlaps):
@@ -164,11 +157,12 @@ def _by_shift(op: ops.Conv) -> tuple[list[int], list[int], list[tuple[Shape, Ten
         phases = list(map(min, op.stride, reach))
         shifts = [math.ceil(length / step) for length, step in zip(reach, op.stride, strict=True)]
         dilated = op.weight.new_zeros(*op.weight.shape[:2], *map(operator.mul, shifts, phases))
-        dilated[..., *(slice(0, length, gap) for length, gap in zip(reach, op.dilation, strict=True))] = op.weight
-        used = ({tap * gap // step for tap in range(taps)} for taps, gap, step in zip(op.weight.shape[2:], op.dilation, op.stride, strict=True))
+        dilated[..., *map(slice, [0] * len(reach), reach, op.dilation)] = op.weight
+        axes = zip(reach, op.dilation, op.stride, strict=True)
+        used = [sorted({at // step for at in range(0, length, gap)}) for length, gap, step in axes]
         matrices = []
-        for shift in itertools.product(*map(sorted, used)):
-            block = dilated[..., *(slice(at * size, (at + 1) * size) for at, size in zip(shift, phases, strict=True))]
+        for shift in itertools.product(*used):
+            block = dilated[..., *(slice(at * n, (at + 1) * n) for at, n in zip(shift, phases, strict=True))]
             matrices.append((shift, block.flatten(1).unflatten(0, (op.groups, -1)).mT.contiguous()))
         _shifted_weights[op] = phases, shifts, matrices
     return _shifted_weights[op]

@@ -70,17 +70,6 @@ class Domain:
     def is_bounded(self) -> bool:
         return self.low is not None or self.center is not None
 
-    @property
-    def description(self) -> str:
-        """A fitted domain in a few words."""
-        parts = [] if self.within is None else [f"a ball of radius {self.within}"]
-        if self.low is not None:
-            lows, highs = self.low.unique(), self.high.unique()
-            parts.append(
-                f"the box [{float(lows)}, {float(highs)}]" if len(lows) == len(highs) == 1 else "a box"
-            )
-        return " within ".join(parts) or "all inputs"
-
     def middle(self, shape: Shape) -> Tensor:
         """The ball's centre, else the box's, else zeros."""
         if self.center is not None:

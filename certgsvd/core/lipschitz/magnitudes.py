@@ -65,21 +65,17 @@ class Magnitude:
         return min(by_box, float(self.groups.radius))
 
 
-def ranges_on(graph: Graph, domain: Domain, refiner: Refiner) -> tuple[Ranges, Tensor | None]:
-    """Boxes for the inputs of the nonlinear nodes, and the marks of the refined ones on a bounded domain.
-
-    On all of Rⁿ only products are worth any boxes.
-    """
+def ranges_on(graph: Graph, domain: Domain, refiner: Refiner) -> Ranges:
+    """Boxes for the inputs of the nonlinear nodes. On all of Rⁿ only products are worth any."""
     wanted = {source for node in graph.nodes if not node.is_linear for source in node.inputs}
     ranges: Ranges = {}
-    marks = None
     if domain.is_bounded:
         region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
-        boxes, marks = node_ranges(Problem(graph, region, Arithmetic.REAL), refiner)
+        boxes = node_ranges(Problem(graph, region, Arithmetic.REAL), refiner)
         ranges = {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted | {0}}
     if any(isinstance(node.op, ops.PRODUCTS) for node in graph.nodes):
         ranges = {index: (m.low, m.high) for index, m in magnitudes(graph, ranges, wanted).items()}
-    return ranges, marks
+    return ranges
 
 
 def magnitudes(graph: Graph, ranges: Ranges, wanted: set[int]) -> dict[int, Magnitude]:

@@ -57,7 +57,7 @@ class Anchored:
         if relax(graph, Section(0, 0, graph.output.index), {}).largest_matrix(unfactored=True) > MOST_ENTRIES:
             raise ProofFailure("the model is too large for an anchored ellipsoid")
         self.query, self.radius, self.least_radius = query, radius, least_share * radius * query.rounds
-        self.ranges, self.marks = node_ranges(query.problem(x[None], x.new_tensor([radius])), refiner)
+        self.ranges = node_ranges(query.problem(x[None], x.new_tensor([radius])), refiner)
         self.boxes = {index: (low[0], high[0]) for index, (low, high) in self.ranges.items()}
         self.anchors = {node.index: ball for node, ball in walk(graph, ENCLOSURE_RULES, Ball.exact(x[None]))}
         self.relaxation = relax(graph, Section(0, 0, graph.output.index), self.boxes)

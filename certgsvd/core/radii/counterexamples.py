@@ -2,12 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.core.graph.network import Network
 from certgsvd.core.radii.classifier import Classifier, same
 from certgsvd.core.rigor.rounding import norm_up, up
 
@@ -15,43 +13,20 @@ from certgsvd.core.rigor.rounding import norm_up, up
 REPLAY_ENTRIES = 2**24
 
 
-@torch.no_grad()
-def confirmed(
-    network: Network,
-    classifier: Classifier,
-    x: Tensor,
-    labels: Tensor,
-    points: Tensor,
-    norm: float,
-    domain: Domain,
-) -> Tensor:
-    """For each point, an upper bound on its distance to its sample if it is a counterexample, else inf.
-
-    A counterexample lies in the fitted domain, and both the original model and the float64 graph
-    give it a class other than its label.
-    """
-    distances = distances_to(classifier, x, labels, points, norm, domain)
-    for rows in _batches(classifier, distances.isfinite()):
-        outputs = network.original(points[rows].to("cpu", torch.float64)).to(x.device)
-        changed = ~outputs.isnan().any(1) & ~same(classifier.predict_from_outputs(outputs), labels[rows])
-        distances[rows] = distances[rows].where(changed, math.inf)
-    return distances
-
-
 def distances_to(
     classifier: Classifier, x: Tensor, labels: Tensor, points: Tensor, norm: float, domain: Domain
 ) -> Tensor:
-    """`confirmed` by the float64 graph alone, which gives the same answer on every machine."""
+    """For each point, an upper bound on its distance to its sample if it is a counterexample, else inf."""
     points = points.to(x)
     distances = x.new_full((len(x),), math.inf)
-    for rows in _batches(classifier, domain.contains(points)):
+    for rows in replay_batches(classifier, domain.contains(points)):
         logits = evaluate(classifier.graph, points[rows])
         changed = logits.isfinite().all(1) & ~same(classifier.predict_from_logits(logits), labels[rows])
         distances[rows] = _distance_up(x[rows], points[rows], norm).where(changed, math.inf)
     return distances
 
 
-def _batches(classifier: Classifier, wanted: Tensor) -> list[Tensor]:
+def replay_batches(classifier: Classifier, wanted: Tensor) -> list[Tensor]:
     size = max(REPLAY_ENTRIES // sum(node.size for node in classifier.graph.nodes), 1)
     return [rows for rows in wanted.nonzero()[:, 0].split(size) if len(rows)]
 

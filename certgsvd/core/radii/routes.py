@@ -90,7 +90,7 @@ def _by_constants(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Te
 def _by_crown(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
     radii, specs = proofs.radii.to(x), query.classifier.margins(labels)
     problem = query.problem(x, radii, with_balls=proofs.route == OPTIMISED)
-    margins, _ = margin_bounds(problem, specs, proofs.refiner(query), group(proofs.decisions, "slopes/"))
+    margins = margin_bounds(problem, specs, proofs.refiner(query), group(proofs.decisions, "slopes/"))
     return torch.where(margins > query.least_margin, radii[:, None], 0)
 
 

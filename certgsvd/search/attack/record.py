@@ -11,13 +11,32 @@ from torch import Tensor
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.radii.classifier import Classifier, same
-from certgsvd.core.radii.counterexamples import confirmed
+from certgsvd.core.radii.counterexamples import distances_to, replay_batches
 from certgsvd.core.rigor.rounding import FLOAT32_UNIT, UNIT
 from certgsvd.domains import project
 
 BISECTIONS = 18
 # How far past the boundary to replay, over the distance. The first allows for another runtime's rounding.
 OVERSHOOTS = (2e-4, 6e-4, 3e-3, 2e-2, 0.2, 1.0, 8.0, 1e2, 1e4)
+
+
+@torch.no_grad()
+def confirmed(
+    network: Network,
+    classifier: Classifier,
+    x: Tensor,
+    labels: Tensor,
+    points: Tensor,
+    norm: float,
+    domain: Domain,
+) -> Tensor:
+    """`distances_to`, but inf unless the original model also gives the point a class other than its label."""
+    distances = distances_to(classifier, x, labels, points, norm, domain)
+    for rows in replay_batches(classifier, distances.isfinite()):
+        outputs = network.original(points[rows].to("cpu", torch.float64)).to(x.device)
+        changed = ~outputs.isnan().any(1) & ~same(classifier.predict_from_outputs(outputs), labels[rows])
+        distances[rows] = distances[rows].where(changed, math.inf)
+    return distances
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Minimum-norm attacks. Untrusted: only `counterexamples.confirmed` turns a point into a distance."""
+"""Minimum-norm attacks. Untrusted: only `record.confirmed` turns a point into a distance."""
 
 import dataclasses
 import math

@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.search.crown import refining
+from certgsvd.search.crown.recording import Recording
 
 # The multiply-adds that may be spent on narrowing them.
 DOMAIN_WORK = 5e10
@@ -19,16 +21,16 @@ DOMAIN_WORK = 5e10
 class Refined:
     """The decisions behind some ranges."""
 
-    marks: Tensor | None
+    marks: Tensor
     lookback: int | None
 
     def added_to(self, evidence: Evidence) -> Evidence:
-        if self.marks is None or not self.marks.any():
+        if not self.marks.any():
             return evidence
         return replace(evidence, refined=self.marks, lookback=self.lookback)
 
 
-def find_ranges(graph: Graph, domain: Domain) -> tuple[Ranges, Refined]:
-    refiner = refining.within_budget(graph, DOMAIN_WORK)
-    ranges, marks = ranges_on(graph, domain, refiner)
-    return ranges, Refined(marks, refiner.lookback)
+def find_ranges(graph: Graph, domain: Domain, refiner: Refiner | None = None) -> tuple[Ranges, Refined]:
+    recording = Recording(graph, refiner or refining.within_budget(graph, DOMAIN_WORK))
+    ranges = ranges_on(graph, domain, recording.refiner)
+    return ranges, Refined(recording.marks, recording.refiner.lookback)

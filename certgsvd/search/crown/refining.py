@@ -1,8 +1,7 @@
 """Chooses which inner ranges CROWN narrows, and how far back it goes."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -129,8 +128,6 @@ def _has_stable_pieces(graph: Graph, node: Node[Any]) -> bool:
         graph.nodes[index].op for index in graph.consumers[node.index] if not graph.nodes[index].is_linear
     ]
     return all(isinstance(op, ops.Activation) and op.kind not in activations.SMOOTH for op in readers)
-
-
 
 
 def unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:

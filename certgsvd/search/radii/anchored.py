@@ -16,6 +16,7 @@ from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import ANCHORED
 from certgsvd.core.rigor.definite import diagonal
 from certgsvd.search.crown import refining
+from certgsvd.search.crown.recording import Recording
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, backward, widened
 from certgsvd.search.ellipsoids.prover import Backoff
 from certgsvd.search.radii.proofs import RadiusProof
@@ -40,14 +41,18 @@ FIRST_GAIN = 0.7
 MOST_SHORTFALL = 0.5
 
 
-def relaxed(query: Query, x: Tensor, radius: float) -> Anchored:
-    return Anchored(query, x, radius, refining.within_budget(query.graph), LEAST_SHARE)
+class Relaxed(Anchored):
+    """The relaxation with the search's choice of ranges, whose `marks` it keeps."""
+
+    def __init__(self, query: Query, x: Tensor, radius: float) -> None:
+        recording = Recording(query.graph, refining.within_budget(query.graph))
+        super().__init__(query, x, radius, recording.refiner, LEAST_SHARE)
+        self.marks = recording.marks[0]
 
 
-def proof_of(problem: Anchored, multipliers: Multipliers) -> RadiusProof:
-    """For a problem that `relaxed` gave."""
+def proof_of(problem: Relaxed, multipliers: Multipliers) -> RadiusProof:
     decisions = {f"multipliers/{key}": value.float().cpu() for key, value in multipliers.items()}
-    decisions |= {"refined": problem.marks[0], "least_share": torch.tensor(LEAST_SHARE, dtype=torch.float64)}
+    decisions |= {"refined": problem.marks, "least_share": torch.tensor(LEAST_SHARE, dtype=torch.float64)}
     return RadiusProof(ANCHORED, problem.radius, decisions, refining.affordable_lookback(problem.query.graph))
 
 
@@ -56,7 +61,7 @@ def search(
 ) -> Iterator[tuple[RadiusProof, Tensor]]:
     """Yield each pass's proof, and the radii that it gives. `known` are proved already."""
     specs = query.classifier.margins(label[None])[0]
-    problem = relaxed(query, x, float(known.min()) * 1.2)
+    problem = Relaxed(query, x, float(known.min()) * 1.2)
     room = specs @ problem.anchors[query.graph.output.index].mid.flatten() - query.least_margin
     reaches, graph = _first_reaches(problem), problem.relaxation.graph
     order = _closest_first(
@@ -90,7 +95,7 @@ def _as_stored(repairs: Backoff, sector: Sector) -> Iterator[Tensor]:
     return (proposal.float() for proposal in repairs(sector))
 
 
-def _first_reaches(problem: Anchored) -> dict[str, Tensor]:
+def _first_reaches(problem: Relaxed) -> dict[str, Tensor]:
     stage = problem.relaxation.dense_stages[1]
     variances = diagonal(problem.first_matrix())
     assert stage.sector is not None
@@ -109,7 +114,7 @@ def _closest_first(graph: Graph, readouts: Tensor) -> Tensor:
     return slopes.flatten(1).norm(dim=1).argsort(descending=True)
 
 
-def _narrowed(problem: Anchored, reaches: dict[str, Tensor]) -> Graph:
+def _narrowed(problem: Relaxed, reaches: dict[str, Tensor]) -> Graph:
     graph = problem.relaxation.graph
     nodes = [graph.input] + [
         node if node.is_linear else replace(node, op=problem.sector(node.op, reaches.get(node.op.key)))
@@ -119,8 +124,8 @@ def _narrowed(problem: Anchored, reaches: dict[str, Tensor]) -> Graph:
 
 
 def _aim(
-    problem: Anchored, x: Tensor, reaches: dict[str, Tensor], readouts: Tensor, shortfall: float, seed: int
-) -> tuple[Anchored, Multipliers, float]:
+    problem: Relaxed, x: Tensor, reaches: dict[str, Tensor], readouts: Tensor, shortfall: float, seed: int
+) -> tuple[Relaxed, Multipliers, float]:
     """The problem at the radius that should just use the margins up, its multipliers and its gain."""
     ascent = Ascent(_narrowed(problem, reaches), COLUMNS, torch.float32, seed, readouts)
     ascent.noise, power, before = NOISE, 2.0, None
@@ -133,7 +138,7 @@ def _aim(
         if before is not None:
             power = min(max((used - before[1]) / (math.log(problem.radius) - before[0]), 1), 16)
         before = math.log(problem.radius), used
-        problem = relaxed(problem.query, x, problem.radius * math.exp(-used / power))
+        problem = Relaxed(problem.query, x, problem.radius * math.exp(-used / power))
         ascent.graph = _narrowed(problem, reaches).to(dtype=torch.float32)
     for _ in range(2 * STEPS):
         ascent.step()

@@ -10,6 +10,7 @@ from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.radii.routes import OPTIMISED
 from certgsvd.search.crown import refining
 from certgsvd.search.crown.estimates import estimated_margins, in_float32
+from certgsvd.search.crown.recording import Recording
 from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.bisection import TOLERANCE, largest_radii
 from certgsvd.search.radii.proofs import rows_of
@@ -33,9 +34,9 @@ class Crown:
         """Run the checking pass for those rows of `samples`, and return its loss."""
         best, samples, slopes = self.best, self.samples[rows], self._slopes(rows)
         problem = best.query.problem(best.x[samples], radii, with_balls=self.route == OPTIMISED)
-        refiner = refining.within_budget(problem.graph)
-        margins, marks = margin_bounds(problem, best.specs[samples], refiner, slopes)
-        decisions = {"refined": marks, **{f"slopes/{key}": value for key, value in slopes.items()}}
+        recording = Recording(problem.graph, refiner := refining.within_budget(problem.graph))
+        margins = margin_bounds(problem, best.specs[samples], recording.refiner, slopes)
+        decisions = {"refined": recording.marks, **{f"slopes/{key}": value for key, value in slopes.items()}}
         return best.record_margins(samples, rows_of(self.route, radii, decisions, refiner.lookback), margins)
 
     def widen(self, start: Tensor, ceiling: Tensor) -> None:

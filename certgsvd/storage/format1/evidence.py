@@ -8,8 +8,7 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, RadiusClaim
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
-from certgsvd.core.lipschitz.magnitudes import ranges_on
-from certgsvd.search.crown.domains import Refined
+from certgsvd.search.crown.domains import find_ranges
 from certgsvd.storage.contents import with_evidence
 from certgsvd.storage.format1 import radii
 from certgsvd.storage.format1.document import Unconverted
@@ -28,9 +27,9 @@ def conversions(old: Unconverted, network: Network, device: torch.device) -> Ite
 
 def _with_decisions(old: Certificate, claim: LipschitzClaim | GSVDClaim, graph: Graph) -> Certificate:
     domain, lookback = old.domain, old.document.lookback
-    _, marks = ranges_on(graph, domain, released_refiner(graph, DOMAIN_WORK, lookback))
+    _, refined = find_ranges(graph, domain, released_refiner(graph, DOMAIN_WORK, lookback))
     gains = isinstance(claim, GSVDClaim) and claim.construction == "gains"
-    evidence = Refined(marks, lookback).added_to(released_evidence(old, graph, gains))
+    evidence = refined.added_to(released_evidence(old, graph, gains))
     if isinstance(claim, LipschitzClaim):
         pair = old.tensor("witness", 2, *graph.input.shape)
         claim = claim.model_copy(update={"digits": digits_of(graph, domain, pair, claim.lower)})

@@ -9,7 +9,7 @@ from certgsvd.core.certificate.file import Certificate, group
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim
 from certgsvd.core.crown.backward import chunk_of
 from certgsvd.core.crown.batching import in_chunks
-from certgsvd.core.crown.propagation import marks_of, propagate
+from certgsvd.core.crown.propagation import propagate
 from certgsvd.core.crown.slopes import check_slopes
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.graph.graph import Graph
@@ -19,6 +19,7 @@ from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.verifier import query_of, require, uses_constants
+from certgsvd.search.crown.recording import Recording
 from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.search.radii.proofs import as_stored, batched, by_sample
 from certgsvd.search.radii.search import ROUNDS, Search
@@ -80,12 +81,13 @@ def _with_marks(query: Query, x: torch.Tensor, batch: Proofs) -> Proofs:
     graph, slopes = query.graph, group(batch.decisions, "slopes/")
     check_slopes(graph, slopes, len(batch.samples))
     problem = query.problem(x[batch.samples], batch.radii.to(x), with_balls=batch.route == OPTIMISED)
-    refiner = released_refiner(graph, SAMPLE_WORK, batch.lookback)
+    recording = Recording(graph, released_refiner(graph, SAMPLE_WORK, batch.lookback))
 
-    def run(rows: slice, entries: int) -> torch.Tensor:
-        return marks_of(propagate(problem, rows, refiner, chunk_of(slopes, rows, graph.device), entries))
+    def run(rows: slice, entries: int) -> None:
+        propagate(problem, rows, recording.refiner, chunk_of(slopes, rows, graph.device), entries)
 
-    marks = torch.cat(in_chunks(graph, len(batch.samples), run))
+    in_chunks(graph, len(batch.samples), run)
+    marks = recording.marks
     return replace(batch, decisions={**batch.decisions, "refined": marks}) if marks.any() else batch
 
 

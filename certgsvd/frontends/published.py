@@ -1,0 +1,52 @@
+"""Takes off the normalisation that a model was published with, for a certificate made without it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.graph.graph import Graph
+from certgsvd.core.graph.network import Network
+from certgsvd.core.graph.ops import Reshape
+
+NORMALIZATION = 2
+
+
+def as_certified(network: Network, mean: Sequence[float] | None, std: Sequence[float] | None) -> Network:
+    """The network that a certificate with this mean and std is about, if it is about this model.
+
+    One with neither is about the model without its default normalisation, or without an idle one.
+    """
+    idle = (
+        network.mean is not None
+        and network.std is not None
+        and (set(network.mean), set(network.std)) == ({0}, {1})
+    )
+    if mean is not None or std is not None or not (network.default_normalization or idle):
+        return network
+    trailing = [1] * (len(network.input_shape) - 1)
+    center, divisor = (
+        torch.tensor(v, dtype=torch.float64).view(-1, *trailing) for v in (network.mean, network.std)
+    )
+
+    def original(x: Tensor) -> Tensor:
+        return network.original(x.cpu().reshape(len(x), *network.input_shape) * divisor + center)
+
+    graph = _without_normalization(network.graph)
+    return replace(network, graph=graph, original=original, mean=None, std=None, default_normalization=False)
+
+
+def _without_normalization(graph: Graph) -> Graph:
+    """A normalised graph starts with the input, its reshape to a batch of one, and the normalisation."""
+    nodes = list(graph.nodes)
+    for index in graph.consumers[NORMALIZATION]:
+        # The front ends merge two reshapes in a row.
+        source = nodes[0 if isinstance(nodes[index].op, Reshape) else 1]
+        read = [source if i == NORMALIZATION else nodes[i] for i in nodes[index].inputs]
+        nodes[index] = replace(
+            nodes[index],
+            inputs=tuple(node.index for node in read),
+            input_shapes=tuple(node.shape for node in read),
+        )
+    return replace(graph, nodes=tuple(nodes)).up_to(graph.output.index)
