@@ -18,11 +18,7 @@ def as_certified(network: Network, mean: Sequence[float] | None, std: Sequence[f
 
     One with neither is about the model without its default normalisation, or without an idle one.
     """
-    idle = (
-        network.mean is not None
-        and network.std is not None
-        and (set(network.mean), set(network.std)) == ({0}, {1})
-    )
+    idle = (set(network.mean or ()), set(network.std or ())) == ({0}, {1})
     if mean is not None or std is not None or not (network.default_normalization or idle):
         return network
     trailing = [1] * (len(network.input_shape) - 1)

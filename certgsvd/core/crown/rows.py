@@ -157,12 +157,12 @@ def _by_shift(op: ops.Conv) -> tuple[list[int], list[int], list[tuple[Shape, Ten
         phases = list(map(min, op.stride, reach))
         shifts = [math.ceil(length / step) for length, step in zip(reach, op.stride, strict=True)]
         dilated = op.weight.new_zeros(*op.weight.shape[:2], *map(operator.mul, shifts, phases))
-        dilated[..., *map(slice, [0] * len(reach), reach, op.dilation)] = op.weight
+        dilated[:, :, *map(slice, [0] * len(reach), reach, op.dilation)] = op.weight
         axes = zip(reach, op.dilation, op.stride, strict=True)
         used = [sorted({at // step for at in range(0, length, gap)}) for length, gap, step in axes]
         matrices = []
         for shift in itertools.product(*used):
-            block = dilated[..., *(slice(at * n, (at + 1) * n) for at, n in zip(shift, phases, strict=True))]
+            block = dilated[:, :, *(slice(at * n, (at + 1) * n) for at, n in zip(shift, phases, strict=True))]
             matrices.append((shift, block.flatten(1).unflatten(0, (op.groups, -1)).mT.contiguous()))
         _shifted_weights[op] = phases, shifts, matrices
     return _shifted_weights[op]
