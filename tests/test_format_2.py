@@ -13,6 +13,7 @@ import torch
 import certgsvd
 from certgsvd import InvalidCertificate
 from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.radii.routes import ROUTES
 from certgsvd.storage.certificates import read_certificate
 from tests.nets import build
 
@@ -87,6 +88,21 @@ def test_the_claims_rest_on_the_stored_matrices(name, field):
         certgsvd.verify(sample(name).sealed(**{field: []}), model(name))
 
 
+def test_the_samples_cover_every_route():
+    claims = [read_certificate(path).document.claim for path in SAMPLES]
+    assert {proofs.route for claim in claims for proofs in getattr(claim, "proofs", ())} == set(ROUTES)
+
+
+@pytest.mark.parametrize(
+    ("name", "decision"), [("conv.inf-fast", "refined"), ("deep.inf-fast", "refined"), ("pool.inf", "slopes")]
+)
+def test_the_radii_rest_on_the_stored_decisions(name, decision):
+    stored = sample(name)
+    tensors = {key: value for key, value in stored.tensors.items() if f"/{decision}" not in key}
+    with pytest.raises(InvalidCertificate, match="larger radius than is proved"):
+        certgsvd.verify(Certificate(stored.document, tensors).sealed(), model(name))
+
+
 def test_the_witness_rests_on_the_stored_digits():
     stored = sample("wide.global")
     claim = stored.document.claim
@@ -107,8 +123,7 @@ UNUSED = {
 @pytest.mark.parametrize("extra", UNUSED)
 @pytest.mark.parametrize("kind", ["global", "gsvd", "gains", "inf-fast", "l2-fast"])
 def test_unused_evidence_is_refused(kind, extra):
-    network, old = model("smooth"), FIXTURES / "format-1" / "tight" / f"smooth.{kind}.cert"
-    stored = certgsvd.verify(old, network) if kind.endswith("fast") else sample(f"smooth.{kind}")
+    network, stored = model("smooth"), sample(f"smooth.{kind}")
     with pytest.raises(InvalidCertificate, match="no step uses"):
         certgsvd.verify(UNUSED[extra](stored), network)
 

@@ -1,11 +1,15 @@
 """Certificates that earlier releases wrote, as tight as they made them. Every release must verify them."""
 
+import dataclasses
 import functools
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import certgsvd
+from certgsvd.storage.certificates import read_certificate
+from certgsvd.storage.format1 import radii
 
 TIGHT = Path(__file__).parent / "fixtures" / "format-1" / "tight"
 IN_THE_CORPUS = {
@@ -36,3 +40,27 @@ def test_a_tight_sample_verifies(path):
 def test_a_certificate_of_the_corpus_verifies(name, corpus):
     assert len(list((corpus / "format-1").iterdir())) == sum(map(len, IN_THE_CORPUS.values()))
     assert_verifies(corpus / "format-1" / f"{name}.cert", corpus)
+
+
+def with_radius(stored, factor):
+    claim = stored.document.claim
+    samples = [sample.model_copy(update={"radius": factor * sample.radius}) for sample in claim.samples]
+    return claim.model_copy(update={"samples": samples})
+
+
+def test_a_true_radius_is_proved_anew_if_the_old_decisions_fall_short(monkeypatch):
+    path, network = TIGHT / "pool.inf-fast.cert", load(TIGHT / "pool.onnx")
+    monkeypatch.setattr(radii, "SAMPLE_WORK", 0)
+    with mock.patch.object(radii, "_searched", wraps=radii._searched) as searched:
+        converted = certgsvd.verify(path, network)
+    assert searched.called
+    stated = [sample.radius for sample in read_certificate(path).document.claim.samples]
+    assert [sample.radius for sample in converted.document.claim.samples] == stated
+    certgsvd.verify(converted, network)
+
+
+def test_the_new_search_saves_no_false_radius():
+    stored = read_certificate(TIGHT / "smooth.inf-fast.cert")
+    forged = dataclasses.replace(stored, document=stored.sealed(claim=with_radius(stored, 50)).document)
+    with pytest.raises(certgsvd.InvalidCertificate, match="larger radius than is proved"):
+        certgsvd.verify(forged, load(TIGHT / "smooth.onnx"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import certgsvd
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES
@@ -16,6 +17,7 @@ from certgsvd.core.graph.graph import rule_for
 from certgsvd.core.radii.anchored import anchored_slopes
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, ROUTES
 from certgsvd.core.rigor.ball import Ball
+from certgsvd.search.radii import search
 from certgsvd.search.radii.proofs import RadiusProof
 from tests.crown.zoo import ZOO
 from tests.nets import build, mlp, random_layers
@@ -220,3 +222,18 @@ def test_anchored_slopes_are_the_extreme_secants(leak):
     least, most = anchored_slopes(network.graph.output, Ball.exact(anchor), tuple(anchor + steps))
     gaps = torch.stack([secants.amin(0) - least, most - secants.amax(0)])
     assert (gaps >= 0).all() and (gaps < 1e-12).all()
+
+
+def test_a_near_miss_of_plain_crown_is_saved_by_its_slopes(monkeypatch):
+    network, x = mlp(*random_layers(6, 24, 24, 3)), randn(8, 6)
+
+    def radii(x, **options):
+        return certgsvd.radius(network, x, norm="inf", effort="fast", **options)
+
+    plain = radii(x).radius
+    saved = [radii(x[i, None], eps=1.003 * float(plain[i])) for i in range(len(x))]
+    assert sum(result.radius >= result.eps for result in saved) >= 6
+    for result in saved:
+        certgsvd.verify(result.certificate(), network)
+    monkeypatch.setattr(search, "NEAR_MISS", 0)
+    assert not any(radii(x[i, None], eps=result.eps).radius >= result.eps for i, result in enumerate(saved))
