@@ -80,7 +80,7 @@ def main():
     headed = False
     for name in options.models.split(",") if options.models else known:
         model = options.corpus / f"{name}.onnx" if name in references else name
-        network = certgsvd.load(model)
+        network = certgsvd.load(model) if name in references else certgsvd.load(model, mean=0, std=1)
         for effort in options.efforts.split(","):
             result, seconds, cells = measures[options.measure](network, references.get(name), effort, options)
             _, checking = timed(certgsvd.verify, result.certificate(), network)

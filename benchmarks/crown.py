@@ -1,6 +1,6 @@
 """Our checked CROWN against auto_LiRPA's CROWN at its best setting, at a fixed L∞ eps.
 
-python benchmarks/crown.py [CORPUS] [--device cuda] [--memory-cap GB] [--models NAME ...]
+python benchmarks/crown.py [CORPUS] [--device cuda] [--threads N] [--memory-cap GB] [--models NAME ...]
 
 Both get those of 100 samples that are classified correctly. Each measurement has a process of its own. Times
 leave out loading, building and one warm-up sample. They are CPU seconds on the CPU, and wall-clock seconds on
@@ -77,6 +77,7 @@ def certifier(graph, eps, setting=None):
 def measure(options, name, setting=None, repeats=1):
     """Ours, or with a (conv_mode, batch) setting auto_LiRPA's. Runs in the child."""
     device, (file, eps) = torch.device(options.device), MODELS[name]
+    torch.set_num_threads(options.threads)
     graph = certgsvd.load(options.corpus / f"{name}.onnx").graph.to(device)
     data = np.load(options.corpus / file)
     x, y = (torch.from_numpy(np.concatenate([data[key]] * repeats)).to(device) for key in "xy")
@@ -166,6 +167,8 @@ def main():
     parser.add_argument("--memory-cap", type=float, default=7.0, help="GB for each process, on the CPU")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--batches", nargs="+", type=int, default=PEER_BATCHES, help="auto_LiRPA's to try")
+    # An idle thread spins, which CPU seconds would count as work.
+    parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
@@ -176,9 +179,7 @@ def main():
         print(name, "ours", ours, file=sys.stderr)
         compared.append(comparison(name, ours, peer_runs(options, name)))
         scaled.append(scaling(name, ours, in_child(options, name, None, 10)))
-    place = (
-        torch.cuda.get_device_name() if options.device == "cuda" else f"{torch.get_num_threads()} thread(s)"
-    )
+    place = torch.cuda.get_device_name() if options.device == "cuda" else f"{options.threads} thread(s)"
     print_table(
         f"100 samples on {place}, ours / auto_LiRPA; its settings are conv_mode and batch size",
         ["Model", "eps", "Certified", "Seconds", "Speed-up", "Peak GB", "Its best setting", "It fails at"],

@@ -25,7 +25,7 @@ ON_A_BOX = ("mobilenet_v3_large", "efficientnet_b0")
 
 def arguments_for(name, folder):
     if ":" in name:
-        return [name]
+        return [name, "--mean", "0", "--std", "1"]
     torch.manual_seed(0)
     torch.save(torchvision.models.get_model(name).state_dict(), weights := folder / "weights.pt")
     box = ["--box", "0", "1"] * (name in ON_A_BOX)

@@ -32,7 +32,7 @@ def by_svdvals(nodes):
 
 
 def main(model="timm:resnet18.a1_in1k"):
-    graph = certgsvd.load(model).graph
+    graph = certgsvd.load(model, mean=0, std=1).graph
     started = time.process_time()
     units = block_bounds(graph, {})
     ours = time.process_time() - started

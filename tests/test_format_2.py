@@ -103,6 +103,14 @@ def test_the_radii_rest_on_the_stored_decisions(name, decision):
         certgsvd.verify(Certificate(stored.document, tensors).sealed(), model(name))
 
 
+@pytest.mark.parametrize("key", ["splits", "refined/splits", "slopes"])
+def test_a_decision_of_an_unknown_kind_is_refused(key):
+    stored = sample("conv.inf-fast")
+    tensors = {**stored.tensors, f"proofs/0/{key}": stored.tensors["proofs/0/refined"]}
+    with pytest.raises(InvalidCertificate, match=f"takes no '{key}'"):
+        certgsvd.verify(Certificate(stored.document, tensors).sealed(), model("conv"))
+
+
 def test_the_witness_rests_on_the_stored_digits():
     stored = sample("wide.global")
     claim = stored.document.claim

@@ -109,9 +109,9 @@ def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Te
 
 ROUTES: dict[str, Route] = {
     CONSTANTS: Route("constant-radius", _by_constants),
-    CROWN: Route("crown-radius", _by_crown, ("refined", "slopes")),
-    OPTIMISED: Route("crown-radius", _by_crown, ("refined", "slopes")),
-    ANCHORED: Route("anchored-radius", _by_ellipsoid, ("refined", "least_share", "multipliers")),
+    CROWN: Route("crown-radius", _by_crown, ("refined", "slopes/")),
+    OPTIMISED: Route("crown-radius", _by_crown, ("refined", "slopes/")),
+    ANCHORED: Route("anchored-radius", _by_ellipsoid, ("refined", "least_share", "multipliers/")),
 }
 
 
@@ -124,7 +124,9 @@ def proved_radii(
     for proofs in batches:
         route = ROUTES[proofs.route]
         # A later release may store splits, which this one must not take for a proof of the whole ball.
-        if unknown := [key for key in proofs.decisions if key.partition("/")[0] not in route.decisions]:
+        if unknown := [
+            key for key in proofs.decisions if "".join(key.partition("/")[:2]) not in route.decisions
+        ]:
             raise ProofFailure(f"the route '{proofs.route}' takes no '{unknown[0]}' in this release")
         inside = (proofs.samples >= first) & (proofs.samples < first + len(x))
         for rows in inside.nonzero()[:, 0].split(query.chunk_size) if inside.any() else ():
