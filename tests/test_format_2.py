@@ -15,7 +15,7 @@ from certgsvd import InvalidCertificate
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.radii.routes import ROUTES
 from certgsvd.storage.certificates import read_certificate
-from tests.nets import build
+from tests.nets import build, mlp
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLES = sorted((FIXTURES / "format-2").glob("*.cert"))
@@ -150,3 +150,12 @@ def test_a_small_file_cannot_have_a_huge_chain_written_out(field):
     stored = certgsvd.lipschitz(network, method="blocks", effort="fast").certificate()
     with pytest.raises(InvalidCertificate, match="too large to write out"):
         certgsvd.verify(stored.sealed(**{field: [1]}), network)
+
+
+def test_a_masked_class_does_not_hide_a_wrong_prediction():
+    network = mlp([[[1.0], [-1.0], [0.0]]], [torch.tensor([0.0, 0.0, -1e10])])
+    stored = certgsvd.radius(network, torch.ones(1, 1), torch.tensor([1]), effort="fast").certificate()
+    claim = stored.document.claim
+    samples = [claim.samples[0].model_copy(update={"predicted": 1, "attack_radius": None})]
+    with pytest.raises(InvalidCertificate, match="is not predicted"):
+        certgsvd.verify(stored.sealed(claim=claim.model_copy(update={"samples": samples})), network)

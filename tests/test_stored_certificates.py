@@ -9,7 +9,7 @@ import pytest
 
 import certgsvd
 from certgsvd.storage.certificates import read_certificate
-from certgsvd.storage.format1 import radii
+from certgsvd.storage.format1 import evidence, radii
 
 TIGHT = Path(__file__).parent / "fixtures" / "format-1" / "tight"
 IN_THE_CORPUS = {
@@ -64,3 +64,25 @@ def test_the_new_search_saves_no_false_radius():
     forged = dataclasses.replace(stored, document=stored.sealed(claim=with_radius(stored, 50)).document)
     with pytest.raises(certgsvd.InvalidCertificate, match="larger radius than is proved"):
         certgsvd.verify(forged, load(TIGHT / "smooth.onnx"))
+
+
+def test_a_conversion_may_not_weaken_the_claim(monkeypatch):
+    conversions = evidence.conversions
+
+    def weakened(*arguments):
+        return (new.sealed(claim=with_radius(new, 0.5)) for new in conversions(*arguments))
+
+    monkeypatch.setattr(evidence, "conversions", weakened)
+    with pytest.raises(certgsvd.InvalidCertificate, match="changed the claim"):
+        certgsvd.verify(TIGHT / "smooth.inf-fast.cert", load(TIGHT / "smooth.onnx"))
+
+
+def test_only_format_1_is_about_a_model_without_its_default_normalisation():
+    published = dataclasses.replace(
+        load(TIGHT / "smooth.onnx", mean=0.5, std=0.2), default_normalization=True
+    )
+    converted = certgsvd.verify(TIGHT / "smooth.global.cert", published)
+    assert "--mean 0 --std 1" in converted.document.notes[-1]
+    with pytest.raises(certgsvd.InvalidCertificate, match="mean 0 and std 1"):
+        certgsvd.verify(converted, published)
+    certgsvd.verify(converted, load(TIGHT / "smooth.onnx", mean=0, std=1))

@@ -8,14 +8,15 @@ import torch
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.formula import named_blocks
 from certgsvd.analyses.lipschitz.growth import stored_figures
+from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Figures, GSVDClaim
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.core.verifier import check_claim, check_subject, evidence_of, require
-from certgsvd.frontends.published import as_certified
+from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of, require
+from certgsvd.frontends.published import WITHOUT_DEFAULT, as_certified
 from certgsvd.options import resolve_device
 from certgsvd.storage.certificates import Verified, read_certificate
 from certgsvd.storage.contents import release
@@ -52,11 +53,14 @@ def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress
 ) -> tuple[Certificate, Any]:
     certificate = source if isinstance(source, Certificate) else read_certificate(source)
-    network = as_certified(network, certificate.document.model.mean, certificate.document.model.std)
+    given = network
+    network = as_certified(given, certificate.document.model, isinstance(certificate, Unconverted))
     check_subject(certificate.document, network)
     intact, working = certificate.is_intact, resolve_device(device)
     if isinstance(certificate, Unconverted):
         certificate, found = _converted(certificate, network, working, progress)
+        if given.default_normalization and network is not given:
+            certificate = certificate.sealed(notes=[*certificate.document.notes, WITHOUT_DEFAULT])
     else:
         found = check_claim(certificate, network, working, progress)
     require(intact, "it was changed after it was written")
@@ -72,6 +76,7 @@ def _converted(
 ) -> tuple[Certificate, Any]:
     """The certificate in today's format, checked, with the figures that the check itself has found."""
     certificate, found = _first_that_holds(old, network, device, progress)
+    require(_claimed(certificate, old) == _claimed(old, old), "its conversion changed the claim")
     claim = certificate.document.claim
     if isinstance(found, Figures):
         if old.table is not None:
@@ -86,6 +91,17 @@ def _converted(
         pair = certificate.tensor("witness", 2, *network.input_shape)
         claim = claim.model_copy(update={"figures": stored_figures(found, network.graph.to(device), pair)})
     return certificate.sealed(written_by=release(), claim=claim), found
+
+
+def _claimed(certificate: Certificate, old: Unconverted) -> str:
+    """A digest of the claim without its evidence, and without a rule that the old file left unstated."""
+    document, unstated = certificate.document, getattr(old.document.claim, "rule", None) is None
+    evidence: Any = {"digits": True, "proofs": True, "rule": unstated, "samples": {"__all__": {"route"}}}
+    claim = document.claim.model_dump(exclude={key: part for key, part in evidence.items() if part})
+    tensors = {key: certificate.tensors.get(key) for key in TENSORS[document.claim.kind]}
+    return digest(
+        [document.model.model_dump(), document.within, claim, tensors, certificate.group("domain/")]
+    )
 
 
 def _first_that_holds(

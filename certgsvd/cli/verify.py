@@ -25,6 +25,7 @@ def verify(
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
     from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
+    from certgsvd.frontends.published import WITHOUT_DEFAULT
     from certgsvd.reporting.claims import statement
     from certgsvd.reporting.terminal import line
     from certgsvd.storage.certificates import read_certificate
@@ -47,7 +48,8 @@ def verify(
         return Outcome({"valid": False, "reason": str(invalid)}, line(f"Invalid: {invalid}.", "red"), False)
     if output:
         verified.save(output)
-    reason = statement(stored)
+    bare = network.default_normalization and subject.mean is None
+    reason = f"{statement(stored)} {WITHOUT_DEFAULT}" if bare else statement(stored)
     return Outcome({"valid": True, "reason": reason}, line(f"Valid. {reason}", "green"))
 
 

@@ -71,7 +71,7 @@ def check_subject(document: Document, network: Network) -> None:
     stated = [values and tuple(values) for values in (subject.mean, subject.std)]
     require(
         stated == [network.mean, network.std],
-        f"it is about the model with mean {subject.mean} and std {subject.std}; load the model with those",
+        f"it is about the model with mean {subject.mean or 0} and std {subject.std or 1}; load it with those",
     )
     require(
         (subject.digest, tuple(subject.input_shape), subject.outputs)
@@ -210,9 +210,9 @@ def _samples(
         [(s.radius, math.inf if s.attack_radius is None else s.attack_radius) for s in samples]
     ).T
     require_each(query.domain.contains(x), "lies outside the domain")
-    logits = evaluate(classifier.graph, x)
-    leads = (classifier.margins(predicted) @ logits[..., None]).amin((1, 2))
-    require_each(leads >= -TIE * logits.abs().amax(1), "is not predicted as the certificate says")
+    margins, logits = classifier.margins(predicted), evaluate(classifier.graph, x)[..., None]
+    leads = (margins @ logits + TIE * margins.abs() @ logits.abs()).amin((1, 2))
+    require_each(leads >= 0, "is not predicted as the certificate says")
     require_each(
         radii <= proved_radii(query, x, labels, batches, first),
         "has a larger radius than is proved for its label",

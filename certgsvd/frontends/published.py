@@ -1,25 +1,27 @@
 """Takes off the normalisation that a model was published with, for a certificate made without it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from certgsvd.core.certificate.schema import Subject
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Reshape
 
 NORMALIZATION = 2
+WITHOUT_DEFAULT = "It is in normalised units, not pixels: it is about the model with --mean 0 --std 1."
 
 
-def as_certified(network: Network, mean: Sequence[float] | None, std: Sequence[float] | None) -> Network:
-    """The network that a certificate with this mean and std is about, if it is about this model.
+def as_certified(network: Network, subject: Subject, format_1: bool) -> Network:
+    """The network that a certificate with this subject is about, if it is about this model.
 
-    One with neither is about the model without its default normalisation, or without an idle one.
+    One with no mean or std is about the model without an idle normalisation. Format 1 knew no default
+    normalisation, so it is about the model without that too.
     """
     idle = (set(network.mean or ()), set(network.std or ())) == ({0}, {1})
-    if mean is not None or std is not None or not (network.default_normalization or idle):
+    if subject.mean or subject.std or not (idle or (format_1 and network.default_normalization)):
         return network
     trailing = [1] * (len(network.input_shape) - 1)
     center, divisor = (

@@ -383,3 +383,13 @@ def test_a_dead_neuron_s_own_error_is_paid_though_it_leaves_the_matrix(monkeypat
     state = state_of(graph, region_of(graph, [0.1], 2), "float32")
     below = backward.entry_bounds(state, graph.output, 0, torch.ones(1, 2, dtype=torch.bool))
     assert (below - state.known[graph.output.index].allowance <= -8).all()
+
+
+@pytest.mark.parametrize("arithmetic", ["real", "float32", "tf32", "float16", "bfloat16"])
+def test_a_bound_is_the_same_whether_or_not_dead_neurons_leave_the_matrices(arithmetic, monkeypatch):
+    graph, found = mlp(*random_layers(8, 48, 48, 48, 3)).graph, []
+    region, specs = region_of(graph, [0.03] * 4, math.inf), specs_of(graph, 4)
+    for rows in (0, 10**9):
+        monkeypatch.setattr(batching, "SPARSE_ROWS", rows)
+        found.append(margin_bounds(graph, region, specs, arithmetic))
+    torch.testing.assert_close(*found, rtol=1e-11, atol=1e-11)

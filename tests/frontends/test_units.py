@@ -1,6 +1,7 @@
 """Samples and results are in the units that the user means."""
 
 import importlib.util
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from certgsvd.frontends.data import read_data, read_sample
 from certgsvd.frontends.published import as_certified
 from certgsvd.frontends.units import require_meant_units
 from tests.conftest import require
+
+UNSTATED = SimpleNamespace(mean=None, std=None)
 
 
 def whole(shape, peak, dtype=np.float32):
@@ -96,8 +99,8 @@ def test_normalised_samples_need_mean_0_and_std_1(timm_model):
 
     plain = graph_digest(certgsvd.trace(module, x).graph)
     for network in (default, idle):
-        assert as_certified(network, network.mean, network.std) is network
-        bare = as_certified(network, None, None)
+        assert as_certified(network, SimpleNamespace(mean=network.mean, std=network.std), True) is network
+        bare = as_certified(network, UNSTATED, True)
         assert (graph_digest(bare.graph), bare.mean, bare.std) == (plain, None, None)
         torch.testing.assert_close(bare.original(x), module(x))
 
@@ -105,8 +108,8 @@ def test_normalised_samples_need_mean_0_and_std_1(timm_model):
 def test_a_normalisation_that_the_user_gave_is_never_dropped():
     module, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 2)), torch.zeros(1, 2, 2)
     given = certgsvd.trace(module, x, mean=0, std=2)
-    assert as_certified(given, None, None) is given
-    bare = as_certified(certgsvd.trace(module, x, mean=0, std=1), None, None)
+    assert as_certified(given, UNSTATED, True) is given
+    bare = as_certified(certgsvd.trace(module, x, mean=0, std=1), UNSTATED, False)
     assert graph_digest(bare.graph) == graph_digest(certgsvd.trace(module, x).graph)
 
 

@@ -112,7 +112,8 @@ def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes
             x = intervals.enclose_node(node, inputs, error, rounding)
         else:
             x = intervals.enclose_input(box, reference, error, rounding)
-        x = _without_dead_neurons(state, node, x)
+        # In float16 a dead neuron that stays pays an error, so the bound would depend on the chunks.
+        x = x if problem.arithmetic == Arithmetic.FLOAT16 else _without_dead_neurons(state, node, x)
         state.underflow = state.underflow + TINY * (x.size + x.allowance.detach()).reshape(
             len(region), -1
         ).sum(1)
