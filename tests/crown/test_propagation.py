@@ -393,3 +393,12 @@ def test_a_bound_is_the_same_whether_or_not_dead_neurons_leave_the_matrices(arit
         monkeypatch.setattr(batching, "SPARSE_ROWS", rows)
         found.append(margin_bounds(graph, region, specs, arithmetic))
     torch.testing.assert_close(*found, rtol=1e-11, atol=1e-11)
+
+
+def test_the_size_of_a_chunk_does_not_change_which_slopes_are_searched(monkeypatch):
+    graph = mlp(*random_layers(6, 16, 16, 16, 3), kind="tanh").graph
+    task, found = (graph, region_of(graph, [0.2], math.inf), specs_of(graph, 1), "real"), []
+    for entries in (2**8, 2**20):
+        monkeypatch.setitem(batching.CHUNK_ENTRIES, "cpu", entries)
+        found.append(margin_bounds(*task, optimise_slopes(*task, steps=4)))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)

@@ -42,10 +42,13 @@ class Neurons:
         return Neurons((~live).byte().argsort(dim=1, stable=True), live.sum(1).tolist())
 
 
+def full_chunk(graph: Graph) -> int:
+    return min(CHUNK_ENTRIES[graph.device.type] * torch.get_num_threads(), CHUNK_ENTRIES["cuda"])
+
+
 def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> list[Result]:
     """`run(samples, entries)` over all samples. Running out of memory halves both limits."""
-    entries = min(CHUNK_ENTRIES[graph.device.type] * torch.get_num_threads(), CHUNK_ENTRIES["cuda"])
-    per_sample = sum(node.size for node in graph.nodes)
+    entries, per_sample = full_chunk(graph), sum(node.size for node in graph.nodes)
     torch.empty(KEPT_BYTES, dtype=torch.uint8)
     results, done = [], 0
     while done < count:

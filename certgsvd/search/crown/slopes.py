@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.crown.backward import State
-from certgsvd.core.crown.batching import in_chunks
+from certgsvd.core.crown.batching import full_chunk, in_chunks
 from certgsvd.core.crown.lines import relu_passes
 from certgsvd.core.crown.propagation import Problem, margins_of, propagate
 from certgsvd.core.crown.refinement import Refiner
@@ -33,8 +33,8 @@ BALL_PACE = 0.25
 BETAS = (0.7, 0.95)
 SHARPNESS = 20.0
 
-# The coefficients, in chunks of rows, that autograd may keep: about 0.7 GB on a CPU.
-KEPT_CHUNKS = 64
+# The coefficients that autograd may keep: about 0.7 GB on a CPU.
+KEPT_ENTRIES = {"cpu": 2**25, "cuda": 2**29}
 
 # Without `deep`, the ranges follow the radius once in this many steps.
 REFRESH = 8
@@ -66,8 +66,10 @@ def optimise_slopes(
     kept = _kept_entries(graph, specs.shape[1], refiner)
 
     def run(samples: slice, entries: int) -> list[tuple[dict[str, Tensor], Tensor]]:
-        fits = deep and kept[True] <= KEPT_CHUNKS * entries
-        step, found = max(KEPT_CHUNKS * entries // kept[fits], 1), []
+        # Only a lack of memory may change the result, not the number of threads.
+        room = KEPT_ENTRIES[graph.device.type] * entries // full_chunk(graph)
+        fits = deep and kept[True] <= room
+        step, found = max(room // kept[fits], 1), []
         for first in range(len(specs))[samples][::step]:
             part = slice(first, min(first + step, samples.stop))
             ascent = _Ascent(light, part, refiner, specs[part].float(), entries)
