@@ -34,7 +34,7 @@ BETAS = (0.7, 0.95)
 SHARPNESS = 20.0
 
 # The coefficients that autograd may keep: about 0.7 GB on a CPU.
-KEPT_ENTRIES = {"cpu": 2**25, "cuda": 2**29}
+KEPT_ENTRIES = {"cpu": 3 * 2**23, "cuda": 2**29}
 
 # Without `deep`, the ranges follow the radius once in this many steps.
 REFRESH = 8
