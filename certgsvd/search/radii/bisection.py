@@ -23,8 +23,8 @@ def largest_radii(
 ) -> Tensor:
     """For each sample, the largest radius tried with a loss below 1, or else 0. Its trials begin at `start`.
 
-    They end once the root of loss = 1, between `floor` and `ceiling`, is bracketed to that factor or a secant
-    puts it that near. The loss grows roughly like a power of the radius, so secants run through logarithms.
+    They end once the root of loss = 1 is bracketed to that factor, between `floor` and `ceiling`. The loss
+    grows roughly like a power of the radius, so secants run through logarithms.
     """
     low, high, step = floor.log(), ceiling.clamp(max=LARGEST_RADIUS).log(), math.log(tolerance)
     at, best = torch.maximum(start.log(), low + step).minimum(high), torch.zeros_like(floor)
@@ -42,11 +42,9 @@ def largest_radii(
         )
         low, high = torch.where(miss < 0, at, low), torch.where(miss >= 0, at, high)
         best = torch.where(miss < 0, at.exp(), best)
-        secant = (miss - last_miss) / (at - last)
-        power = secant.nan_to_num(2.0, 2.0, 2.0).clamp(0.5, 64)
-        # Aiming just below the root saves the trial above it that would close the bracket.
-        high = torch.where((miss < 0) & secant.isfinite() & (-miss < secant * step * 0.6), low, high)
-        aim = at - (miss / power).clamp(-LARGEST_JUMP, LARGEST_JUMP) - step * 0.3
+        power = ((miss - last_miss) / (at - last)).nan_to_num(2.0, 2.0, 2.0).clamp(0.5, 64)
+        # Aiming a little past the root closes the bracket from both sides.
+        aim = at - (miss / power).clamp(-LARGEST_JUMP, LARGEST_JUMP) - miss.sign() * step / 2
         halfway = (low + high) / 2
         stalls = (aim <= low) | (aim >= high) | (trial % 4 == 3 and trial > 4)
         aim = torch.where(stalls & halfway.isfinite(), halfway, aim.minimum(high))
