@@ -107,15 +107,16 @@ def test_normalised_samples_are_refused_for_a_timm_model(refused):
         assert "--mean 0 --std 1" in " ".join(refused(command.format(model)).split())
 
 
-def test_a_hub_model_s_certificate_from_before_its_default_normalisation_verifies(run):
+def test_a_certificate_in_normalised_units_does_not_pass_for_one_in_pixels(run):
     require(importlib.util.find_spec("timm"), "timm is not installed")
     import timm
 
     module = timm.create_model("test_resnet").eval()
     torch.save(module.state_dict(), "timm.pt")
-    certgsvd.gsvd(certgsvd.trace(module, torch.zeros(1, 3, 8, 8)), construction="gains").save("old.cert")
-    assert run("verify", "old.cert", "timm:test_resnet", "--weights", "timm.pt").exit_code == 0
+    certgsvd.gsvd(certgsvd.trace(module, torch.zeros(1, 3, 8, 8)), construction="gains").save("bare.cert")
+    command = "verify", "bare.cert", "timm:test_resnet", "--weights", "timm.pt"
+    assert run(*command).exit_code == 1
+    assert run(*command, "--mean", "0", "--std", "1").exit_code == 0
     network = certgsvd.load("timm:test_resnet", weights="timm.pt", input_shape=(3, 8, 8))
-    assert network.std and certgsvd.verify("old.cert", network).document.model.std is None
     with pytest.raises(certgsvd.InputError, match="--mean 0 --std 1"):
         certgsvd.lipschitz(network, domain=certgsvd.Domain(center=torch.full((3, 8, 8), -2), within=1))

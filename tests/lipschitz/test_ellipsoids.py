@@ -69,9 +69,9 @@ def test_the_factor_form_agrees_with_the_full_one(seed, monkeypatch):
     def factor(stage, variances):
         return dense.linear_factor(stage, variances.sqrt())
 
-    monkeypatch.setattr(dense, "spawn", factor)
+    monkeypatch.setattr(dense, "from_diagonal", factor)
     factored, multipliers = climbed(relaxation)
-    monkeypatch.setattr(dense, "spawn", lambda *arguments: dense.as_matrix(factor(*arguments)))
+    monkeypatch.setattr(dense, "from_diagonal", lambda *arguments: dense.as_matrix(factor(*arguments)))
     full = check_section(relaxation, Evidence((), multipliers).proposals)
     assert_close(matrix_of(factored), matrix_of(full))
 

@@ -52,8 +52,10 @@ def batched(by_sample: Sequence[Sequence[RadiusProof]]) -> list[Proofs]:
         decisions = {
             key: torch.stack([proof.decisions[key] for proof in proofs]) for key in proofs[0].decisions
         }
-        radii = torch.tensor([proof.radius for proof in proofs], dtype=torch.float64)
-        batches.append(Proofs(proofs[0].route, torch.tensor(samples), radii, decisions, proofs[0].lookback))
+        radii = torch.tensor([proof.radius for proof in proofs], dtype=torch.float64, device="cpu")
+        batches.append(
+            Proofs(proofs[0].route, torch.tensor(samples, device="cpu"), radii, decisions, proofs[0].lookback)
+        )
     return batches
 
 

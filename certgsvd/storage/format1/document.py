@@ -87,7 +87,7 @@ def _proof(probe: Probe, parameters: dict[str, Tensor], lookback: int | None) ->
     decisions = {}
     if probe.route == ANCHORED:
         decisions = {f"multipliers/{key}": value for key, value in parameters.items()}
-        decisions["least_share"] = torch.tensor(LEAST_SHARE, dtype=torch.float64)
+        decisions["least_share"] = torch.tensor(LEAST_SHARE, dtype=torch.float64, device="cpu")
     elif probe.route == OPTIMISED:
         decisions = {f"slopes/{key}": value for key, value in parameters.items()}
     return RadiusProof(probe.route, probe.radius, decisions, None if probe.route == CONSTANTS else lookback)
