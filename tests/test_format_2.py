@@ -20,6 +20,8 @@ from tests.nets import build, mlp
 FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLES = sorted((FIXTURES / "format-2").glob("*.cert"))
 FORMAT_CONSTANTS = {"VERSION", "MOST_BYTES", "FREE_BYTES", "MOST_EXPANSION"}
+# Neither runs in `verify`, and Ray must not be imported before a cluster starts.
+OPTIONAL = ("certgsvd.search.auto_lirpa", "certgsvd.runs.cluster")
 PACKAGE = Path(certgsvd.__file__).parent
 
 
@@ -47,8 +49,7 @@ def scaled(value, factor):
 
 def constants_outside_the_core():
     for found in pkgutil.walk_packages([str(PACKAGE)], "certgsvd."):
-        # auto_LiRPA is optional, and writes no certificate.
-        if not found.name.startswith(("certgsvd.core", "certgsvd.__main__", "certgsvd.search.auto_lirpa")):
+        if not found.name.startswith(("certgsvd.core", "certgsvd.__main__", *OPTIONAL)):
             module = importlib.import_module(found.name)
             for name, value in vars(module).items():
                 # The format's version and its limits on sizes are part of the format.
