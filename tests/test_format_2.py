@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
+import re
 import sys
 from pathlib import Path
 
@@ -20,6 +21,10 @@ from tests.nets import build, mlp
 FIXTURES = Path(__file__).parent / "fixtures"
 SAMPLES = sorted((FIXTURES / "format-2").glob("*.cert"))
 FORMAT_CONSTANTS = {"VERSION", "MOST_BYTES", "FREE_BYTES", "MOST_EXPANSION"}
+# How the core splits its work. These move a bound in its last bits alone.
+CHUNKING = re.compile(
+    r"CHUNK_\w+|SAMPLE_ROOM|SPARSE_\w+|TILE_\w+|(REPLAY|PATCH)_ENTRIES|BLOCK|WEIGHTS_AT_ONCE"
+)
 # Neither runs in `verify`, and Ray must not be imported before a cluster starts.
 OPTIONAL = ("certgsvd.search.auto_lirpa", "certgsvd.runs.cluster")
 PACKAGE = Path(certgsvd.__file__).parent
@@ -37,7 +42,7 @@ def sample(name):
 def scaled(value, factor):
     """With every number in it changed, also within tables and records."""
     if type(value) in (int, float):
-        return type(value)((value or 1) * factor)
+        return type(value)((value or 1) * factor) or 1
     if type(value) in (tuple, list):
         return type(value)(scaled(part, factor) for part in value)
     if type(value) is dict:
@@ -47,20 +52,24 @@ def scaled(value, factor):
     return value
 
 
-def constants_outside_the_core():
+def tuning_constants():
     for found in pkgutil.walk_packages([str(PACKAGE)], "certgsvd."):
-        if not found.name.startswith(("certgsvd.core", "certgsvd.__main__", *OPTIONAL)):
+        if not found.name.startswith(("certgsvd.__main__", *OPTIONAL)):
             module = importlib.import_module(found.name)
             for name, value in vars(module).items():
+                if found.name.startswith("certgsvd.core") and not CHUNKING.fullmatch(name):
+                    continue
                 # The format's version and its limits on sizes are part of the format.
                 if name.isupper() and name not in FORMAT_CONSTANTS and scaled(value, 3) is not value:
                     yield module, name, value
 
 
 @pytest.mark.parametrize("factor", [1e-3, 37])
-def test_every_sample_verifies_whatever_the_constants_outside_the_core(factor, monkeypatch):
-    networks, constants = [model(path.name) for path in SAMPLES], list(constants_outside_the_core())
-    assert {"MATRIX_SIDE", "READOUT_ENTRIES", "WANTED_BITS", "BUDGETS"} <= {name for _, name, _ in constants}
+def test_every_sample_verifies_whatever_the_tuning_constants(factor, monkeypatch):
+    networks, constants = [model(path.name) for path in SAMPLES], list(tuning_constants())
+    assert {"MATRIX_SIDE", "READOUT_ENTRIES", "WANTED_BITS", "BUDGETS", "TILE_FILL"} <= {
+        name for _, name, _ in constants
+    }
     for module, name, value in constants:
         monkeypatch.setattr(module, name, scaled(value, factor))
     for path, network in zip(SAMPLES, networks, strict=True):

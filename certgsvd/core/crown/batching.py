@@ -19,8 +19,6 @@ Result = TypeVar("Result")
 CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**23}
 # A chunk of samples holds this many times more entries of nodes.
 SAMPLE_ROOM = 5
-# Once glibc has freed a block this large, it keeps smaller ones instead of faulting in fresh pages.
-KEPT_BYTES = 31 * 2**20
 # Dead neurons leave the matrices if a sample has so many rows, and a layer at most that share of live ones.
 SPARSE_ROWS, SPARSE_SHARE = 16, 0.75
 # A tile should give a sample about this many rows, and fill this share of a chunk.
@@ -49,7 +47,6 @@ def full_chunk(graph: Graph) -> int:
 def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> list[Result]:
     """`run(samples, entries)` over all samples. Running out of memory halves both limits."""
     entries, per_sample = full_chunk(graph), sum(node.size for node in graph.nodes)
-    torch.empty(KEPT_BYTES, dtype=torch.uint8)
     results, done = [], 0
     while done < count:
         most = max(min(SAMPLE_ROOM * entries, CHUNK_ENTRIES["cuda"]) // per_sample, 1)

@@ -20,6 +20,8 @@ from certgsvd.core.errors import InputError
 THREAD_SHARE = 2**15
 
 CPU = torch.device("cpu")
+# Once glibc has freed a block this large, it keeps smaller ones instead of faulting in fresh pages.
+torch.empty(31 * 2**20, dtype=torch.uint8, device=CPU)
 _callers_device: ContextVar[torch.device] = ContextVar("callers_device", default=CPU)
 
 
@@ -85,8 +87,8 @@ def _fix_the_order_of_sums(undo: contextlib.ExitStack) -> None:
     # A user's own model may hold an op that has no such kernel, which must not stop the run.
     torch.set_deterministic_debug_mode("warn")
     for owner, name, value in (
-        # New memory then holds NaN, by which the import finds a model that reads it.
-        (torch.utils.deterministic, "fill_uninitialized_memory", True),
+        # Filling each new tensor with NaN would cost a pass through memory.
+        (torch.utils.deterministic, "fill_uninitialized_memory", False),
         (backends.cudnn, "benchmark", False),
     ):
         undo.callback(setattr, owner, name, getattr(owner, name))

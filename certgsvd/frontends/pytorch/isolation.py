@@ -7,9 +7,11 @@ import pickle
 import random
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.deterministic
 
 
 @contextlib.contextmanager
@@ -31,8 +33,19 @@ def private_randomness(seed: int | None = None) -> Iterator[None]:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """For running a model: silently, with private randomness, and with nothing compiled."""
-    with private_randomness(), silence(), torch.compiler.set_stance("force_eager"):
+    with private_randomness(), silence(), torch.compiler.set_stance("force_eager"), _new_memory_as_nan():
         yield
+
+
+@contextlib.contextmanager
+def _new_memory_as_nan() -> Iterator[None]:
+    """By which the import finds a model that reads uninitialised memory."""
+    settings: Any = torch.utils.deterministic
+    before, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, True
+    try:
+        yield
+    finally:
+        settings.fill_uninitialized_memory = before
 
 
 def untraced_random_state() -> bytes:
