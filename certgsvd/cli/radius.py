@@ -21,6 +21,9 @@ class Question:
     eps_only: Annotated[bool, Option("--eps-only", help="Look for no radius beyond --eps: far quicker.")] = (
         False
     )
+    attack: Annotated[
+        bool, Option("--attack/--no-attack", help="Look for counterexamples, the other end of each bracket.")
+    ] = True
     arithmetic: Annotated[
         Arithmetic | None,
         Option(

@@ -31,7 +31,7 @@ from certgsvd.core.options import Arithmetic, Progress
 from certgsvd.core.radii.classifier import Classifier, same
 from certgsvd.core.radii.counterexamples import distances_to
 from certgsvd.core.radii.query import Constants, Query
-from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
+from certgsvd.core.radii.routes import CONSTANTS, FORM, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.rigor.machine import standard_settings
 
 # Logits that differ by less than this, relatively, may swap between machines.
@@ -153,7 +153,7 @@ def _gsvd(
 
 def uses_constants(claim: RadiusClaim) -> bool:
     """Whether a proof of the radii rests on the model's global Lipschitz constants."""
-    return any(batch.route in (CONSTANTS, OPTIMISED) for batch in claim.proofs)
+    return any(batch.route in (CONSTANTS, FORM, OPTIMISED) for batch in claim.proofs)
 
 
 def query_of(certificate: Certificate, claim: RadiusClaim, graph: Graph) -> Query:

@@ -13,6 +13,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.radii.classifier import same
 from certgsvd.core.radii.query import Query
+from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
 from certgsvd.options import Effort, Engine
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.workload import chunk_size
@@ -38,7 +39,8 @@ class Chunk:
 class Job:
     """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for.
 
-    `device_type` is that of the process that runs the chunks.
+    `device_type` is that of the process that runs the chunks. `routes` are those to try, where the effort
+    and the model allow them, after the global constants.
     """
 
     network: Network
@@ -49,6 +51,8 @@ class Job:
     eps_only: bool
     seed: int
     device_type: str
+    attack: bool = True
+    routes: tuple[str, ...] = (FORM, CROWN, OPTIMISED, ANCHORED)
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -72,7 +76,7 @@ class Job:
         ]
 
     def chunks(self, x: Tensor, labels: Tensor | None) -> list[Chunk]:
-        size = chunk_size(self.query, self.effort, self.device_type)
+        size = chunk_size(self.query, self.effort, self.device_type, self.routes)
         return [
             Chunk(first, x[first : first + size], None if labels is None else labels[first : first + size])
             for first in range(0, len(x), size)
@@ -103,46 +107,56 @@ class Job:
     def _work(self, search: Search, numbers: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
         """Fill the search's best radii, and return the counterexamples with their distances."""
         points, distances = search.x.clone(), torch.full_like(search.ceiling, math.inf)
+        rungs = self.effort.rungs[1:] if self.engine is Engine.NATIVE else []
 
-        def run_attack(effort: Effort) -> None:
-            samples = search.undecided if self.eps_only else torch.arange(len(numbers), device=numbers.device)
-            if len(samples):
-                query = self.query
-                with torch.enable_grad():
-                    points[samples], distances[samples] = attack(
-                        self.network,
-                        query.classifier,
-                        search.x[samples],
-                        search.labels[samples],
-                        norm=query.norm,
-                        domain=query.domain,
-                        effort=effort,
-                        seed=self.seed,
-                        indices=numbers[samples],
-                    )
+        def run_attack(samples: Tensor, effort: Effort, again: bool) -> None:
+            if self.attack and len(samples):
+                task = self.network, self.query.classifier, search.x[samples], search.labels[samples]
+                points[samples], distances[samples] = attack(
+                    *task,
+                    norm=self.query.norm,
+                    domain=self.query.domain,
+                    effort=effort,
+                    seed=self.seed,
+                    indices=numbers[samples],
+                    quick=(points[samples], distances[samples]) if again else None,
+                )
 
         progress("bounds", 0.0)
-        if self.eps_only:
-            self._cheap_routes(search)
-        # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
-        run_attack(Effort.FAST)
-        search.ceiling = distances.clone()
-        if not self.eps_only:
-            self._cheap_routes(search)
-        for rung in self.effort.rungs[1:] if self.engine is Engine.NATIVE else ():
-            progress("optimised slopes", 0.1)
-            search.by_optimised_crown(ROUNDS[rung])
-            search.by_ellipsoid(
-                ROUNDS[rung], self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done)
-            )
-        if self.effort is not Effort.FAST:
-            run_attack(self.effort)
-        return points, distances
-
-    def _cheap_routes(self, search: Search) -> None:
         if self.engine is Engine.NATIVE:
             search.by_constants()
-            search.by_crown(beyond_eps=not self.eps_only)
+        if rungs and FORM in self.routes:
+            search.by_form(ROUNDS[rungs[0]], beyond_eps=not self.eps_only)
+        # Where the form leaves little to the costly routes, the attack decides more than CROWN does.
+        bounds_first = self.eps_only and (ANCHORED in self.routes or FORM not in self.routes)
+        if bounds_first:
+            self._by_crown(search)
+        # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
+        everyone = torch.arange(len(numbers), device=numbers.device)
+        run_attack(search.undecided if self.eps_only else everyone, Effort.FAST, again=False)
+        search.ceiling = distances.clone()
+        if not bounds_first:
+            self._by_crown(search)
+        for rung in rungs:
+            self._costly_routes(search, rung, progress)
+        if self.effort is not Effort.FAST:
+            run_attack(search.undecided, self.effort, again=True)
+        return points, distances
+
+    def _costly_routes(self, search: Search, rung: Effort, progress: Progress) -> None:
+        plan = ROUNDS[rung]
+        if OPTIMISED in self.routes:
+            progress("optimised slopes", 0.1)
+            search.by_optimised_crown(plan)
+        if ANCHORED in self.routes:
+            search.by_ellipsoid(plan, self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done))
+        if FORM in self.routes and rung is Effort.THOROUGH:
+            search.by_form(plan, beyond_eps=self.eps is None)
+
+    def _by_crown(self, search: Search) -> None:
+        if self.engine is Engine.NATIVE:
+            if CROWN in self.routes:
+                search.by_crown(beyond_eps=not self.eps_only)
             return
         from certgsvd.search.auto_lirpa import AutoLirpa
 

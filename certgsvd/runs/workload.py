@@ -1,6 +1,9 @@
 """How many samples make about a minute's work, by a cost model and not by the clock."""
 
+from collections.abc import Container
+
 from certgsvd.core.radii.query import Query
+from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack
 from certgsvd.search.cost import pass_cost
@@ -13,25 +16,29 @@ MINUTE = {"cpu": 1.2e12, "cuda": 6e13}
 # A step with gradients costs so many plain passes, and an anchored search's pass so many checks.
 GRADIENT_PASSES = 3
 SEARCH_CHECKS = 4
+# A step of the form's iteration costs so many, over all the rivals that need it.
+FORM_PASSES = 4
 
 
-def chunk_size(query: Query, effort: Effort, device_type: str) -> int:
-    affordable = int(MINUTE[device_type] / sample_work(query, effort))
+def chunk_size(query: Query, effort: Effort, device_type: str, routes: Container[str]) -> int:
+    affordable = int(MINUTE[device_type] / sample_work(query, effort, routes))
     return max(min(affordable, query.chunk_size_on(device_type)), 1)
 
 
-def sample_work(query: Query, effort: Effort) -> float:
-    """About the multiply-adds for a sample that every route has to serve."""
+def sample_work(query: Query, effort: Effort, routes: Container[str]) -> float:
+    """About the multiply-adds for a sample that each of the routes has to serve."""
     graph = query.graph
     rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
     work = sum(_attack_work(plan, pass_cost(graph)) for plan in attack.ROUNDS[: len(effort.rungs)])
+    if FORM in routes:
+        work += FORM_PASSES * sum(sum(plan.form_stages) for plan in rounds) * pass_cost(graph)
     if search.crown_is_affordable(query):
         margins, refinement = (query.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
-        work += MOST_TRIALS * (margins + min(refinement, SAMPLE_WORK))
-        for plan in rounds:
+        work += (CROWN in routes) * MOST_TRIALS * (margins + min(refinement, SAMPLE_WORK))
+        for plan in rounds if OPTIMISED in routes else ():
             deep = plan.slope_steps * refinement <= plan.deep_work
             work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)
-    return work + _ellipsoid_work(query, rounds)
+    return work + _ellipsoid_work(query, rounds if ANCHORED in routes else [])
 
 
 def _attack_work(plan: attack.Round, cost: float) -> float:

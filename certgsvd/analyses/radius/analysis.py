@@ -27,6 +27,7 @@ from certgsvd.runs.connection import connected
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Job
 from certgsvd.runs.journal import Journal
+from certgsvd.runs.pilot import with_routes
 from certgsvd.runs.schedule import in_order
 from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
@@ -42,6 +43,7 @@ def radius(
     norm: float | str = 2,
     eps: float | None = None,
     eps_only: bool = False,
+    attack: bool = True,
     domain: Domain = EVERYWHERE,
     arithmetic: str | None = None,
     task: str | None = None,
@@ -63,6 +65,7 @@ def radius(
     each output is held against the threshold. Outputs that leave the rule in doubt are refused without these.
     `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
+    Without `attack`, no counterexample is looked for.
     `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
     Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
     Ray cluster that does the work, or "local".
@@ -85,7 +88,8 @@ def radius(
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
-        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device)
+        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device, bool(attack))
+        job = with_routes(job, x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
         **vars(found),
@@ -100,6 +104,7 @@ def radius(
         labelled=y is not None,
         eps=eps,
         eps_only=eps_only,
+        attacked=bool(attack),
         notes=_notes(query, engine),
     )
 

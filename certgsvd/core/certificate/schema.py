@@ -73,7 +73,7 @@ class GSVDClaim(Record):
 class ProofBatch(Record):
     """Proofs of radii by one route. Their rows are among the tensors."""
 
-    route: Literal["lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"]
+    route: Literal["lipschitz", "quadratic-form", "crown", "crown-optimized", "anchored-ellipsoid"]
     lookback: Lookback
 
 

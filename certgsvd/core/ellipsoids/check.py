@@ -52,12 +52,16 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Proof:
-    """‖f(x) − f(x′)‖ ≤ upper·‖x − x′‖ on the domain. `reach` has such a bound for some inner nodes."""
+    """‖f(x) − f(x′)‖ ≤ upper·‖x − x′‖ on the domain. `reach` has such a bound for some inner nodes.
+
+    `sections` has one unit for each section of the evidence, with the bound that its ellipsoid gives.
+    """
 
     upper: UpperBound
     ellipsoid: OutputEllipsoid
     reach: Mapping[int, UpperBound]
     evidence: Evidence
+    sections: Sequence[Unit] = ()
 
 
 @torch.no_grad()
@@ -108,11 +112,10 @@ def conclude(
     graph: Graph, units: Sequence[Unit], sections: Mapping[Section, OutputEllipsoid], evidence: Evidence
 ) -> Proof:
     """Compose the sections' ellipsoids, which `evidence` proves, with the block rules for the other units."""
-    merged = [unit for unit in units if not any(s.start < unit.output <= s.stop for s in sections)]
-    merged += [
+    whole = [
         Unit(graph.nodes[s.start + 1 : s.stop + 1], found.radius, s.start) for s, found in sections.items()
     ]
-    merged.sort(key=lambda unit: unit.output)
+    merged = with_sections(units, whole)
     reach = compose(merged)
     last = next((section for section in sections if section.stop == graph.output.index), None)
     if last is not None:
@@ -122,7 +125,13 @@ def conclude(
     else:
         ellipsoid = block_ellipsoid(graph, merged)
     evidence = replace(evidence, matrices=matrices_used(units, merged[-1:] if last is None else []))
-    return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence)
+    return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence, whole)
+
+
+def with_sections(units: Sequence[Unit], sections: Sequence[Unit]) -> list[Unit]:
+    """The units in order, with each section in place of those that it covers."""
+    others = [unit for unit in units if not any(s.inputs[0] < unit.output <= s.output for s in sections)]
+    return sorted([*others, *sections], key=lambda unit: unit.output)
 
 
 def check(

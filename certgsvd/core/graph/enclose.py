@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from certgsvd.core.graph import activations, custom, linear
-from certgsvd.core.graph.evaluate import masked, windows_of
-from certgsvd.core.graph.graph import Graph, Node, walk_to_output
+from certgsvd.core.graph.evaluate import VALUE_RULES, masked, windows_of
+from certgsvd.core.graph.graph import Graph, Node, rule_for, walk_to_output
 from certgsvd.core.graph.ops import (
     LINEAR,
     Activation,
@@ -81,6 +83,14 @@ ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
     MatMul: lambda node, a, b: a @ b,
     Custom: custom.enclose,
 }
+
+
+def enclose_at(node: Node[Any], x: Tensor) -> tuple[Tensor, Tensor]:
+    """A nonlinear node's value at the points x, and a bound on each entry's error."""
+    if isinstance(node.op, MaxPool) or getattr(node.op, "kind", None) == "relu":
+        return rule_for(node, VALUE_RULES)(node, x), x.new_zeros(len(x), 1)
+    ball = rule_for(node, ENCLOSURE_RULES)(node, Ball.exact(x))
+    return ball.mid, ball.rad
 
 
 def enclose(graph: Graph, x: Ball) -> Ball:

@@ -1,6 +1,5 @@
 """Radii from the margins' global Lipschitz constants (lemma `constant-radius`)."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +13,7 @@ from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Graph, rule_for
 from certgsvd.core.lipschitz.blocks import Unit, compose
+from certgsvd.core.radii.centres import centres_of
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, inflate, norm_up, up
@@ -29,26 +29,39 @@ def margin_constants(query: Query, labels: Tensor) -> Tensor:
         constants = (
             ellipsoid.margin_constants().to(labels.device)[labels].gather(1, query.classifier.rivals(labels))
         )
-    return up(constants * _euclidean(query))
+    return up(constants * query.euclidean)
 
 
-def constant_radii(query: Query, region: Region, labels: Tensor) -> Tensor:
-    """For each sample and rival class, a proved radius no larger than the region's."""
-    assert query.constants is not None
-    graph, units, specs = query.graph, query.constants.units, query.classifier.margins(labels)
-    values, doubts = _values_at(graph, units, region.centers)
-    doubt = doubts[graph.output.index]
-    if query.rounds:
-        doubt = up(doubt + _drift(query, units, region, values, doubts))
-    margins = Ball.exact(specs) @ Ball.exact(values[graph.output.index].reshape(len(specs), -1, 1))
-    room = down(down(margins.low[..., 0] - up(doubt[:, None] * norm_up(specs))) - query.least_margin)
+def constant_radii(query: Query, region: Region, labels: Tensor, by_norms: bool) -> Tensor:
+    """For each sample and rival class, a proved radius no larger than the region's.
+
+    Rounding errors are bounded `by_norms` (see `centres`), or else from a box around each tensor.
+    """
+    specs = query.classifier.margins(labels)
+    logits, loss = (_by_norms if by_norms else _by_boxes)(query, region, specs)
+    margins = Ball.exact(specs) @ Ball.exact(logits.reshape(len(specs), -1, 1))
+    room = down(down(margins.low[..., 0] - loss) - query.least_margin)
     radii = down(room / margin_constants(query, labels))
     return torch.where(radii > 0, radii.minimum(region.radii[:, None]), 0)
 
 
-def _euclidean(query: Query) -> float:
-    """The L2 radius of the query's unit ball."""
-    return 1.0 if query.norm == 2 else math.nextafter(math.sqrt(query.graph.input.size), math.inf)
+
+
+def _by_norms(query: Query, region: Region, specs: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits at the centres, and what rounding can take from each margin."""
+    centres = centres_of(query, region)
+    loss = centres.execution_loss(specs) + centres.doubt[:, None] * norm_up(specs)
+    return centres.values[query.graph.output.index], inflate(loss, 2)
+
+
+def _by_boxes(query: Query, region: Region, specs: Tensor) -> tuple[Tensor, Tensor]:
+    assert query.constants is not None
+    graph, units = query.graph, query.constants.units
+    values, doubts = _values_at(graph, units, region.centers)
+    doubt = doubts[graph.output.index]
+    if query.rounds:
+        doubt = up(doubt + _drift(query, units, region, values, doubts))
+    return values[graph.output.index], up(doubt[:, None] * norm_up(specs))
 
 
 def _length(batch: Tensor) -> Tensor:
@@ -81,7 +94,7 @@ def _drift(
     doubts: dict[int, Tensor],
 ) -> Tensor:
     """How far, in L2, executed logits can be from the exact ones anywhere in the region."""
-    graph, arithmetic, euclidean = query.graph, query.arithmetic, _euclidean(query)
+    graph, arithmetic, euclidean = query.graph, query.arithmetic, query.euclidean
     ranges: dict[int, Interval] = {0: region.hull()}
     error, reach = execution_error(graph, graph.input, ranges, arithmetic), compose(units)
     ranges[0], drifts = (down(ranges[0][0] - error), up(ranges[0][1] + error)), {0: _length(error)}

@@ -12,10 +12,12 @@ from certgsvd.core.crown.propagation import Balls, Problem
 from certgsvd.core.crown.region import Region
 from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.errors import UnsupportedModel
+from certgsvd.core.forms.form import Form, form_of
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.ops import PRODUCTS
 from certgsvd.core.lipschitz.blocks import Matrices, Unit, bound_units, compose
+from certgsvd.core.lipschitz.distances import Distances
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.radii.classifier import Classifier
 
@@ -26,8 +28,9 @@ CHUNK_ENTRIES = 2**24
 
 @dataclass(frozen=True)
 class Constants:
-    """The logits' block bounds and Lipschitz proof on all of Rⁿ."""
+    """The block bounds and the Lipschitz proof, on all of Rⁿ, of a graph that ends at the logits."""
 
+    graph: Graph
     units: Sequence[Unit]
     proof: Proof
 
@@ -45,7 +48,15 @@ class Constants:
             units = bound_units(graph, {}, matrices, progress)
         except UnsupportedModel:
             return None
-        return Constants(units, prove(units))
+        return Constants(graph, units, prove(units))
+
+    @cached_property
+    def distances(self) -> Distances:
+        return Distances(self.graph, self.units, self.proof.sections)
+
+    @cached_property
+    def form(self) -> Form:
+        return form_of(self.graph, self.units, self.proof)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +86,11 @@ class Query:
     def rounds(self) -> bool:
         """Whether claims cover an execution that rounds."""
         return self.arithmetic != Arithmetic.REAL
+
+    @property
+    def euclidean(self) -> float:
+        """The L2 radius of the norm's unit ball."""
+        return 1.0 if self.norm == 2 else math.nextafter(math.sqrt(self.graph.input.size), math.inf)
 
     @property
     def chunk_size(self) -> int:

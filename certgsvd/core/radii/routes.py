@@ -19,9 +19,11 @@ from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.radii.anchored import Anchored
 from certgsvd.core.radii.constants import constant_radii
+from certgsvd.core.radii.form import form_radii
 from certgsvd.core.radii.query import Query
 
 CONSTANTS, CROWN, OPTIMISED, ANCHORED = "lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"
+FORM = "quadratic-form"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +84,31 @@ class Route:
 def _by_constants(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
     if query.constants is None:
         raise ProofFailure("the model has no global Lipschitz bound")
-    region = query.region(x, proofs.radii.to(x))
-    parts = in_chunks(query.graph, len(x), lambda part, _: constant_radii(query, region[part], labels[part]))
-    return torch.cat(parts)
+    region, by_norms = query.region(x, proofs.radii.to(x)), "norms" in proofs.decisions
+
+    def radii(part: slice, entries: int) -> Tensor:
+        return constant_radii(query, region[part], labels[part], by_norms)
+
+    return torch.cat(in_chunks(query.graph, len(x), radii))
+
+
+def _by_form(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
+    if query.constants is None or query.norm != 2:
+        raise ProofFailure("the quadratic form proves L2 radii only, of a model with a global bound")
+    rivals, region = proofs.decisions.get("rival"), query.region(x, proofs.radii.to(x))
+    count = query.classifier.margin_count
+    if rivals is None or rivals.dtype != torch.int64 or rivals.ndim != 1:
+        raise ProofFailure("a proof by the quadratic form names no rival")
+    if not ((rivals >= 0) & (rivals < count)).all():
+        raise ProofFailure("a proof is about a rival that is not there")
+    rivals = rivals.to(x.device)
+    specs = query.classifier.margins(labels)[torch.arange(len(x), device=x.device), rivals]
+
+    def radii(part: slice, entries: int) -> Tensor:
+        return form_radii(query, region[part], specs[part], proofs[part].decisions)
+
+    found = torch.cat(in_chunks(query.graph, len(x), radii))
+    return x.new_zeros(len(x), count).scatter(1, rivals[:, None], found[:, None])
 
 
 def _by_crown(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
@@ -108,7 +132,8 @@ def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Te
 
 
 ROUTES: dict[str, Route] = {
-    CONSTANTS: Route("constant-radius", _by_constants),
+    CONSTANTS: Route("constant-radius", _by_constants, ("norms",)),
+    FORM: Route("form-radius", _by_form, ("rival", "scale", "slopes/", "shares/", "coefficients/")),
     CROWN: Route("crown-radius", _by_crown, ("refined", "slopes/")),
     OPTIMISED: Route("crown-radius", _by_crown, ("refined", "slopes/")),
     ANCHORED: Route("anchored-radius", _by_ellipsoid, ("refined", "least_share", "multipliers/")),

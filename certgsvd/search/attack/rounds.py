@@ -60,19 +60,22 @@ def attack(
     effort: Effort,
     seed: int,
     indices: Tensor | Sequence[int],
+    quick: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """For each sample, the nearest confirmed counterexample found and an upper bound on its distance.
 
     Where none is found, these are the sample itself and inf. `domain` is fitted, and `indices` are the
-    samples' numbers in their data set, on which (with `seed`) their random starts depend.
+    samples' numbers in their data set, on which (with `seed`) their random starts depend. `quick` is the
+    result at the least effort, if that is at hand.
     """
-    record = Record(network, classifier, x, labels, norm, domain, x.clone(), x.new_full((len(x),), math.inf))
+    start = quick or (x.clone(), x.new_full((len(x),), math.inf))
+    record = Record(network, classifier, x, labels, norm, domain, *start)
     if not len(x):
         return record.points, record.distances
     everyone = torch.arange(len(x), device=x.device)
     standing = everyone[~record.offer(everyone, x)]
     numbers, single = torch.as_tensor(indices).to(x.device), classifier.graph.to(dtype=torch.float32)
-    for number, full in enumerate(ROUNDS[: len(effort.rungs)]):
+    for number, full in list(enumerate(ROUNDS))[quick is not None : len(effort.rungs)]:
         plan = _affordable(full, classifier)
         size = max(CHUNK_ENTRIES[x.device.type] // (_entries(single) * plan.rivals * plan.starts), 1)
         for first in range(0, len(standing), size):

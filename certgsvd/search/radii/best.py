@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.radii.constants import margin_constants
 from certgsvd.core.radii.query import Query
+from certgsvd.search.radii.bisection import LARGEST_RADIUS
 from certgsvd.search.radii.proofs import RadiusProof
 
 # A claim leaves this share of each margin unused, so that it verifies on other machines too.
@@ -20,6 +22,10 @@ class BestRadii:
         self.query, self.x, self.specs = query, x, query.classifier.margins(labels)
         self.room = (self.specs @ evaluate(query.graph, x)[..., None])[..., 0] - query.least_margin
         self.table = torch.zeros_like(self.room)
+        # What the global constants would prove, rounding aside.
+        self.by_constants = torch.zeros_like(self.room)
+        if query.constants is not None:
+            self.by_constants = (self.room / margin_constants(query, labels)).nan_to_num(0).clamp(0, LARGEST_RADIUS)
         self._found: list[list[tuple[RadiusProof, Tensor]]] = [[] for _ in x]
 
     @property
@@ -47,7 +53,7 @@ class BestRadii:
 
     def _record(self, samples: Tensor, proofs: Sequence[RadiusProof], radii: Tensor) -> None:
         improves = (radii > self.table[samples]).any(1).tolist()
-        self.table[samples] = self.table[samples].maximum(radii)
+        self.table.scatter_reduce_(0, samples[:, None].expand_as(radii), radii, "amax")
         for sample, proof, row, better in zip(samples.tolist(), proofs, radii.cpu(), improves, strict=True):
             if better:
                 self._found[sample].append((proof, row))

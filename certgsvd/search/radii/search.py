@@ -9,7 +9,7 @@ from torch import Tensor
 
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.activations import SMOOTH
-from certgsvd.core.radii.constants import margin_constants
+from certgsvd.core.radii.centres import norms_apply
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, CROWN, OPTIMISED, ROUTES, Proofs
 from certgsvd.options import Effort
@@ -17,7 +17,7 @@ from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown import refining
 from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.costs import Cost, anchored_cost
-from certgsvd.search.radii import anchored
+from certgsvd.search.radii import anchored, form
 from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.bisection import LARGEST_RADIUS, largest_radii
 from certgsvd.search.radii.crown import Crown
@@ -29,12 +29,15 @@ NEAR_MISS, NEAR_MISS_STEPS = 1.03, 3
 MOST_CROWN_WORK = 2e11
 # A smooth curve has no stable neurons and costlier lines, so one step on its slopes is worth this many.
 SMOOTH_STEP_COST = 4
+# Boxes are tried where rounding bounded by norms takes this share of a typical rival's radius.
+NORMS_LOSS = 0.25
 
 
 @dataclass(frozen=True)
 class Round:
     """What an effort adds to the ones below it, for each sample."""
 
+    form_stages: tuple[int, ...]
     slope_steps: int
     deep_work: float
     ellipsoid_passes: int
@@ -42,8 +45,8 @@ class Round:
 
 
 ROUNDS = {
-    Effort.BALANCED: Round(24, 4e10, 3, Cost(2e11, 2**25)),
-    Effort.THOROUGH: Round(96, 2e12, 5, Cost(2e12, 2**26)),
+    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 3, Cost(2e11, 2**25)),
+    Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26)),
 }
 
 
@@ -72,23 +75,39 @@ class Search:
 
     @property
     def undecided(self) -> Tensor:
+        return self._unsettled(self.eps)
+
+    def _unsettled(self, eps: float | None) -> Tensor:
         radii, hopeful = self.best.radii, self.best.room.amin(1) > 0
-        if self.eps is None:
+        if eps is None:
             return (hopeful & (radii * 1.005 < self.ceiling.clamp(max=LARGEST_RADIUS))).nonzero()[:, 0]
-        return (hopeful & (radii < self.eps) & (self.ceiling > self.eps)).nonzero()[:, 0]
+        return (hopeful & (radii < eps) & (self.ceiling > eps)).nonzero()[:, 0]
 
     def by_constants(self) -> None:
         if self.query.constants is None:
             return
-        ideal = (
-            (self.best.room / margin_constants(self.query, self.labels))
-            .nan_to_num(0)
-            .clamp(0, LARGEST_RADIUS)
-        )
+        ideal = self.best.by_constants
         tried = ideal.amax(1).minimum(4 * ideal.amin(1))
-        batch = Proofs(CONSTANTS, self._everyone, tried)
-        radii = ROUTES[CONSTANTS].check(self.query, self.x, self.labels, batch)
-        self.best.record_radii(self._everyone, rows_of(CONSTANTS, tried, {}, None), radii)
+        samples = self._everyone
+        # Boxes cost several times more, and serve where norms do not apply or lose much.
+        for by_norms in (True, False) if self.query.norm == 2 and norms_apply(self.query) else (False,):
+            decisions = {"norms": torch.ones_like(samples, dtype=torch.uint8)} if by_norms else {}
+            batch = Proofs(CONSTANTS, samples, tried[samples], decisions)
+            radii = ROUTES[CONSTANTS].check(self.query, self.x[samples], self.labels[samples], batch)
+            self.best.record_radii(samples, rows_of(CONSTANTS, batch.radii, decisions, None), radii)
+            if not by_norms or not len(samples := self._lost_to_norms()):
+                return
+
+    def _lost_to_norms(self) -> Tensor:
+        """The samples that lose much to rounding, which a thin margin does not explain."""
+        ideal = self.best.by_constants
+        return (ideal.amin(1) - self.best.radii > NORMS_LOSS * ideal.median(1).values).nonzero()[:, 0]
+
+    def by_form(self, plan: Round, beyond_eps: bool) -> None:
+        hopeful = self.best.by_constants.amin(1) > 0
+        samples = self._unsettled(None if beyond_eps else self.eps)
+        if len(samples := samples[hopeful[samples]]):
+            form.widen(self.best, self.labels, samples, None if beyond_eps else self.eps, plan.form_stages)
 
     def by_crown(self, beyond_eps: bool) -> None:
         """At `eps`, and then at the best radius."""

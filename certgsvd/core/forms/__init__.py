@@ -1,0 +1,1 @@
+"""L2 radii from one quadratic form that serves every sample."""
