@@ -39,9 +39,9 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
         search.by_constants()
         radii = search.best.radii
         # Every effort decides this alike, so that more effort never finds less.
-        if radii.all() and crown_is_affordable(query):
-            if hoped_by_crown(search.best, job.seed).sum() < LEAST_GAIN * radii.sum():
-                routes.discard(CROWN)
+        estimable = radii.all() and crown_is_affordable(query)
+        if estimable and hoped_by_crown(search.best, job.seed).sum() < LEAST_GAIN * radii.sum():
+            routes.discard(CROWN)
         if job.effort is Effort.BALANCED and FORM in routes and _form_is_close(job, search, numbers):
             routes -= {OPTIMISED, ANCHORED}
         elif job.effort is Effort.BALANCED and len(x) >= MANY and not job.eps_only:
@@ -55,5 +55,7 @@ def _form_is_close(job: Job, search: Search, numbers: Tensor) -> bool:
     query, plan = job.query, ROUNDS[Effort.BALANCED]
     search.by_form(replace(plan, form_stages=plan.form_stages[:1]), beyond_eps=True)
     task = job.network, query.classifier, search.x, search.labels
-    _, distances = attack(*task, norm=2, domain=query.domain, effort=Effort.FAST, seed=job.seed, indices=numbers)
+    _, distances = attack(
+        *task, norm=2, domain=query.domain, effort=Effort.FAST, seed=job.seed, indices=numbers
+    )
     return bool((search.best.radii / distances).mean() >= CLOSE)

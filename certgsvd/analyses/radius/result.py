@@ -131,9 +131,12 @@ class Radii(Findings):
             eps=self.eps,
         )
         evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
-        # Zeros take no room in the file. A misclassified sample is its own counterexample.
+        # Zeros take no room in the file. A misclassified sample needs no counterexample.
         found = per_sample(self.attack_radius.isfinite() & self.correct, self.x)
-        inputs = {"samples": _narrowest(self.x), "counterexamples": _narrowest(self.counterexamples.where(found, 0))}
+        inputs = {
+            "samples": _narrowest(self.x),
+            "counterexamples": _narrowest(self.counterexamples.where(found, 0)),
+        }
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
     def save(self, path: str | Path) -> None:

@@ -64,7 +64,9 @@ def from_windows(node: Node[ops.MaxPool], windows: Tensor) -> Tensor:
     """For each entry of the pool's input, the sum over its places in a batch of windows."""
     (ordered, repeated), shape = distinct_windows(node), node.input_shapes[0]
     total = windows.new_zeros(len(windows), *shape).flatten(3)
-    return total.index_add_(3, ordered.flatten(), windows.masked_fill(repeated, 0).flatten(3)).view(-1, *shape)
+    return total.index_add_(3, ordered.flatten(), windows.masked_fill(repeated, 0).flatten(3)).view(
+        -1, *shape
+    )
 
 
 def form_of(graph: Graph, units: Sequence[Unit], proof: Proof) -> Form:

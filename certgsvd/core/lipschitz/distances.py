@@ -1,7 +1,8 @@
 """How far apart two runs of a graph are, in L2, if each node adds an error (lemma `carried-errors`)."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,11 @@ def length_up(batch: Tensor) -> Tensor:
     """A bound (B,) on the L2 norm of each tensor of a batch. It is quicker than `norm_up`, and may overflow."""
     lengths = torch.linalg.vector_norm(batch.reshape(len(batch), -1), dim=1)
     return inflate(lengths, batch[0].numel() + 2) + math.sqrt(TINY)
+
+
+def sum_over(node: Node[Any], lengths: Mapping[int, Tensor]) -> Tensor:
+    """The sum of the lengths of the node's inputs, as computed."""
+    return functools.reduce(torch.add, (lengths[source] for source in node.inputs))
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,9 @@ class Distances:
 
     def __init__(self, graph: Graph, units: Sequence[Unit], sections: Sequence[Unit]) -> None:
         self.units, self.sections = units, {section.output: section for section in sections}
-        self.unsigned = {node.index: Unsigned.of(node, graph.device) for node in graph.nodes if node.is_linear}
+        self.unsigned = {
+            node.index: Unsigned.of(node, graph.device) for node in graph.nodes if node.is_linear
+        }
         self.gains = {
             node.index: self._gain(node, graph.device) if len(unit.nodes) > 1 else float(unit.bound)
             for unit in units
@@ -80,7 +88,7 @@ class Distances:
             joined = inputs.sum(0) if unit.power == 1 else (inputs.square().sum(0) + TINY).sqrt()
             joined, gain, inner = inflate(joined, len(inputs) + 3), 1.0, torch.zeros_like(start)
             for node in unit.nodes:
-                error = added(node, inflate(sum(totals[source] for source in node.inputs), len(inputs)))
+                error = added(node, inflate(sum_over(node, totals), len(inputs)))
                 gain = gain * self.gains[node.index] * (1 + gamma(4)) + TINY
                 inner = inflate(inner * self.gains[node.index] + error, 2)
                 totals[node.index] = inflate(joined.sum(0) * gain + inner, 3)
@@ -90,5 +98,7 @@ class Distances:
             later = inflate(later + inner, 1)
             totals[unit.output] = total = inflate(earlier + later, 1)
             restarts = unit.output in starts
-            parts[unit.output] = torch.stack([total, torch.zeros_like(total)] if restarts else [earlier, later])
+            parts[unit.output] = torch.stack(
+                [total, torch.zeros_like(total)] if restarts else [earlier, later]
+            )
         return totals

@@ -20,7 +20,7 @@ from certgsvd.core.graph.execution import FLOOR, execution_error
 from certgsvd.core.graph.fusion import WEIGHTED, folded_run, fused_roundings
 from certgsvd.core.graph.graph import Node
 from certgsvd.core.graph.precision import PRECISIONS
-from certgsvd.core.lipschitz.distances import length_up
+from certgsvd.core.lipschitz.distances import length_up, sum_over
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.radii.classifier import last_computed
 from certgsvd.core.radii.query import Query
@@ -61,7 +61,9 @@ def largest_errors(query: Query) -> Tensor:
     """For each node, a bound on the length of its execution error while no value passes LARGEST."""
     if "largest errors" not in query.shared:
         graph, end = query.graph, torch.full((), LARGEST, dtype=torch.float64, device=query.graph.device)
-        ranges = {node.index: (-end.expand(1, *node.shape), end.expand(1, *node.shape)) for node in graph.nodes}
+        ranges = {
+            node.index: (-end.expand(1, *node.shape), end.expand(1, *node.shape)) for node in graph.nodes
+        }
         errors = [execution_error(graph, node, ranges, query.arithmetic) for node in graph.nodes]
         query.shared["largest errors"] = torch.cat(list(map(length_up, errors))).cpu()
     return query.shared["largest errors"]
@@ -83,7 +85,9 @@ def centres_of(query: Query, region: Region) -> Centres:
     size, unit = run.lengths[0] + reach, PRECISIONS[query.arithmetic].unit if query.rounds else 0.0
     rounded = unit * SPARE * size + FLOOR * math.sqrt(graph.input.size) * SPARE * query.rounds
     # The distances that our own rounding, an execution's and the region each cause.
-    distances = query.constants.distances.carry(torch.stack([torch.zeros_like(reach), rounded, reach]), run.add)
+    distances = query.constants.distances.carry(
+        torch.stack([torch.zeros_like(reach), rounded, reach]), run.add
+    )
     moved = {index: inflate(own[0] + own[2], 1) for index, own in distances.items()}
     sizes = {index: inflate(run.lengths[index] + own, 1) for index, own in moved.items()}
     doubt, drift, _ = distances[graph.output.index]
@@ -129,7 +133,7 @@ class _Pass:
     def _linear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         inputs, unsigned = [self.values[source] for source in node.inputs], self.unsigned[node.index]
         value, largest = linear.apply(node, *inputs), float(largest_errors(self.query)[node.index])
-        size = inflate(sum(self.lengths[source] for source in node.inputs) * unsigned.norm + unsigned.offset, 3)
+        size = inflate(sum_over(node, self.lengths) * unsigned.norm + unsigned.offset, 3)
         ours = inflate(gamma(linear.roundings(node) + 1) * size, 1)
         if not self.query.rounds:
             return value, ours, torch.zeros_like(ours)
@@ -164,7 +168,7 @@ class _Pass:
 
     def _is_one_sum(self, node: Node[Any]) -> bool:
         """Whether no folding can split the node's sum of products into several."""
-        if not isinstance(node.op, WEIGHTED) or getattr(node.op, "executed_terms", 0):
+        if not isinstance(node.op, WEIGHTED) or getattr(node.op, "executed_terms", False):
             return False
         affines = [other.op for other in folded_run(self.graph, node) if isinstance(other.op, ops.Affine)]
         return not any(op.center.any() or op.shift.any() for op in affines)

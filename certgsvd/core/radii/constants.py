@@ -45,8 +45,6 @@ def constant_radii(query: Query, region: Region, labels: Tensor, by_norms: bool)
     return torch.where(radii > 0, radii.minimum(region.radii[:, None]), 0)
 
 
-
-
 def _by_norms(query: Query, region: Region, specs: Tensor) -> tuple[Tensor, Tensor]:
     """The logits at the centres, and what rounding can take from each margin."""
     centres = centres_of(query, region)

@@ -23,7 +23,7 @@ from certgsvd.core.graph import linear, ops
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.enclose import enclose_at
 from certgsvd.core.graph.graph import Node
-from certgsvd.core.lipschitz.distances import length_up
+from certgsvd.core.lipschitz.distances import length_up, sum_over
 from certgsvd.core.radii.centres import Centres, centres_of
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.rounding import TINY, down, inflate, norm_up, up
@@ -132,7 +132,7 @@ class _Pass:
         inputs = [self.references[source] for source in node.inputs]
         if node.is_linear:
             unsigned, reference = self.distances.unsigned[node.index], linear.apply(node, *inputs)
-            size = sum(self.lengths[source] for source in node.inputs) * unsigned.norm + unsigned.offset
+            size = sum_over(node, self.lengths) * unsigned.norm + unsigned.offset
             error = self.rounding * size + TINY
         else:
             place = self._entrywise if isinstance(node.op, ops.Activation) else self._by_groups
@@ -165,7 +165,9 @@ class _Pass:
         step = b * (term.limit / per_sample(2 * self.scale, b))
         drop = a * (term.radius.square() * term.limit / per_sample(2 * self.scale, a))
         anchor = operand(node, p) + step
-        value, doubt = (anchor.amax(-1, keepdim=True), a[:, :0].sum(1)) if pooled else enclose_at(node, anchor)
+        value, doubt = (
+            (anchor.amax(-1, keepdim=True), a[:, :0].sum(1)) if pooled else enclose_at(node, anchor)
+        )
         self.collect(a * drop / 2)
         self.collect(-b * step / 2)
         slip = (self.lengths[node.inputs[0]] + length_up(step)) * self.distances.gains[node.index]

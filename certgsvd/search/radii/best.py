@@ -25,7 +25,9 @@ class BestRadii:
         # What the global constants would prove, rounding aside.
         self.by_constants = torch.zeros_like(self.room)
         if query.constants is not None:
-            self.by_constants = (self.room / margin_constants(query, labels)).nan_to_num(0).clamp(0, LARGEST_RADIUS)
+            self.by_constants = (
+                (self.room / margin_constants(query, labels)).nan_to_num(0).clamp(0, LARGEST_RADIUS)
+            )
         self._found: list[list[tuple[RadiusProof, Tensor]]] = [[] for _ in x]
 
     @property

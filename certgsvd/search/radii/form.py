@@ -37,10 +37,12 @@ def form_applies(query: Query) -> bool:
         return False
 
 
-def widen(best: BestRadii, labels: Tensor, samples: Tensor, eps: float | None, stages: tuple[int, ...]) -> None:
+def widen(
+    best: BestRadii, labels: Tensor, samples: Tensor, eps: float | None, stages: tuple[int, ...]
+) -> None:
     """Raise the radii of those samples: to `eps` where the form gets there, or without it as far as it goes.
 
-    `stages` are the steps between two checks. The nearest rival goes first, and the others need only match it.
+    `stages` are the steps between two checks. The nearest rival goes first; the others need only match it.
     """
     nearest = best.table[samples].argmin(1)
     goals = best.table.new_full((len(samples),), eps or math.inf)

@@ -61,7 +61,9 @@ class Curve(Rule):
     """Any activation. Its reference lies a chosen share of the way from the curve to the sector's edge."""
 
     def lever(self, half: Tensor) -> Tensor:
-        return (self.state["a"] * (self.term.radius * self.term.limit)).mul_(per_sample(half, self.state["a"]))
+        return (self.state["a"] * (self.term.radius * self.term.limit)).mul_(
+            per_sample(half, self.state["a"])
+        )
 
     def forward(self, p: Tensor, half: Tensor) -> Tensor:
         state = self.state
@@ -112,11 +114,17 @@ class Curve(Rule):
 
     def used(self, half: Tensor) -> Tensor:
         share = self.shares()
-        return (1 - self.state["slopes"].square()) * share * (2 - share) * self.lever(half) ** 2 / self.term.limit
+        return (
+            (1 - self.state["slopes"].square())
+            * share
+            * (2 - share)
+            * self.lever(half) ** 2
+            / self.term.limit
+        )
 
 
 class Kink(Curve):
-    """A convex kink at 0 between the sector's two slopes, as in a ReLU. Its best reference has a closed form."""
+    """A convex kink at 0 between the sector's two slopes, as in a ReLU. Its reference has a closed form."""
 
     @staticmethod
     def fits(node: Node[Any], term: Term) -> bool:
@@ -251,7 +259,9 @@ class Iteration:
         used = torch.stack([part.flatten(1).sum(1) for part in parts]).sum(0)
         state["radius"] = used.sqrt().where(used > 0, state["radius"])
         decisions = {
-            f"{key}/{index}": value for index, rule in self.rules.items() for key, value in rule.decisions().items()
+            f"{key}/{index}": value
+            for index, rule in self.rules.items()
+            for key, value in rule.decisions().items()
         }
         return decisions | {"scale": 1 / (2 * state["half"])}, state["radius"].double()
 

@@ -21,8 +21,6 @@ DIRECTIONS = 8
 HOPE = 0.8
 
 
-
-
 def hoped_by_crown(best: BestRadii, seed: int) -> Tensor:
     """About the most (B,) that CROWN could prove, or the radius so far if that is more.
 
