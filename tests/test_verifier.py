@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import onnx
 import pytest
@@ -17,9 +18,10 @@ from typer.testing import CliRunner
 
 import certgsvd
 from certgsvd import Domain, InputError, InvalidCertificate
+from certgsvd.analyses.radius import analysis
 from certgsvd.cli import app
 from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, OPTIMISED, ROUTES
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, FORM, OPTIMISED, ROUTES
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
@@ -46,12 +48,20 @@ def converted(kind):
     return certgsvd.verify(SAMPLES / f"{kind}.cert", certgsvd.load(MODEL, mean=[0.5], std=[0.25]))
 
 
+@functools.cache
+def by_form():
+    """One sample, proved by the route that format 1 lacks."""
+    network = certgsvd.load(MODEL, mean=[0.5], std=[0.25])
+    with mock.patch.object(analysis, "with_routes", lambda job, *_: dataclasses.replace(job, routes=(FORM,))):
+        return certgsvd.radius(network, X[:1], domain=Domain(0.0, 1.0)).certificate()
+
+
 def contents(name):
     """A sample certificate's fields and tensors. A route's name gives the one sample that it proves."""
     kind, _, route = name.partition(":")
-    stored = converted(kind)
+    stored = by_form() if route == FORM else converted(kind)
     fields, tensors = stored.document.model_dump(), dict(stored.tensors)
-    if route:
+    if route not in ("", FORM):
         claim = fields["claim"]
         row, batch = ([each["route"] for each in claim[key]].index(route) for key in ("samples", "proofs"))
         claim["samples"], claim["proofs"] = [claim["samples"][row]], [claim["proofs"][batch]]
@@ -78,7 +88,8 @@ def test_format_1_still_verifies(kind, network):
 
 
 def test_the_samples_cover_every_route_and_both_forms():
-    assert {s["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES)
+    assert {s["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES) - {FORM}
+    assert by_form().document.claim.samples[0].route == FORM
     [(start, handover, stop)] = contents("lipschitz")[0]["sections"]
     assert start < handover < stop
 

@@ -95,7 +95,8 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
     decision: dict[str, Any] = {}
     if radii.eps is not None:
         columns["status"] = radii.status(radii.eps)
-        certified, unbroken = radii.certified_accuracy(radii.eps), radii.attacked_accuracy(radii.eps)
+        certified = radii.certified_accuracy(radii.eps)
+        unbroken = radii.attacked_accuracy(radii.eps) if radii.attacked else None
         decision = {
             "eps": radii.eps,
             "eps_only": radii.eps_only,

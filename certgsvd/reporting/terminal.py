@@ -80,11 +80,9 @@ def of_gsvd(svd: GSVD) -> RenderableType:
 def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
     norm, method, scope = NORM_NAMES[norm_key(radii.norm)], radii.method, Scope.of(radii)
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
+    attacks = [attack_text(distance) if radii.attacked else "not run" for distance in broken]
     correct = sorted(radii.correct.nonzero()[:, 0].tolist(), key=proved.__getitem__)
-    rows = [
-        (str(i), method[i], label_text(labels[i]), text_down(proved[i]), attack_text(broken[i]))
-        for i in correct
-    ]
+    rows = [(str(i), method[i], label_text(labels[i]), text_down(proved[i]), attacks[i]) for i in correct]
     pairs = [(proved[i], broken[i]) for i in correct]
     brackets = RadiusBrackets(
         pairs, radii.eps, radii.arithmetic, radii.domain.low is not None, radii.labelled

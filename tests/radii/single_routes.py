@@ -6,13 +6,15 @@ from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Constants, Query
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED, proved_radii
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, OPTIMISED, proved_radii
 from certgsvd.options import Effort, Method
 from certgsvd.search.crown.recording import Recording
 from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.radii.anchored import Relaxed, proof_of
+from certgsvd.search.radii.best import BestRadii
+from certgsvd.search.radii.form_iteration import Iteration
 from certgsvd.search.radii.proofs import batched, rows_of
 from tests.crown.passes import refiner_of
 from tests.nets import classifier_of
@@ -61,14 +63,26 @@ def proved_by(query, x, labels, proofs):
     return proved_radii(query, x, labels, batched(proofs))
 
 
+def form_proofs(query, x, labels, radii):
+    """For each sample, a proof against each of its rivals."""
+    best, found = BestRadii(query, x, labels), []
+    for rival in range(query.classifier.margin_count):
+        task = best.specs[:, rival], best.room[:, rival], best.by_constants[:, rival]
+        decisions, _ = Iteration(query, x, *task).run(60)
+        found.append(rows_of(FORM, radii, {**decisions, "rival": torch.full((len(x),), rival)}, None))
+    return list(zip(*found, strict=True))
+
+
 def proved_at(query, route, x, labels, radii):
+    if route == FORM:
+        return proved_by(query, x, labels, form_proofs(query, x, labels, radii))
     return proved_by(query, x, labels, [[proof] for proof in proofs_at(query, route, x, labels, radii)])
 
 
 def best_radii(query, route, x, labels, ceiling, steps=8):
     """The route's best radii below the ceiling, by bisection."""
     low, high = x.new_zeros(len(x)), torch.as_tensor(ceiling, dtype=torch.float64).expand(len(x))
-    if route == CONSTANTS:
+    if route in (CONSTANTS, FORM):
         return proved_at(query, route, x, labels, high)
     if route == OPTIMISED:
         # Searching for slopes is slow, so they are tried at three radii only.

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import certgsvd
 from certgsvd.cli import app
 from certgsvd.core.radii import query
+from certgsvd.core.radii.routes import ROUTES
 from certgsvd.runs import workload
 from certgsvd.runs.job import Job
 from certgsvd.runs.journal import Journal
@@ -23,6 +24,7 @@ KILLED = """
 import os, signal
 from certgsvd.cli import main
 from certgsvd.core.radii import query
+from certgsvd.core.radii.routes import ROUTES
 from certgsvd.runs import job
 query.CHUNK_SAMPLES["cpu"], run = 2, job.Job.run
 job.Job.run = lambda self, chunk, report: (
@@ -177,6 +179,6 @@ def test_chunks_shrink_as_the_work_grows():
     def size(width, effort):
         classifier = classifier_of(mlp(*random_layers(width, width, width, width, 10)).graph)
         question = query.Query(classifier, 2.0, certgsvd.Domain(), None)
-        return workload.chunk_size(question, workload.Effort(effort), "cpu")
+        return workload.chunk_size(question, workload.Effort(effort), "cpu", ROUTES)
 
     assert size(8, "fast") >= size(512, "fast") > size(512, "balanced") > size(512, "thorough") >= 1

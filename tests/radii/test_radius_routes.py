@@ -15,7 +15,7 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import rule_for
 from certgsvd.core.radii.anchored import anchored_slopes
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, ROUTES
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, ROUTES
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.search.radii import search
 from certgsvd.search.radii.proofs import RadiusProof
@@ -24,7 +24,9 @@ from tests.nets import build, mlp, random_layers
 from tests.radii.single_routes import best_radii, proved_at, proved_by, query_of
 from tests.random_graphs import randn
 
-CASES = [(route, norm) for route in ROUTES for norm in (2, math.inf) if norm == 2 or route != ANCHORED]
+CASES = [
+    (route, norm) for route in ROUTES for norm in (2, math.inf) if norm == 2 or route not in (ANCHORED, FORM)
+]
 each_route = pytest.mark.parametrize(("route", "norm"), CASES)
 
 
@@ -139,7 +141,7 @@ def test_cancelling_weights_hide_nothing(route, norm):
     # A float32 sum can lose the whole margin, even at the sample itself.
     assert not proved_at(query_of(network, norm), route, x, labels, radii).any()
     exactly = proved_at(query_of(network, norm, arithmetic="real"), route, x, labels, radii)
-    assert (exactly < 0.05).all() and (exactly[2] == 0.04 or route in (CONSTANTS, ANCHORED))
+    assert (exactly < 0.05).all() and (exactly[2] == 0.04 or route in (CONSTANTS, FORM, ANCHORED))
 
 
 @each_route
@@ -198,7 +200,7 @@ def test_float32_overflow_proves_nothing(route):
     try:
         assert not proved_at(query_of(network, 2), route, x, labels, x[0] / 8).any()
     except ProofFailure as failure:
-        assert route == ANCHORED and "overflow" in str(failure)
+        assert {ANCHORED: "overflow", FORM: "too extreme"}[route] in str(failure)
 
 
 def test_each_rival_may_take_its_own_proof():

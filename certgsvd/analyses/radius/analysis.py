@@ -33,6 +33,8 @@ from certgsvd.search.ellipsoids.matrices import affordable_matrices
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.radii.search import crown_is_affordable
 
+NO_ATTACK = "No attack was run, so nothing shows how far the true radii lie above these."
+
 
 @standard_settings()
 def radius(
@@ -105,7 +107,7 @@ def radius(
         eps=eps,
         eps_only=eps_only,
         attacked=bool(attack),
-        notes=_notes(query, engine),
+        notes=_notes(query, engine) + (() if attack else (NO_ATTACK,)),
     )
 
 

@@ -32,6 +32,7 @@ class Radii(Findings):
 
     A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.
     Unless `labelled`, each label is the prediction. With several labels, each is a row of 0 and 1.
+    Unless `attacked`, no counterexample was looked for.
     """
 
     network: Network
