@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from certgsvd.core.forms.form import Term
+from certgsvd.core.forms.form import WIDEST, Term
 from certgsvd.core.graph import activations
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.ops import Activation
@@ -29,7 +29,10 @@ STIFFEST = 2.0**20
 def least_cost(
     op: Activation, term: Term, a: Tensor, tau: Tensor, weight: Tensor, anchor: Tensor, box: Interval
 ) -> Tensor:
-    """A lower bound, at most 0, for each entry. `weight` is W, and the box holds p."""
+    """A lower bound, at most 0, for each entry. `weight` is W, and the box holds p.
+
+    A distance y along a piece, the cost is at least level − fall·y + bend·y²/4 for one of its extreme slopes.
+    """
     weight, radius, center = weight.fmin(STIFFEST * a.abs()), term.radius, term.center
     low, high = box[0].minimum(anchor), box[1].maximum(anchor)
     base, tilt, least = activations.image(op, anchor, anchor), radius * tau, torch.zeros_like(a)
@@ -48,13 +51,16 @@ def least_cost(
                 fall = (a * (slope - tilt) + 2 * (pull - weight * rise * slope)).mul_(-side).relu_()
                 bend = 4 * weight * ((radius - slope) * (radius + slope))
                 least = least.minimum(level - fall * (end - start).abs().fmin(fall / bend))
-    return torch.where(a == 0, 0, least)
+    return least.where(a != 0, 0).where(span < WIDEST, -torch.inf)
 
 
 def _pieces(
     op: Activation, anchor: Tensor, low: Tensor, high: Tensor, first: Tensor
 ) -> Iterator[tuple[Tensor, list[tuple[int, Tensor]]]]:
-    """Points, each with the directions and the ends of pieces that start there. They cover [low, high]."""
+    """Points, each with the directions and the ends of pieces that start there. They cover [low, high].
+
+    Beside the anchor, a smooth curve's piece is about a quarter of `first` long.
+    """
     if op.kind in ("relu", "leaky_relu"):
         yield low.relu().minimum(high), [(-1, low), (1, high)]
     elif op.kind == "clamp":

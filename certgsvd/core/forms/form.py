@@ -108,8 +108,8 @@ def _scales(units: Sequence[Unit]) -> dict[int, float]:
             for source, part in zip(unit.inputs, parts, strict=True):
                 shares[source] = shares.get(source, 0) + shares[unit.output] * part / sum(parts)
             scales[unit.output] = float(reach[unit.inputs[0]] ** 2 / shares[unit.output])
-    # A scale that underflows would be known less well than to one rounding.
-    return {index: scale if scale > 1 / WIDEST**2 else 0.0 for index, scale in scales.items()}
+    # Past these ends, a scale or the multipliers that it scales may have underflowed. A 0 is refused later.
+    return {index: scale if WIDEST**-2 < scale < WIDEST**2 else 0.0 for index, scale in scales.items()}
 
 
 def _block_term(node: Node[Any], device: torch.device) -> tuple[Term, UpperBound]:
@@ -128,6 +128,9 @@ def _block_term(node: Node[Any], device: torch.device) -> tuple[Term, UpperBound
 
 def _term(node: Node[Any], sector: Sector, limits: Tensor) -> Term:
     radius, limits = sector.radius, limits.to(sector.radius)
+    if sector.center is None and not radius.all():
+        # Nothing has checked the multiplier of a group with r = 0.
+        raise ProofFailure(f"layer '{node.name}' is constant, and has no term in the quadratic form")
     if isinstance(node.op, ops.MaxPool):
         # A term for a whole channel is at most the sum of those of its windows.
         limits = limits * radius.square()

@@ -128,7 +128,7 @@ class _Pass:
         return self.references[0]
 
     def forward(self, node: Node[Any], shift: Tensor) -> Tensor:
-        """Place the node's reference. Return the length of the constant by which rounding shifts the node."""
+        """Place the node's reference. Return a bound on the length of the error that rounding gives it."""
         inputs = [self.references[source] for source in node.inputs]
         if node.is_linear:
             unsigned, reference = self.distances.unsigned[node.index], linear.apply(node, *inputs)
@@ -141,6 +141,7 @@ class _Pass:
         return error
 
     def _entrywise(self, node: Node[ops.Activation], p: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        """The reference, and the length of the node's error. `share` is κ, and `lever` is η/r."""
         term, (a, tau), (source,) = self.form[node.index], self.moves.pop(node.index), node.inputs
         key, weight = f"shares/{node.index}", per_sample(self.scale, a) / (term.radius.square() * term.limit)
         share = self._shares(key, a).relu() if key in self.decisions else (a < 0).to(a)
@@ -159,17 +160,20 @@ class _Pass:
         return value - term.center * step - drop, inflate(error, 4)
 
     def _by_groups(self, node: Node[Any], p: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_entrywise`, for a node with the coefficients a on its output and b on its operand."""
         term, (a, b) = self.form[node.index], self.moves.pop(node.index)
         pooled = isinstance(node.op, ops.MaxPool)
         a = a.reshape(*b.shape[:-1], 1) if pooled else a
         step = b * (term.limit / per_sample(2 * self.scale, b))
         drop = a * (term.radius.square() * term.limit / per_sample(2 * self.scale, a))
         anchor = operand(node, p) + step
-        value, doubt = (
-            (anchor.amax(-1, keepdim=True), a[:, :0].sum(1)) if pooled else enclose_at(node, anchor)
-        )
+        if pooled:
+            value, doubt = anchor.amax(-1, keepdim=True), a.new_zeros(len(a), 1)
+        else:
+            value, doubt = enclose_at(node, anchor)
         self.collect(a * drop / 2)
-        self.collect(-b * step / 2)
+        # A pool's windows hold more entries than any node, so each is summed apart.
+        self.collect((-b * step / 2).sum(-1))
         slip = (self.lengths[node.inputs[0]] + length_up(step)) * self.distances.gains[node.index]
         error = length_up(doubt) + self.rounding * (2 * slip + length_up(value) + length_up(drop))
         return (value - drop).view(-1, *node.shape), inflate(error, 4)
