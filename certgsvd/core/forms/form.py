@@ -70,7 +70,7 @@ def from_windows(node: Node[ops.MaxPool], windows: Tensor) -> Tensor:
 
 
 def form_of(graph: Graph, units: Sequence[Unit], proof: Proof) -> Form:
-    """From a proof on all of Rⁿ, and the graph's block bounds. ProofFailure if its numbers are too extreme."""
+    """From a proof on all of Rⁿ, and the graph's block bounds. ProofFailure if they are too extreme."""
     sections = {section.stop: section for section in proof.evidence.sections}
     merged, own = with_sections(units, proof.sections), {}
     for place, unit in enumerate(merged):
@@ -154,7 +154,7 @@ def _section_terms(
 
 
 def _before_pool(node: Node[ops.Activation], pool: Node[ops.MaxPool], pooled: Term) -> Term:
-    """The section scaled the activation's input by its steepness. Its term undoes the pool's on its output."""
+    """The section scaled the activation's input by its steepness. Its term takes over from the pool's."""
     windows = (1 / pooled.limit).expand(1, *pool.shape[:2], *pool.op.windows.shape)
     weights, radius = from_windows(pool, windows)[0], steepest(node, None).to(windows)
     # An entry outside all windows reaches nothing, and needs no term.

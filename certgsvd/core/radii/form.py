@@ -26,26 +26,34 @@ from certgsvd.core.graph.graph import Node
 from certgsvd.core.lipschitz.distances import length_up, sum_over
 from certgsvd.core.radii.centres import Centres, centres_of
 from certgsvd.core.radii.query import Query
-from certgsvd.core.rigor.rounding import TINY, down, inflate, norm_up, up
+from certgsvd.core.rigor.rounding import TINY, down, inflate, known_below, norm_up, up
 
 
 def form_radii(query: Query, region: Region, specs: Tensor, decisions: Mapping[str, Tensor]) -> Tensor:
     """For each of B margins `specs` (B, outputs), a proved radius no larger than its region's."""
+    floor, scale = margin_floor(query, region, specs, decisions)
+    radii = down(down(down(floor - query.least_margin) / scale).sqrt())
+    return torch.where(radii > 0, radii.minimum(region.radii), 0)
+
+
+def margin_floor(
+    query: Query, region: Region, specs: Tensor, decisions: Mapping[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """C and t > 0, as (B,), with every execution's margin above C − t‖x − x₀‖² in the region. C may be −∞."""
     assert query.constants is not None
-    scale = _decision(decisions, "scale", torch.float32, len(specs)).to(specs)
-    centres = centres_of(query, region)
-    run = _Pass(query, centres, scale, decisions, rounding_of(query.graph))
+    graph, scale = query.graph, _decision(decisions, "scale", torch.float32, len(specs)).to(specs)
+    usable = (scale > 1 / WIDEST) & (scale < WIDEST)
+    centres, scale = centres_of(query, region), scale.where(usable, 1)
+    run = _Pass(query, centres, scale, decisions, rounding_of(graph))
     reference = run.at_input(region, run.backward(specs))
     shifts = query.constants.distances.carry(run.rounding * length_up(reference), run.forward)
-    run.collect(specs * run.references[query.graph.output.index].reshape_as(specs))
+    run.collect(specs * run.references[graph.output.index].reshape_as(specs))
     for index, sent in run.sent.items():
-        for source in query.graph.nodes[index].inputs:
+        for source in graph.nodes[index].inputs:
             run.size = run.size + sent * (run.lengths[source] + centres.sizes[source] + shifts[source])
-    loss = shifts[query.graph.output.index] * norm_up(specs) + centres.execution_loss(specs[:, None])[:, 0]
-    loss = inflate(loss + run.rounding * run.size + query.least_margin, 4) + TINY**0.25
-    radii = down(down(down(down(run.total - loss) / scale).sqrt()))
-    usable = (radii > 0) & run.total.isfinite() & (scale > 1 / WIDEST) & (scale < WIDEST)
-    return torch.where(usable, radii.minimum(region.radii), 0)
+    loss = shifts[graph.output.index] * norm_up(specs) + centres.execution_loss(specs[:, None])[:, 0]
+    loss = inflate(loss + run.rounding * run.size, 4) + TINY**0.25
+    return known_below(run.total - loss).where(usable, -torch.inf), scale
 
 
 def _decision(decisions: Mapping[str, Tensor], key: str, dtype: torch.dtype, *shape: int) -> Tensor:
