@@ -16,7 +16,7 @@ from tests.rigor.worst_case import Erring
 
 
 def test_a_cube_s_corner_is_within_its_euclidean_radius():
-    assert Fraction(constants._euclidean(query_of(mlp([torch.ones(2, 3)]), math.inf))) ** 2 >= 3
+    assert Fraction(query_of(mlp([torch.ones(2, 3)]), math.inf).euclidean) ** 2 >= 3
 
 
 def test_the_length_of_an_error_is_rounded_up():

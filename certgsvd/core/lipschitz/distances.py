@@ -56,7 +56,10 @@ class Unsigned:
 
 
 class Distances:
-    """The constants that carry a distance through the graph's `units`, and through its `sections`."""
+    """The constants that carry a distance through the graph's `units`, and through its `sections`.
+
+    By node, `gains` has a Lipschitz constant on all of Rⁿ, and `unsigned` each linear node without its signs.
+    """
 
     def __init__(self, graph: Graph, units: Sequence[Unit], sections: Sequence[Unit]) -> None:
         self.units, self.sections = units, {section.output: section for section in sections}
@@ -81,12 +84,15 @@ class Distances:
         distances. It is called for each node after those that it reads.
         """
         starts = {section.start for section in self.sections.values()}
-        # What was there at the start of the latest section, and what has been added since.
+        # A total has two parts: what was there at the start of the latest section, and what has been added
+        # since. A section's bound holds for the first alone.
         totals, parts = {0: start}, {0: torch.stack([start, torch.zeros_like(start)])}
         for unit in self.units:
             inputs = torch.stack([parts[source] for source in unit.inputs])
             joined = inputs.sum(0) if unit.power == 1 else (inputs.square().sum(0) + TINY).sqrt()
-            joined, gain, inner = inflate(joined, len(inputs) + 3), 1.0, torch.zeros_like(start)
+            joined = inflate(joined, len(inputs) + 3)
+            # The gain of the unit's nodes so far, and the length of their errors.
+            gain, inner = 1.0, torch.zeros_like(start)
             for node in unit.nodes:
                 error = added(node, inflate(sum_over(node, totals), len(inputs)))
                 gain = gain * self.gains[node.index] * (1 + gamma(4)) + TINY

@@ -18,13 +18,13 @@ from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.enclose import enclose_at
 from certgsvd.core.graph.execution import FLOOR, execution_error
 from certgsvd.core.graph.fusion import WEIGHTED, folded_run, fused_roundings
-from certgsvd.core.graph.graph import Node
+from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.precision import PRECISIONS
 from certgsvd.core.lipschitz.distances import length_up, sum_over
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.radii.classifier import last_computed
 from certgsvd.core.radii.query import Query
-from certgsvd.core.rigor.rounding import TINY, down, gamma, inflate, norm_up, up
+from certgsvd.core.rigor.rounding import down, gamma, inflate, norm_up, up
 
 # Overflow is ruled out once for the model, for values up to this. A larger tensor proves nothing.
 LARGEST = 2.0**24
@@ -42,6 +42,7 @@ class Centres:
     region, a node's exact value is within `moved` (B,) of the computed one, and no longer than `sizes` (B,).
     At the centre, the exact output is within `doubt` (B,). In the region, the executed output is the exact
     one plus a vector no longer than `drift` (B,), plus one within ±`last_error` (B, outputs).
+    After an overflow, any of these may be infinite or NaN.
     """
 
     values: Mapping[int, Tensor]
@@ -82,8 +83,10 @@ def centres_of(query: Query, region: Region) -> Centres:
     assert query.constants is not None
     graph, run = query.graph, _Pass(query, region.centers)
     reach = inflate(region.radii * query.euclidean, 1)
-    size, unit = run.lengths[0] + reach, PRECISIONS[query.arithmetic].unit if query.rounds else 0.0
-    rounded = unit * SPARE * size + FLOOR * math.sqrt(graph.input.size) * SPARE * query.rounds
+    rounded = torch.zeros_like(reach)
+    if query.rounds:
+        relative = PRECISIONS[query.arithmetic].unit * (run.lengths[0] + reach)
+        rounded = (relative + FLOOR * math.sqrt(graph.input.size)) * SPARE
     # The distances that our own rounding, an execution's and the region each cause.
     distances = query.constants.distances.carry(
         torch.stack([torch.zeros_like(reach), rounded, reach]), run.add
@@ -98,6 +101,12 @@ def centres_of(query: Query, region: Region) -> Centres:
 
 
 class _Pass:
+    """Computes the nodes as `Distances.carry` asks for their errors.
+
+    `_linear` and `_nonlinear` return a node's value and the lengths of our error and of an execution's.
+    Their `reach` bounds how far the executed inputs are from the computed ones, anywhere in the region.
+    """
+
     def __init__(self, query: Query, x: Tensor) -> None:
         assert query.constants is not None
         self.query, self.graph, self.unsigned = query, query.graph, query.constants.distances.unsigned
@@ -115,9 +124,10 @@ class _Pass:
         self.values[node.index], self.lengths[node.index] = value, length_up(value)
         for source in node.inputs:
             self.readers[source] -= 1
-            if not self.readers[source] and source not in self.kept:
-                del self.values[source]
+            if not self.readers[source]:
                 self.terms.pop(source, None)
+                if source not in self.kept:
+                    del self.values[source]
         return torch.stack([ours, executed, torch.zeros_like(ours)])
 
     def _nonlinear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,7 +144,7 @@ class _Pass:
         inputs, unsigned = [self.values[source] for source in node.inputs], self.unsigned[node.index]
         value, largest = linear.apply(node, *inputs), float(largest_errors(self.query)[node.index])
         size = inflate(sum_over(node, self.lengths) * unsigned.norm + unsigned.offset, 3)
-        ours = inflate(gamma(linear.roundings(node) + 1) * size, 1)
+        ours = inflate(gamma(linear.roundings(node)) * size, 1)
         if not self.query.rounds:
             return value, ours, torch.zeros_like(ours)
         if len(node.inputs) == 1 and len(folded_run(self.graph, node)) > 1:
@@ -146,29 +156,32 @@ class _Pass:
         self.terms[node.index] = total, spread
         if largest <= NEGLIGIBLE:
             return value, ours, torch.full_like(ours, largest)
-        on_total, on_sum = self._shares(node)
+        on_total, on_sum = error_shares(self.graph, node, self.query.arithmetic)
+        # The error at the sample, entry by entry, and the length of what the rest of the region adds.
         error = (total * (on_total * SPARE)).add_(value.abs(), alpha=on_sum * SPARE)
         elsewhere = ((on_total + on_sum) * spread + on_sum * ours + FLOOR * math.sqrt(node.size)) * SPARE
-        if node is last_computed(self.graph):
-            self.last_error = (error + TINY).reshape(len(value), -1)
+        if node.index == last_computed(self.graph).index:
+            self.last_error = error.reshape(len(value), -1)
             return value, ours, elsewhere
         return value, ours, length_up(error) + elsewhere
 
-    def _shares(self, node: Node[Any]) -> tuple[float, float]:
-        """An entry errs by at most these shares of its terms' total magnitude, and of their sum's."""
-        precision = PRECISIONS[self.query.arithmetic]
-        terms, roundings = fused_roundings(self.graph, node, precision)
-        plain = precision.in_sum(terms, roundings)
-        if self.query.arithmetic != Arithmetic.FLOAT32 or not self._is_one_sum(node):
-            return plain, 0.0
-        # No partial sum exceeds the larger of the positive terms' sum and the negative terms'.
-        steps = terms * precision.unit
-        on_total = precision.in_sum(1, roundings) + steps * (0.5 + precision.in_sum(terms + 1, roundings))
-        return (on_total, steps / 2) if on_total < plain else (plain, 0.0)
 
-    def _is_one_sum(self, node: Node[Any]) -> bool:
-        """Whether no folding can split the node's sum of products into several."""
-        if not isinstance(node.op, WEIGHTED) or getattr(node.op, "executed_terms", False):
-            return False
-        affines = [other.op for other in folded_run(self.graph, node) if isinstance(other.op, ops.Affine)]
-        return not any(op.center.any() or op.shift.any() for op in affines)
+def error_shares(graph: Graph, node: Node[Any], arithmetic: Arithmetic) -> tuple[float, float]:
+    """An entry of a linear node errs by at most these shares of its terms' total magnitude and of its own."""
+    precision = PRECISIONS[arithmetic]
+    terms, roundings = fused_roundings(graph, node, precision)
+    plain = precision.in_sum(terms, roundings)
+    if arithmetic != Arithmetic.FLOAT32 or not _is_one_sum(graph, node):
+        return plain, 0.0
+    # No partial sum exceeds both the positive terms' sum and the negative terms' (lemma `halved-sums`).
+    steps = terms * precision.unit
+    on_total = precision.in_sum(1, roundings) + steps * (0.5 + plain)
+    return (on_total, steps / 2) if on_total < plain else (plain, 0.0)
+
+
+def _is_one_sum(graph: Graph, node: Node[Any]) -> bool:
+    """Whether no folding can split the node's sum of products into several."""
+    if not isinstance(node.op, WEIGHTED) or getattr(node.op, "executed_terms", False):
+        return False
+    affines = [other.op for other in folded_run(graph, node) if isinstance(other.op, ops.Affine)]
+    return not any(op.center.any() or op.shift.any() for op in affines)
