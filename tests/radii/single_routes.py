@@ -30,6 +30,12 @@ def query_of(network, norm, arithmetic="float32", domain=EVERYWHERE, method=Meth
     return Query(classifier, norm, domain.fitted(network.input_shape), constants)
 
 
+def proved_by_norms(query, x, labels, radii):
+    """By the constants, with the decision `norms`."""
+    proofs = rows_of(CONSTANTS, radii, {"norms": torch.ones(len(x), dtype=torch.uint8)}, None)
+    return proved_by(query, x, labels, [[proof] for proof in proofs])
+
+
 def proofs_at(query, route, x, labels, radii):
     """A proof of that route for each sample, which refines every range that matters."""
     if route == ANCHORED:

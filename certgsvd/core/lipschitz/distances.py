@@ -21,7 +21,7 @@ FEW_WEIGHTS = 2**12
 
 
 def length_up(batch: Tensor) -> Tensor:
-    """A bound (B,) on the L2 norm of each tensor of a batch. It is quicker than `norm_up`, and may overflow."""
+    """A bound (B,) on the L2 norm of each tensor. Quicker than `norm_up`, but it may overflow."""
     lengths = torch.linalg.vector_norm(batch.reshape(len(batch), -1), dim=1)
     return inflate(lengths, batch[0].numel() + 2) + math.sqrt(TINY)
 

@@ -30,8 +30,8 @@ from certgsvd.core.rigor.rounding import down, gamma, inflate, norm_up, up
 LARGEST = 2.0**24
 # An error that stays below this length for all such values is not worked out for each sample.
 NEGLIGIBLE = 2.0**-40
-# Covers the float64 rounding of an error's bound.
-SPARE = 1 + 2.0**-20
+# Covers the 2⁻²⁰ that `execution_error` adds, and the float64 rounding of an error's bound.
+SPARE = 1 + 2.0**-19
 
 
 @dataclass(frozen=True)
