@@ -41,7 +41,7 @@ from certgsvd.search.witness.digits import Witness, proved_witness
 from tests.campaign import exact, questions, radii, slopes
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
-from tests.radii.single_routes import best_radii, proved_at, query_of
+from tests.radii.single_routes import best_radii, proved_at, proved_by_norms, query_of
 
 MOST_GSVD_OUTPUTS = 16
 SHORT_SEARCH = 4
@@ -245,6 +245,9 @@ def _one_route(s, routes):
             else:
                 found = best_radii(query, route, batch, labels, ceilings, 2 if route == ANCHORED else 5)
             _hold_radii(s, [route] * len(x), x, labels, found, norm, arithmetic)
+            if route == CONSTANTS:
+                found = proved_by_norms(query, batch, labels, ceilings)
+                _hold_radii(s, [f"{route} and norms"] * len(x), x, labels, found, norm, arithmetic)
     return []
 
 
