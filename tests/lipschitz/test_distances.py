@@ -114,7 +114,7 @@ def test_a_gain_that_underflows_inside_a_chain_is_not_lost():
         return x
 
     graph = build((1,), body).graph
-    assert carried(graph, {0: 1.0}, units=bound_units(graph, {}, Matrices()))[-2] >= 2.0**-400
+    assert carried(graph, {0: 2.0**600}, units=bound_units(graph, {}, Matrices()))[-2] >= 2.0**200
 
 
 def test_a_section_s_bound_serves_what_enters_it_and_not_what_arises_inside():

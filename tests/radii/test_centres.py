@@ -95,6 +95,8 @@ def undone(b, x):
 # On positive inputs with equal entries, every inequality is nearly an equality.
 ALIGNED = {
     "input": lambda b, x: b.reshape(x, (2, 2)),
+    "relu": lambda b, x: b.activation(x, "relu"),
+    "scaling": lambda b, x: b.affine(x, scale=2.0),
     "dense": spread,
     "hidden": lambda b, x: spread(b, b.activation(spread(b, x), "relu")),
     "skip": lambda b, x: b.add(spread(b, x), x),
@@ -106,7 +108,7 @@ ALIGNED = {
 
 
 @pytest.mark.parametrize("name", ALIGNED)
-@pytest.mark.parametrize(("centre", "radius"), [(1.0, 0.0), (0.0, 200.0), (0.0, 0.0)])
+@pytest.mark.parametrize(("centre", "radius"), [(1.0, 0.0), (0.0, 200.0), (2.0**-100, 0.0)])
 @pytest.mark.parametrize("arithmetic", ["tf32", "bfloat16"])
 def test_the_worst_run_takes_most_of_the_loss(name, centre, radius, arithmetic):
     query = query_of(build((4,), ALIGNED[name]), 2, arithmetic)
@@ -124,6 +126,20 @@ def test_what_cancels_in_a_folded_layer_is_still_paid_for(radius):
     assert 0.7 <= share_of_loss(query, centres_at(query, x, radius), x + radius, floats([[1.0]])) <= 1
 
 
+def test_negative_inputs_count_by_their_magnitudes():
+    query, x = query_of(build((4,), spread), 2, "tf32"), -torch.ones(1, 4).double()
+    assert 0.99 <= share_of_loss(query, centres_at(query, x), x, -x) <= 1
+
+
+def test_what_cancels_inside_a_window_is_paid_for_across_the_region():
+    def body(b, x):
+        signs = floats([[1.0, 1.0], [1.0, -1.0]])
+        return b.dense(b.dense(x, signs.kron(signs), executed_terms=16), torch.ones(1, 4), executed_terms=16)
+
+    query, x = query_of(build((4,), body), 2, "tf32"), torch.zeros(1, 4).double()
+    assert 0.7 <= share_of_loss(query, centres_at(query, x, 2.0), x + 1, floats([[1.0]])) <= 1
+
+
 def test_a_cube_is_covered_to_its_corner():
     query, x = query_of(build((4,), spread), math.inf, "tf32"), torch.zeros(1, 4).double()
     centres = centres_at(query, x, 100.0)
@@ -137,15 +153,13 @@ def in_order(terms):
 
 
 @pytest.mark.parametrize("last", [-1.0, 0.0])
-@pytest.mark.parametrize("at_centre", [True, False])
-def test_a_float32_sum_can_lose_nearly_all_of_the_halved_bound(last, at_centre):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_float32_sum_can_lose_nearly_all_of_the_halved_bound(last, sign):
     """Each small term is rounded away. Without cancellation nothing is halved."""
     weight = floats([1.0, *[UNIT] * 1022, last])
-    query = query_of(mlp([weight.sign()[None]]), 2)
-    x = weight.abs()[None]
-    centres = centres_at(query, x) if at_centre else centres_at(query, 0 * x, float(x.norm()))
+    centres = centres_at(query_of(mlp([sign * weight.sign()[None]]), 2), weight.abs()[None])
     error = float(weight.sum()) - in_order(weight)
-    assert (0.9 if at_centre else 0.02) <= error / centres.execution_loss(floats([[[1.0]]])) <= 1
+    assert 0.9 <= error / centres.execution_loss(floats([[[1.0]]])) <= 1
 
 
 def test_a_float32_sum_can_lose_nearly_all_of_the_halved_bound_far_from_the_centre():
@@ -267,6 +281,10 @@ def test_norms_prove_nothing_where_they_do_not_apply(weight, options, arithmetic
     query = query_of(network, 2, arithmetic)
     assert not norms_apply(query) and centres_at(query, floats([[0.0]])).drift == math.inf
     assert norms_apply(query_of(network, 2, "real"))
+
+
+def test_norms_do_not_apply_to_an_input_in_float16():
+    assert not norms_apply(query_of(build((2,), ALIGNED["relu"]), 2, "float16"))
 
 
 def test_a_margin_that_overflows_gives_no_radius():
