@@ -39,8 +39,8 @@ class Chunk:
 class Job:
     """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for.
 
-    `device_type` is that of the process that runs the chunks. `routes` are those to try, where the effort
-    and the model allow them, after the global constants.
+    `device_type` is that of the process that runs the chunks. `attack` is the attack's effort, or None for no
+    attack. `routes` are those to try after the global constants, where the effort and the model allow them.
     """
 
     network: Network
@@ -51,7 +51,7 @@ class Job:
     eps_only: bool
     seed: int
     device_type: str
-    attack: bool = True
+    attack: Effort | None
     routes: tuple[str, ...] = (FORM, CROWN, OPTIMISED, ANCHORED)
 
     @property
@@ -139,7 +139,7 @@ class Job:
             self._by_crown(search)
         for rung in rungs:
             self._costly_routes(search, rung, progress)
-        if self.effort is not Effort.FAST:
+        if self.attack not in (None, Effort.FAST):
             run_attack(search.undecided, self.effort, again=True)
         return points, distances
 

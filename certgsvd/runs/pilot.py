@@ -44,8 +44,10 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
             routes.discard(CROWN)
         if job.effort is Effort.BALANCED and FORM in routes and _form_is_close(job, search, numbers):
             routes -= {OPTIMISED, ANCHORED}
+            # On such a net a longer attack gains about 0.1%, which matters only for a verdict.
+            job = replace(job, attack=Effort.FAST) if job.attack and job.eps is None else job
         elif job.effort is Effort.BALANCED and len(x) >= MANY and not job.eps_only:
-            trial = replace(job, routes=tuple(sorted(routes)), eps=None, attack=False)
+            trial = replace(job, routes=tuple(sorted(routes)), eps=None, attack=None)
             proofs = trial.run(Chunk(0, search.x, search.labels)).proofs
             routes &= {CROWN, *(proof.route for own in proofs for proof in own)}
     return replace(job, routes=tuple(sorted(routes)))

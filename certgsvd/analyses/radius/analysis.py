@@ -81,7 +81,7 @@ def radius(
     eps = None if eps is None else float(eps)
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
-    x = checked_samples(x, network, domain)
+    x = checked_samples(x, network, domain).clone()  # The caller may reuse the tensor.
     require_meant_units(x, network, domain, raw_pixels=raw_pixels)
     rule = rule_for(network, task, threshold, x, labelled=y is not None)
     labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
@@ -90,13 +90,13 @@ def radius(
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
-        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device, bool(attack))
+        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None)
         job = with_routes(job, x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
         **vars(found),
         network=network,
-        x=x[: len(found.radius)].clone(),  # The caller may reuse the tensor.
+        x=x[: len(found.radius)],
         norm=norm,
         domain=domain,
         arithmetic=arithmetic,

@@ -136,7 +136,7 @@ class Radii(Findings):
         found = per_sample(self.attack_radius.isfinite() & self.correct, self.x)
         inputs = {
             "samples": _narrowest(self.x),
-            "counterexamples": _narrowest(self.counterexamples.where(found, 0)),
+            "counterexamples": _narrowest(self.counterexamples).where(found, 0),
         }
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
@@ -151,4 +151,5 @@ def mean_down(radii: Sequence[float]) -> float:
 
 
 def _narrowest(values: Tensor) -> Tensor:
-    return values.float() if torch.equal(values.float().double(), values) else values
+    exact = all(torch.equal(part.float().double(), part) for part in values.split(256))
+    return values.float() if exact else values
