@@ -86,7 +86,7 @@ def assert_true_of(network, certificate):
     claim, domain, subject = certificate.document.claim, certificate.domain, certificate.document.model
     assert (subject.mean, subject.std) == (list(network.mean), list(network.std))
     if claim.kind == "radius":
-        cases = certificate.tensors["samples"].double(), certificate.tensors["counterexamples"].double()
+        cases = certificate.tensors["samples"].double(), certificate.counterexamples(claim.samples)
         for sample, x, counterexample in zip(claim.samples, *cases, strict=True):
             _assert_radius(network, domain, float(claim.norm), sample, x[None], counterexample[None])
         return

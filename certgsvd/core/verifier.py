@@ -176,7 +176,8 @@ def _radius(
     count, query = len(claim.samples), query_of(certificate, claim, graph)
     require(query.constants is not None or evidence_of(certificate) == Evidence(), UNUSED)
     x, points = (
-        certificate.tensor(key, count, *network.input_shape) for key in ("samples", "counterexamples")
+        certificate.tensor("samples", count, *network.input_shape),
+        certificate.counterexamples(claim.samples),
     )
     batches = stored_batches(claim.proofs, certificate.tensors, count)
     routes = {(sample, batch.route) for batch in batches for sample in batch.samples.tolist()}

@@ -145,9 +145,10 @@ def _radius(stored: Stored) -> Section:
 
 def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> list[Exhibit]:
     tensors, exhibits = stored.certificate.tensors, []
+    points = stored.certificate.counterexamples(stored.claim.samples)
     for index, claim in weakest:
         if (image := as_image(tensors["samples"][index])) is not None:
-            attack = None if claim.attack_radius is None else as_image(tensors["counterexamples"][index])
+            attack = None if claim.attack_radius is None else as_image(points[index])
             caption = f"radius {text_down(claim.radius, 4)}, attack {attack_text(claim.attack_radius, 4)}"
             title = f"Sample {index}, {stored.scope.kept} {label_text(claim.label)}"
             exhibits.append(Exhibit(title, caption, image, attack))

@@ -137,8 +137,8 @@ def _checked_statement(certificate: Certificate) -> str:
         sigma = certificate.tensor("sigma", subject.outputs)
         consistent = bool(sigma[-1] >= 0 and (sigma.diff() <= 0).all())
     else:
-        for key in ("samples", "counterexamples"):
-            certificate.tensor(key, len(claim.samples), *subject.input_shape)
+        certificate.tensor("samples", len(claim.samples), *subject.input_shape)
+        certificate.counterexamples(claim.samples)
         consistent = all(s.attack_radius is None or s.radius <= s.attack_radius for s in claim.samples)
     if not consistent:
         raise InvalidCertificate("its claim contradicts itself")

@@ -90,7 +90,9 @@ def radius(
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
-        job = Job(network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None)
+        job = Job(
+            network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None
+        )
         job = with_routes(job, x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(

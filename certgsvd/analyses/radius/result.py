@@ -13,7 +13,6 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim, SampleClaim
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic
@@ -132,12 +131,9 @@ class Radii(Findings):
             eps=self.eps,
         )
         evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
-        # Zeros take no room in the file. A misclassified sample needs no counterexample.
-        found = per_sample(self.attack_radius.isfinite() & self.correct, self.x)
-        inputs = {
-            "samples": _narrowest(self.x),
-            "counterexamples": _narrowest(self.counterexamples).where(found, 0),
-        }
+        inputs = {"samples": _narrowest(self.x)}
+        if attacked := [row for row, sample in enumerate(samples) if sample.attacked]:
+            inputs["counterexamples"] = _narrowest(self.counterexamples[attacked])
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
     def save(self, path: str | Path) -> None:

@@ -1,6 +1,6 @@
 """A certificate in memory: its document and its tensors. `certgsvd.storage` makes, reads and writes them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.certificate.digest import digest
-from certgsvd.core.certificate.schema import Document
+from certgsvd.core.certificate.schema import Document, SampleClaim
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.graph.domain import Domain
 
@@ -51,6 +51,17 @@ class Certificate:
         ):
             raise InvalidCertificate(f"its tensor '{key}' is missing or damaged")
         return found.double()
+
+    def counterexamples(self, samples: Sequence[SampleClaim]) -> Tensor:
+        """A point for each sample. The file has them all, or only those of the samples that are `attacked`."""
+        shape, stored = self.document.model.input_shape, self.tensors.get("counterexamples")
+        if stored is not None and stored.shape[:1] == (len(samples),):
+            return self.tensor("counterexamples", len(samples), *shape)
+        rows = [row for row, sample in enumerate(samples) if sample.attacked]
+        points = self.tensor("samples", len(samples), *shape).clone()
+        if rows or stored is not None:
+            points[rows] = self.tensor("counterexamples", len(rows), *shape)
+        return points
 
     def group(self, prefix: str) -> dict[str, Tensor]:
         return group(self.tensors, prefix)

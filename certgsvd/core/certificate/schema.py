@@ -104,6 +104,11 @@ class SampleClaim(Record):
     attack_radius: Size | None
     route: str
 
+    @property
+    def attacked(self) -> bool:
+        """Whether it needs a counterexample. A misclassified sample is its own."""
+        return self.attack_radius is not None and self.label == self.predicted
+
 
 class RadiusClaim(Record):
     """`labelled` says that the labels were given, not predicted. `eps` is the radius that was asked about."""
