@@ -7,7 +7,7 @@ each kind of claim from the proving code and a short search, and a share of the 
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 
@@ -26,22 +26,22 @@ from certgsvd.core.lipschitz.rules import feeds_max_pool
 from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Query
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, OPTIMISED
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, OPTIMISED, proved_radii
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.options import Effort, Method
-from certgsvd.search.ellipsoids.ascent import Ascent
 from certgsvd.search.ellipsoids.costs import check_cost
 from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.ellipsoids.planner import BUDGETS, plan
-from certgsvd.search.ellipsoids.prover import checked
 from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
+from certgsvd.search.radii.proofs import batched
 from certgsvd.search.witness.digits import Witness, proved_witness
 from tests.campaign import exact, questions, radii, slopes
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
-from tests.radii.single_routes import best_radii, proved_at, proved_by_norms, query_of
+from tests.radii.forms import constants_with, perturbed, short_attempt
+from tests.radii.single_routes import best_radii, form_proofs, proved_at, proved_by_norms, query_of
 
 MOST_GSVD_OUTPUTS = 16
 SHORT_SEARCH = 4
@@ -103,19 +103,11 @@ def _by_method(s, method, name):
     return _of_proof(_local(s, name if s.proof.evidence.sections else "block bound"), s.proof)
 
 
-def _roughly_searched(relaxation):
-    ascent = Ascent(relaxation.graph, 6, torch.float64, 0)
-    for _ in range(SHORT_SEARCH):
-        ascent.step()
-    found = ascent.multipliers()
-    return checked(relaxation, found, ascent.excess(found, 12, 1e-2), ascent.gain, silent).ellipsoid
-
-
 def _after_short_search(s, sections):
     ellipsoids = {}
     for section in sections:
         with contextlib.suppress(ProofFailure):
-            ellipsoids[section] = _roughly_searched(relax(s.graph, section, s.ranges))
+            ellipsoids[section] = short_attempt(relax(s.graph, section, s.ranges), SHORT_SEARCH).ellipsoid
     return conclude(s.graph, s.units, ellipsoids, Evidence())
 
 
@@ -125,16 +117,19 @@ def _short_ellipsoid(s):
     return _of_proof(_local(s, "dense ellipsoid" if sections else "block bound"), s.proof)
 
 
-def _frequency(s):
-    """The planner keeps this form for large models, so the longest stretch that allows it is forced."""
-    graph = s.graph
-    cuts = [u.output for u in s.units if u.output in graph.cuts and not feeds_max_pool(graph, u.nodes[-1])]
+def _frequency_sections(graph, units, ranges):
+    """The planner keeps this form for large models, so it is forced: the longest stretch first."""
+    cuts = [u.output for u in units if u.output in graph.cuts and not feeds_max_pool(graph, u.nodes[-1])]
     for handover in reversed(cuts):
         section = Section(0, handover, graph.output.index)
         with contextlib.suppress(ProofFailure):
-            relaxation = relax(graph, section, s.ranges)
-            check_cost(relaxation)
-            proof = conclude(graph, s.units, {section: _roughly_searched(relaxation)}, Evidence())
+            check_cost(relax(graph, section, ranges))
+            yield section
+
+
+def _frequency(s):
+    for section in _frequency_sections(s.graph, s.units, s.ranges):
+        if (proof := _after_short_search(s, [section])).sections:
             return _of_proof("frequency ellipsoid", proof)
     return []
 
@@ -251,6 +246,35 @@ def _one_route(s, routes):
     return []
 
 
+def _by_form(s):
+    """By block rules or with sections, and by the search's decisions or others near them."""
+    case, arithmetic = s.case, s.case.pick("float32", "real")
+    x, query = radii.samples(case), query_of(s.network, 2, arithmetic, case.domain)
+    if query.constants is None or not len(x):
+        return []
+    batch, graph, units = x.view(-1, *case.spec.shape), query.graph, query.constants.units
+    labels, ceilings = query.classifier.predict(batch), 1.25 * radii.linear_distances(case, x, 2)
+    kind, sections = "block rules", []
+    if case.spec.family == "image" and (section := next(_frequency_sections(graph, units, {}), None)):
+        kind, sections = "frequency form", [section]
+    elif case.pick(True, True, False):
+        kind, sections = "dense sections", plan(graph, units, BUDGETS[Effort.FAST])
+    with contextlib.suppress(ProofFailure):
+        query = replace(query, constants=constants_with(graph, sections, SHORT_SEARCH))
+        honest = batched(form_proofs(query, batch, labels, ceilings))
+        torch.manual_seed(case.seed)
+        others = [
+            replace(proofs, decisions=perturbed(graph, proofs.decisions, size))
+            for proofs in honest
+            for size in (0.003, 0.03, 0.3)
+        ]
+        for name, batches in ((FORM, honest), (f"{FORM}, perturbed", others)):
+            found = proved_radii(query, batch, labels, batches)
+            _hold_radii(s, [name] * len(x), x, labels, found, 2, arithmetic)
+            case.tally.counts["radius", f"{name}, from {kind}"] += int((found > 0).sum())
+    return []
+
+
 def _on_a_ladder(query, x, labels, ceilings):
     """CROWN's best of several radii. One batch costs far less than a bisection's passes."""
     tried = (RUNGS[:, None] * ceilings).flatten()
@@ -323,4 +347,5 @@ PARTS = {
     "coarser arithmetics": Part(0.3, _always, questions.coarse_ranges),
     "several labels": Part(0.1, _decomposes, questions.several_labels),
     "radius()": Part(0.015, _classifies, _public_radius),
+    "radius by the form": Part(0.3, _classifies, _by_form),
 }
