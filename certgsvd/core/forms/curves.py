@@ -49,7 +49,7 @@ def least_cost(
             for slope in slopes:
                 slope = (slope - center).maximum(-radius).minimum(radius)
                 fall = (a * (slope - tilt) + 2 * (pull - weight * rise * slope)).mul_(-side).relu_()
-                bend = 4 * weight * ((radius - slope) * (radius + slope))
+                bend = (4 * weight * ((radius - slope) * (radius + slope))).abs_()  # never −0
                 least = least.minimum(level - fall * (end - start).abs().fmin(fall / bend))
     return least.where(a != 0, 0).where(span < WIDEST, -torch.inf)
 
