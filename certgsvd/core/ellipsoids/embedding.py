@@ -29,6 +29,9 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Builder:
     first, nodes = graph.nodes[start], graph.nodes[start + 1 : stop + 1]
     if not nodes or not 3 <= len(first.shape) <= 5 or first.shape[0] != 1:
         _unfit(first)
+    # In x − Kᵀσ(Kx), the two terms cancel only if the skip reads the same masked x as K does.
+    masks_skips = any(isinstance(node.op, ops.ConvTranspose) for node in nodes)
+    nodes = tuple(map(kernels.as_convolution, nodes))
     grids = _grids(graph, first, nodes)
     builder = Builder((*first.shape[:2], *grids[start]), graph.device)
     placed, clean = {start: builder.nodes[0]}, {start}
@@ -60,6 +63,8 @@ def embed(graph: Graph, start: int, stop: int, ranges: Ranges) -> Builder:
         elif node.index in padded:
             # One mask for all readers, and at once: later, a stride may have left this grid behind.
             masked[node.index] = builder.add(node.name, _mask(node), [placed[node.index]], shape)
+            if masks_skips:
+                placed[node.index] = masked[node.index]
     return builder
 
 

@@ -1,5 +1,6 @@
 """A convolution as taps at offsets, which is what the frequency domain needs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,6 +33,16 @@ def without_stride(taps: Tensor, offsets: Tensor, stride: Shape) -> tuple[Tensor
     spread = taps.new_zeros(len(kept), len(used), *taps.shape[1:])
     spread[slots, phase] = taps
     return spread.movedim(1, -1).flatten(-2), kept
+
+
+def as_convolution(node: Node[Any]) -> Node[Any]:
+    """A transposed convolution of stride 1 as the convolution that it is. Any other node is unchanged."""
+    op = node.op
+    if not isinstance(op, ConvTranspose) or max(op.stride) > 1:
+        return node
+    swapped = op.weight.unflatten(0, (op.groups, -1)).transpose(1, 2).flatten(0, 1)
+    weight, padding = swapped.flip(*range(2, swapped.ndim)), tuple(offsets_of(op)[-1].tolist())
+    return replace(node, op=Conv(weight, op.bias, op.stride, op.dilation, padding, op.groups))
 
 
 def least_grid(node: Node[Any]) -> Shape:

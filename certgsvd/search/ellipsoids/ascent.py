@@ -51,13 +51,13 @@ def backward(graph: Graph, y: Tensor, at_sector: AtSector) -> Tensor:
     return values[0]
 
 
-def _group_sums(products: Tensor, groups: Shape) -> Tensor:
+def group_sums(products: Tensor, groups: Shape) -> Tensor:
     return products.sum_to_size(1, *groups)[0]
 
 
 def _unit(vectors: Tensor, groups: Shape) -> tuple[Tensor, Tensor]:
     """The vectors with length 1 in each group, and their lengths."""
-    lengths = _group_sums(vectors.square(), groups).sqrt()
+    lengths = group_sums(vectors.square(), groups).sqrt()
     return vectors * lengths.clamp(min=torch.finfo(vectors.dtype).tiny ** 0.5).reciprocal(), lengths
 
 
@@ -168,7 +168,7 @@ class Ascent:
         along, self.adjoint_lengths[node.index] = _unit(v, groups)
         push, _ = _unit(self.pushes[node.index].lerp_(along, 1 + MOMENTUM), groups)
         self.pushes[node.index] = push
-        z = node.op.radius * _group_sums(v * push, groups) * self.inputs[node.index][0]
+        z = node.op.radius * group_sums(v * push, groups) * self.inputs[node.index][0]
         return z if node.op.center is None else z.addcmul_(node.op.center, v)
 
 

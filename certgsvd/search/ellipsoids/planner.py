@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.graph import Graph
+from certgsvd.core.graph.ops import Activation, Add
 from certgsvd.core.lipschitz.blocks import Unit, compose
+from certgsvd.core.lipschitz.chains import MOST_ENTRIES
 from certgsvd.core.lipschitz.rules import feeds_max_pool
 from certgsvd.options import Effort
 from certgsvd.search.ellipsoids.costs import Cost, check_cost
@@ -36,6 +38,9 @@ MOST_DEPTH = 48
 # and before its block bound leaves 10^±this, so that M stays well within float64's range.
 MOST_DECADES = 75
 
+# At any effort, a residual block whose multipliers need no search may cost this much.
+MOST_BLOCK_WORK = BUDGETS[Effort.BALANCED].check.work
+
 BLOCKS, FREQUENCY, DENSE = "blocks", "frequency", "dense"
 
 
@@ -57,27 +62,45 @@ class Segment:
         return sum(not unit.nodes[0].is_linear for unit in self.units)
 
 
-def plan(graph: Graph, units: Sequence[Unit], budget: Budget) -> list[Section]:
-    """Sections whose checking passes together fit the budget."""
+def plan(
+    graph: Graph, units: Sequence[Unit], budget: Budget, apart: Collection[Section] = ()
+) -> list[Section]:
+    """Sections whose checking passes together fit the budget. Unless all is dense, they avoid `apart`."""
     segments = _segments(graph, units)
     for segment in segments:
         segment.form = DENSE
     sections = _sections(segments)
     # Only a whole section's cost knows where a factor spares the full matrix.
-    if sum(_work(graph, section, budget) for section in sections) <= budget.check.work:
+    if sum(_work(graph, section, budget.check.entries) for section in sections) <= budget.check.work:
         return sections
-    _choose_forms(graph, segments, budget)
+    _choose_forms(graph, segments, budget, {section.start for section in apart})
     return [
-        section for section in _sections(segments) if _work(graph, section, budget) <= 2 * budget.check.work
+        section
+        for section in _sections(segments)
+        if _work(graph, section, budget.check.entries) <= 2 * budget.check.work
     ]
 
 
-def _work(graph: Graph, section: Section, budget: Budget, continues: bool = False) -> float:
+def residual_blocks(graph: Graph, units: Sequence[Unit]) -> list[Section]:
+    """Each skip around one activation, in the cheaper form that the checking pass has room for."""
+    blocks = []
+    for segment in _segments(graph, units):
+        start, stop = segment.start, segment.stop
+        kinds = [type(unit.nodes[0].op) for unit in segment.units]
+        if segment.depth == 1 and Activation in kinds and kinds[-1] is Add:
+            forms = Section(start, stop, stop), Section(start, start, stop)
+            work = {form: _work(graph, form, MOST_ENTRIES) for form in forms}
+            if work[cheaper := min(work, key=work.__getitem__)] <= MOST_BLOCK_WORK:
+                blocks.append(cheaper)
+    return blocks
+
+
+def _work(graph: Graph, section: Section, most_entries: float, continues: bool = False) -> float:
     try:
         cost = check_cost(relax(graph, section, {}), continues)
     except (ProofFailure, UnsupportedModel):
         return math.inf
-    return cost.work if cost.entries <= budget.check.entries else math.inf
+    return cost.work if cost.entries <= most_entries else math.inf
 
 
 def _segments(graph: Graph, units: Sequence[Unit]) -> list[Segment]:
@@ -89,14 +112,18 @@ def _segments(graph: Graph, units: Sequence[Unit]) -> list[Segment]:
     return segments
 
 
-def _choose_forms(graph: Graph, segments: list[Segment], budget: Budget) -> None:
+def _choose_forms(graph: Graph, segments: list[Segment], budget: Budget, skipped: Collection[int]) -> None:
     """The cheaper form for as many segments as fit, then the dense form from the output backward."""
     for segment in segments:
         start, stop = segment.start, segment.stop
         segment.work = {
-            FREQUENCY: _work(graph, Section(start, stop, stop), budget),
-            DENSE: _work(graph, Section(start, start, stop), budget, continues=segment.depth > 0),
+            FREQUENCY: _work(graph, Section(start, stop, stop), budget.check.entries),
+            DENSE: _work(
+                graph, Section(start, start, stop), budget.check.entries, continues=segment.depth > 0
+            ),
         }
+        if start in skipped:
+            segment.work = dict.fromkeys(segment.work, math.inf)
         segment.form = BLOCKS
     left = budget.check.work
     for segment in sorted(segments, key=lambda s: min(s.work.values()) / max(s.depth, 1)):

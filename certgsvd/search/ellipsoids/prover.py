@@ -6,6 +6,7 @@ Lipschitz bound. `planner` cuts the graph into affordable sections, `ascent` sol
 approximately, and the core's checking pass accepts the multipliers once they are large enough.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,8 @@ from certgsvd.core.options import Progress
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, depths, widened
-from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan
+from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan, residual_blocks
+from certgsvd.search.ellipsoids.potentials import potential_multipliers
 
 # Python's share of a node in one step of the ascent, in the units of `costs`.
 NODE_WORK = 5e6
@@ -36,6 +38,8 @@ LEAST_COLUMNS = 4
 # Multipliers stay this far from the edge of what is admissible, so that they verify elsewhere too.
 FEASIBILITY_MARGIN = 1e-6
 MOST_RETRIES = 16
+# In float32, a potential block meets KKᵀ ⪯ T only to about this share.
+POTENTIAL_MARGIN = 2e-5
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,13 @@ def prove(
     graph: Graph, units: Sequence[Unit], ranges: Ranges, effort: Effort, seed: int, progress: Progress
 ) -> tuple[Proof, list[str]]:
     """The best proof of this effort and of all lower ones, and a note on each section that fell back."""
-    best, notes = conclude(graph, units, {}, Evidence()), list[str]()
+    potentials = _potential_blocks(graph, units, ranges, progress)
+    best, notes = assemble(graph, units, potentials), list[str]()
     attempts: dict[Section, Attempt] = {}
     for rung in effort.rungs:
         budget = BUDGETS[rung]
-        sections, notes = plan(graph, units, budget), []
+        # A short search through potential blocks does not reach what their closed form gives.
+        sections, notes = plan(graph, units, budget, potentials if rung is Effort.FAST else ()), []
         relaxations = [relax(graph, section, ranges) for section in sections]
         total = sum(_step_work(relaxation.graph, 1) for relaxation in relaxations)
         for section, relaxation in zip(sections, relaxations, strict=True):
@@ -88,11 +94,42 @@ def prove(
                 continue
             if not earlier or attempt.ellipsoid.radius < earlier.ellipsoid.radius:
                 attempts[section] = attempt
-        proof = assemble(
-            graph, units, {section: attempts[section] for section in sections if section in attempts}
-        )
+        searched = {section: attempts[section] for section in sections if section in attempts}
+        proof = assemble(graph, units, _better_of(graph, units, searched, potentials))
         best = proof if proof.upper < best.upper else best
     return best, notes
+
+
+def _potential_blocks(
+    graph: Graph, units: Sequence[Unit], ranges: Ranges, progress: Progress
+) -> dict[Section, Attempt]:
+    """Each potential block as a section of its own."""
+    attempts = {}
+    for section in residual_blocks(graph, units):
+        relaxation = relax(graph, section, ranges)
+        if len(relaxation.graph.nonlinear) > 1 or not (found := potential_multipliers(relaxation.graph)):
+            continue
+        with contextlib.suppress(ProofFailure):
+            attempts[section] = first = checked(relaxation, found, 1 + POTENTIAL_MARGIN, 1.0, progress)
+            (growth,) = (float((first.multipliers[key] / own).max()) for key, own in found.items())
+            if growth > 1 + 3 * POTENTIAL_MARGIN:
+                # KKᵀ exceeds T. The best multipliers then lie as far past the edge as that lies past T.
+                second = checked(relaxation, found, growth, 1.0, progress)
+                attempts[section] = min(first, second, key=lambda tried: tried.ellipsoid.radius)
+    return attempts
+
+
+def _better_of(
+    graph: Graph, units: Sequence[Unit], searched: dict[Section, Attempt], blocks: dict[Section, Attempt]
+) -> dict[Section, Attempt]:
+    """The searched sections, each unless the blocks within it prove more, and the blocks outside them."""
+    reach = assemble(graph, units, blocks).reach
+    chosen = dict(blocks)
+    for section, attempt in searched.items():
+        within = [block for block in blocks if section.start <= block.start < section.stop]
+        if not within or attempt.ellipsoid.radius * reach[section.start] < reach[section.stop]:
+            chosen = {block: own for block, own in chosen.items() if block not in within} | {section: attempt}
+    return dict(sorted(chosen.items(), key=lambda item: item[0].start))
 
 
 def assemble(graph: Graph, units: Sequence[Unit], attempts: dict[Section, Attempt]) -> Proof:

@@ -143,6 +143,42 @@ def conv_transpose(d, x):
     )  # fmt: skip
 
 
+def potential(d, x):
+    """x − Kᵀ relu(Kx), with ‖K‖² on either side of the 2 up to which its constant is 1."""
+    (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
+    if not 1 <= rank <= 3:
+        return None
+    taps, margin, width = d.between(1, min(*space, 3)), d.between(0, 1), d.between(1, 2)
+    result = np.array(space) + 2 * margin - taps + 1
+    table = _windows(space, result, *([n] * rank for n in (taps, 1, 1, margin)))
+    forward = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
+    back = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
+
+    def write(g, x, weight):
+        pads = [margin] * 2 * rank
+        return g("Sub", x, g("ConvTranspose", g("Relu", g("Conv", x, weight, pads=pads)), weight, pads=pads))
+
+    def exactly(x, weight):
+        matrix, columns = (
+            weight.reshape(width, -1),
+            _read(x, table).transpose(0, 2, 1).reshape(-1, len(table)),
+        )
+        terms = exact.matmul(matrix.T, exact.relu(exact.matmul(matrix, columns))).reshape(
+            channels, -1, len(table)
+        )
+        y = np.concatenate([x.reshape(channels, -1), np.zeros((channels, 1), object)], 1)
+        for (source, tap), target in np.ndenumerate(table):
+            y[:, target] -= terms[:, tap, source]
+        return y[:, :-1].reshape(x.shape)
+
+    return d.add(
+        f"Potential({taps}, {margin})", [x],
+        d.weight((width, channels, *[taps] * rank), d.pick(0.5, 1) / math.sqrt(channels * taps**rank)),
+        torch=lambda x, weight: x - back(forward(x, weight, padding=margin).relu(), weight, padding=margin),
+        onnx=write, exact=exactly,
+    )  # fmt: skip
+
+
 def pool(d, x):
     (channels, *space), rank = d.shape(x), len(d.shape(x)) - 1
     op = d.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "LpPool")
@@ -246,4 +282,4 @@ def pad(d, x):
     )  # fmt: skip
 
 
-LAYERS = (conv, conv, conv, conv, conv_transpose, pool, pool, pool, pool, global_pool, pad, pad)
+LAYERS = (conv, conv, conv, conv, conv_transpose, potential, pool, pool, pool, pool, global_pool, pad, pad)
