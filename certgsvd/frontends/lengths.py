@@ -14,6 +14,9 @@ NOT_A_LENGTH = (
     "write it as torch.linalg.vector_norm, or end the model before it"
 )
 
+# An op that scales a sum of squares, and the shift that it must have.
+Gain = tuple[ops.Affine, float]
+
 
 def length(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
     rows, shape = moves.reduced_rows(builder, x, axes, keepdim)
@@ -25,21 +28,33 @@ def root(builder: Builder, total: Value) -> Value:
     eps = 0.0
     if isinstance(total.op, ops.Affine) and total.op.shift.numel() == 1:
         eps = float(total.op.shift)
+    return builder.reshape(builder.length(_terms(builder, total, eps), eps), total.shape)
+
+
+def _terms(builder: Builder, total: Value, eps: float, later: Sequence[Gain] = ()) -> Value:
+    """Along a new last axis, the numbers whose squares add up to total − eps times the `later` gains."""
     steps, square = [], total
     while isinstance(square.op, ops.Affine | ops.Dense | ops.Reshape | ops.Gather):
         steps.append(square)
         square = builder.source(square)
-    if not isinstance(square.op, ops.Multiply) or len(set(square.inputs)) > 1:
+    gains = [(step.op, eps * (step is total)) for step in reversed(steps) if isinstance(step.op, ops.Affine)]
+    gains += later
+    # For each entry, `windows` has the positions in x whose squares it sums.
+    if isinstance(square.op, ops.Add):
+        # All gains go next to the squares, where the bound on float32 execution limits their product.
+        x = builder.concat([_terms(builder, builder.source(square, side), 0.0, gains) for side in (0, 1)], -1)
+        windows = moves.positions_of(x)
+    elif isinstance(square.op, ops.Multiply) and len(set(square.inputs)) == 1:
+        x = builder.source(square)
+        for gain in gains:
+            x = _times_root(builder, x, *gain)
+        windows = moves.positions_of(x)[..., None]
+    else:
         builder.refuse(NOT_A_LENGTH)
-    x = builder.source(square)
-    # For each entry, the positions in x whose squares it sums.
-    windows = moves.positions_of(x)[..., None]
     for step in reversed(steps):
-        if isinstance(step.op, ops.Affine):
-            x = _times_root(builder, x, step.op, eps if step is total else 0.0)
-        else:
+        if not isinstance(step.op, ops.Affine):
             windows = _carried(builder, step, windows)
-    return builder.reshape(builder.length(moves.take(builder, x, windows), eps), total.shape)
+    return moves.take(builder, x, windows)
 
 
 def _times_root(builder: Builder, x: Value, op: ops.Affine, shift: float) -> Value:

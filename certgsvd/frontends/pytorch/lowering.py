@@ -19,6 +19,7 @@ from certgsvd.frontends.pytorch import (
     activations,
     arithmetic,
     folding,
+    householder,
     masks,
     movement,
     normalization,
@@ -139,7 +140,7 @@ def _ancestors(nodes: Iterable[fx.Node]) -> set[fx.Node]:
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += node.all_input_nodes
+            pending += householder.operands(node) or node.all_input_nodes
     return found
 
 
@@ -171,6 +172,8 @@ def _stored(program: ExportedProgram) -> dict[str, Any]:
 def _result(
     builder: Builder, node: fx.Node, values: dict[fx.Node, Any], fixed_batch: int, narrow: bool
 ) -> Any:
+    if operands := householder.operands(node):
+        return householder.lower(builder, *(values[source] for source in operands), *node.args[1:])
     if any(source not in values for source in node.all_input_nodes):
         builder.refuse(f"{node.target} runs a subgraph, which is not supported; write it with plain layers")
     args, kwargs = fx.map_arg(node.args, values.__getitem__), fx.map_arg(node.kwargs, values.__getitem__)

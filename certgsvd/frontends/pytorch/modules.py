@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import traceback
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -26,6 +27,7 @@ from certgsvd.frontends.pytorch.normalization import BATCH_STATISTICS, RANDOM
 from certgsvd.frontends.pytorch.ports import OneToOne, failure, one_to_one
 from certgsvd.frontends.pytorch.precision import Widened, has_narrow, input_precision, stored_types, widen
 from certgsvd.frontends.pytorch.program import Source, lowered, require_agreement, require_narrow_agreement
+from certgsvd.frontends.pytorch.settling import settle
 from certgsvd.frontends.pytorch.stand_in import standing_in
 from certgsvd.frontends.pytorch.wrappers import innermost, unwrapped
 from certgsvd.frontends.recurrence import check_steps
@@ -77,6 +79,7 @@ def trace(
     with isolated(), preserved(module):
         model = private_copy(unwrapped(module))
         _require_fixed_function(model)
+        settled = settle(model)
         dtype = input_precision(model, ports, shape, example_input.dtype)
         copy = one_to_one(model, ports, x := torch.zeros(1, *shape, dtype=dtype))
         if has_narrow([dtype, *stored_types(model)]):
@@ -88,8 +91,9 @@ def trace(
             require_narrow_agreement(network, checked)
         else:
             network, source = _checked(name, copy, x, mean, std)
+    graph = replace(network.graph, assumptions=(*network.graph.assumptions, *settled))
     with isolated():
-        return replayed_against(module, network, copy, source)
+        return replayed_against(module, replace(network, graph=graph), copy, source)
 
 
 def _checked(
