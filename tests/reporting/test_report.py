@@ -103,7 +103,8 @@ def test_a_bound_past_float64_is_shown_plotted_and_called_useless(certificates, 
 def test_extreme_radii_are_plotted(certificates, written, radius, predicted):
     change = {"radius": radius, "attack_radius": None, "label": 0, "predicted": predicted, "route": "crown"}
     samples = [sample.model_copy(update=change) for sample in certificates["radius"].document.claim.samples]
-    page = written(edited(certificates["radius"], {"samples": samples, "eps": None}), ".html")
+    points = {"counterexamples": certificates["radius"].tensors["samples"].clone()}
+    page = written(edited(certificates["radius"], {"samples": samples, "eps": None}, tensors=points), ".html")
     assert "L2 radius" in plot_texts(page) and ("What would help" in page) == (radius == 0)
 
 

@@ -53,7 +53,7 @@ class Certificate:
         return found.double()
 
     def counterexamples(self, samples: Sequence[SampleClaim]) -> Tensor:
-        """A point for each sample. The file has them all, or only those of the samples that are `attacked`."""
+        """A point for each sample. The file has them all, or only those of the `attacked` samples."""
         shape, stored = self.document.model.input_shape, self.tensors.get("counterexamples")
         if stored is not None and stored.shape[:1] == (len(samples),):
             return self.tensor("counterexamples", len(samples), *shape)
