@@ -100,7 +100,9 @@ def test_gains_on_both_sides_of_a_sum_cannot_hide_an_underflow():
     assert any(execution_error(graph, node, ranges, Arithmetic.FLOAT32).isinf().any() for node in graph.nodes)
 
 
-@pytest.mark.parametrize("second", [lambda y: y.abs(), lambda y: -0.1 * y**2, lambda y: y**2 + 1])
+@pytest.mark.parametrize(
+    "second", [lambda y: y.abs(), lambda y: y * y.tanh(), lambda y: -0.1 * y**2, lambda y: y**2 + 1]
+)
 def test_the_root_of_another_sum_is_refused(second):
     with pytest.raises(UnsupportedModel, match="square root"):
         traced(RootOfTwo(second), 3)
