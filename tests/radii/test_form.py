@@ -135,6 +135,18 @@ def test_the_form_is_nonnegative_off_the_curves(name):
     assert least_eigenvalue(graph, whole(graph)) > -1e-9
 
 
+@pytest.mark.parametrize("name", ["skipping", "gapped pool", "padded"])
+def test_each_curve_lies_in_its_term_s_sector(name):
+    graph = build(*NETS[name]).graph
+    for index, term in constants_with(graph, whole(graph)).form.items():
+        if isinstance((node := graph.nodes[index]).op, ops.Activation):
+            p, other = randn(2, 200, *node.shape)
+            slopes = (activations.activate(node.op, p) - activations.activate(node.op, other)) / (p - other)
+            assert ((slopes - term.center).abs() <= term.radius + 1e-9)[
+                :, term.radius.expand(node.shape) > 0
+            ].all()
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_the_form_of_a_random_graph_is_nonnegative(seed):
     graph = next(g for s in itertools.count(100 * seed) if not has_products(g := random_graph(s).graph))
@@ -156,6 +168,7 @@ def test_the_form_of_a_random_convnet_is_nonnegative(seed):
 ONE_ENTRY = {
     "sum": lambda b, x: b.add(relu(b, b.affine(x, scale=3.0)), b.activation(x, "tanh")),
     "concatenation": lambda b, x: b.concat([relu(b, b.affine(x, scale=3.0)), b.activation(x, "sigmoid")], 0),
+    "falling": lambda b, x: b.activation(x, "leaky_relu", -2.0),
     "chain": lambda b, x: b.activation(b.affine(b.length(b.affine(x, scale=0.1)), scale=7.0), "silu"),
     "pool": lambda b, x: b.max_over(b.reshape(relu(b, x), (1, 1, 1)), torch.zeros(3, 2).long(), (3,)),
 }
@@ -237,7 +250,7 @@ def test_one_neuron_s_best_floor_is_close_below_the_true_one(kind, gain):
 
 
 GROUPS = {
-    "pool": lambda b, x: b.max_over(b.reshape(x, (1, 1, 2)), torch.tensor([[0, 1]]), (1,)),
+    "pool": lambda b, x: b.max_over(b.reshape(x, (1, 1, 2)), torch.tensor([[0, 1, 1]]), (1,)),
     "length": lambda b, x: b.length(x),
 }
 
@@ -248,8 +261,8 @@ def test_one_group_s_best_floor_is_the_true_one(name, gain):
     query = real_query(build((2,), lambda b, x: b.affine(GROUPS[name](b, x), scale=gain)))
     (index,), x = query.graph.nonlinear, floats([1.2, 0.9] if gain > 0 or name == "length" else [1.2, -0.9])
     pairs = torch.cartesian_prod(*[torch.linspace(-2.4, 2.4, 49)] * 2)
-    shape = (1, 1, 1, 2) if name == "pool" else (2,)
-    decisions = {f"coefficients/{index}": pairs.view(-1, *shape), "scale": torch.full((len(pairs),), 1.5)}
+    chosen = F.pad(pairs, (0, 1)).view(-1, 1, 1, 1, 3) if name == "pool" else pairs
+    decisions = {f"coefficients/{index}": chosen, "scale": torch.full((len(pairs),), 1.5)}
     gap = on_grid(query, x, 1.0, 1.5) - floors(query, x, 1.0, floats([1]), decisions).max()
     # The sector of a maximum has slack on the way down from a tie.
     assert 0 <= gap < (0.3 if (name, gain) == ("pool", 2.0) else 1e-3)
@@ -366,7 +379,7 @@ def test_forged_numbers_prove_no_more(honest, number):
     for key, value in honest[3].decisions.items():
         if value.is_floating_point():
             radius = proved_with(honest, {key: torch.full_like(value, number)})
-            assert radius == 0 or (key != "scale" and abs(number) <= 1 and radius < proved)
+            assert radius < 1e-15 or (key != "scale" and abs(number) <= 1 and radius < proved)
 
 
 def test_a_radius_stays_within_its_ball(honest):
@@ -379,6 +392,7 @@ def test_a_radius_stays_within_its_ball(honest):
 def test_malformed_decisions_are_refused(honest):
     for key, value in honest[3].decisions.items():
         wrong = [value.double(), value[..., None], *([] if key.startswith("shares") else [None])]
+        wrong += [value[..., :1]] * key.startswith("slopes")
         for forged in wrong + [value - 1, value + 1] * (key == "rival"):
             with pytest.raises(ProofFailure, match=r"rival|needs"):
                 proved_with(honest, {key: forged})

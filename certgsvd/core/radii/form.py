@@ -42,8 +42,7 @@ def margin_floor(
     """C and t > 0, as (B,), with every execution's margin above C − t‖x − x₀‖² in the region. C may be −∞."""
     assert query.constants is not None
     graph, scale = query.graph, _decision(decisions, "scale", torch.float32, len(specs)).to(specs)
-    usable = (scale > 1 / WIDEST) & (scale < WIDEST)
-    centres, scale = centres_of(query, region), scale.where(usable, 1)
+    centres, scale = centres_of(query, region), scale.clamp(1 / WIDEST, WIDEST)
     run = _Pass(query, centres, scale, decisions, rounding_of(graph))
     reference = run.at_input(region, run.backward(specs))
     shifts = query.constants.distances.carry(run.rounding * length_up(reference), run.forward)
@@ -53,7 +52,7 @@ def margin_floor(
             run.size = run.size + sent * (run.lengths[source] + centres.sizes[source] + shifts[source])
     loss = shifts[graph.output.index] * norm_up(specs) + centres.execution_loss(specs[:, None])[:, 0]
     loss = inflate(loss + run.rounding * run.size, 4) + TINY**0.25
-    return known_below(run.total - loss).where(usable, -torch.inf), scale
+    return known_below(run.total - loss), scale
 
 
 def _decision(decisions: Mapping[str, Tensor], key: str, dtype: torch.dtype, *shape: int) -> Tensor:
