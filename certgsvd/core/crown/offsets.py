@@ -68,7 +68,7 @@ def input_bound(region: Region, reference: Tensor, rounding: float) -> Callable[
 
     if region.norm == math.inf:
         return on_box
-    return on_both if region.domain.is_bounded else on_ball
+    return on_both if region.has_box else on_ball
 
 
 def drift_of(

@@ -97,7 +97,7 @@ class _Budget:
 
     def __call__(self, state: State, node: Node[Any], projections: bool) -> Iterator[Tensor]:
         region, cost = state.region, self.costs.get((node.index, projections))
-        exact = node.index in self.first and not (region.norm == 2 and region.domain.is_bounded)
+        exact = node.index in self.first and not (region.norm == 2 and region.has_box)
         self.left = torch.where(state.underflow.isfinite(), self.left, 0.0).double()
         if cost is None or exact or not (self.left >= cost).any():
             return

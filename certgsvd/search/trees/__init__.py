@@ -1,0 +1,1 @@
+"""The search for proof trees: branch and bound."""
