@@ -11,11 +11,11 @@ from certgsvd.analyses.lipschitz.growth import stored_figures
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Figures, GSVDClaim
-from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
+from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure, require
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of, require
+from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of
 from certgsvd.frontends.published import WITHOUT_DEFAULT, as_certified
 from certgsvd.options import resolve_device
 from certgsvd.storage.certificates import Verified, read_certificate

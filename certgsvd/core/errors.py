@@ -26,3 +26,9 @@ class ProofFailure(CertgsvdError):
 
 class InvalidCertificate(CertgsvdError):
     """A certificate is damaged, is about another model, or claims more than can be proved."""
+
+
+def require(holds: object, reason: str) -> None:
+    """A step in the check of a certificate."""
+    if not holds:
+        raise InvalidCertificate(reason)

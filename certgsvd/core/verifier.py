@@ -10,11 +10,19 @@ from torch import Tensor
 
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Document, Figures, GSVDClaim, LipschitzClaim, RadiusClaim
+from certgsvd.core.certificate.schema import (
+    Document,
+    Figures,
+    GSVDClaim,
+    LipschitzClaim,
+    RadiusClaim,
+    TreeClaim,
+)
+from certgsvd.core.claims.trees import TREES
 from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section
-from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure
+from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure, require
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.execution import FROM_THE_LEFT
@@ -61,11 +69,6 @@ def check_claim(certificate: Certificate, network: Network, device: torch.device
         raise InvalidCertificate(f"its claim could not be proved: {failure}") from failure
 
 
-def require(holds: Any, reason: str) -> None:
-    if not holds:
-        raise InvalidCertificate(reason)
-
-
 def check_subject(document: Document, network: Network) -> None:
     subject, claim = document.model, document.claim
     stated = [values and tuple(values) for values in (subject.mean, subject.std)]
@@ -78,7 +81,7 @@ def check_subject(document: Document, network: Network) -> None:
         == (graph_digest(network.graph), network.input_shape, network.output_size),
         "it is about another model: the weights or the graph differ",
     )
-    executed = isinstance(claim, RadiusClaim) and claim.arithmetic != "real"
+    executed = isinstance(claim, RadiusClaim | TreeClaim) and claim.arithmetic != "real"
     for sentence in network.graph.assumptions:
         if executed or not sentence.endswith(FROM_THE_LEFT):
             require(sentence in subject.assumptions, f"it leaves out an assumption: {sentence}")
@@ -102,6 +105,9 @@ def _require_known(certificate: Certificate) -> None:
     groups = ["multipliers/"]
     if isinstance(claim, RadiusClaim):
         groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
+    elif isinstance(claim, TreeClaim):
+        groups.append(TREES)
+        require(evidence_of(certificate) == Evidence(), UNUSED)
     elif certificate.domain.is_bounded:
         known.add("refined")
     for key in certificate.tensors:

@@ -16,7 +16,7 @@ from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 
-DTYPES = (torch.float64, torch.float32, torch.int8, torch.uint8, torch.int64)
+DTYPES = (torch.float64, torch.float32, torch.int8, torch.uint8, torch.int32, torch.int64)
 NO_EVIDENCE = Evidence()
 
 

@@ -12,6 +12,7 @@ VERSION = 2
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Lookback = Annotated[int, Field(ge=1, lt=2**53)] | None
 Size = Annotated[float, Field(ge=0)]
+ArithmeticName = Literal["float32", "tf32", "float16", "bfloat16", "real"]
 # A decimal number as text, which may lie past float64's range.
 DecimalText = Annotated[str, Field(pattern=r"^[0-9]{1,40}(\.[0-9]{1,40})?([eE][+-]?[0-9]{1,9})?$")]
 
@@ -115,13 +116,19 @@ class RadiusClaim(Record):
 
     kind: Literal["radius"] = "radius"
     norm: Literal["2", "inf"]
-    arithmetic: Literal["float32", "tf32", "float16", "bfloat16", "real"]
+    arithmetic: ArithmeticName
     samples: Annotated[list[SampleClaim], Field(min_length=1)]
     proofs: list[ProofBatch]
     rule: DecisionRule | None = None
     labelled: bool | None = None
     eps_only: bool | None = None
     eps: Annotated[float, Field(gt=0)] | None = None
+
+
+class TreeClaim(Record):
+    """The base of the claims whose only evidence is proof trees, which are among the tensors."""
+
+    arithmetic: ArithmeticName
 
 
 Claim = LipschitzClaim | GSVDClaim | RadiusClaim

@@ -12,13 +12,14 @@ from certgsvd.core.crown.batching import in_chunks
 from certgsvd.core.crown.propagation import propagate
 from certgsvd.core.crown.slopes import check_slopes
 from certgsvd.core.ellipsoids.check import Evidence
+from certgsvd.core.errors import require
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic, silent
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
-from certgsvd.core.verifier import query_of, require, uses_constants
+from certgsvd.core.verifier import query_of, uses_constants
 from certgsvd.search.crown.recording import Recording
 from certgsvd.search.radii.outputs import is_far_from_zero, misreading, usual_rule
 from certgsvd.search.radii.proofs import as_stored, batched, by_sample

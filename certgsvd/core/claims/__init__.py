@@ -1,0 +1,1 @@
+"""The check of each kind of claim that proof trees prove."""
