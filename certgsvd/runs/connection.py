@@ -12,7 +12,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from certgsvd.core.errors import InputError
+from certgsvd.options import resolve_device
 
 LOCAL = "local"
 # Despite its name, Ray reads this on every system, once, on import. With "0" it keeps to loopback.
@@ -39,6 +42,20 @@ def connected(address: str, cpus: int | None = None) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+@contextlib.contextmanager
+def devices(device: str, ray: str | None) -> Iterator[tuple[torch.device, str]]:
+    """This process's device, and the type of those that run the chunks."""
+    # A cluster may have GPUs though this machine has none.
+    own = resolve_device("auto" if ray is not None and device == "cuda" else device)
+    if ray is None:
+        yield own, own.type
+        return
+    with connected(ray):
+        from certgsvd.runs.workers import device_type
+
+        yield own, device_type(device)
 
 
 def _join(address: str) -> None:

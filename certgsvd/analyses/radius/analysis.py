@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import in_words
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.units import require_meant_units
-from certgsvd.options import Effort, Engine, Method, choose, resolve_device
-from certgsvd.runs.connection import connected
+from certgsvd.options import Effort, Engine, Method, choose
+from certgsvd.runs.connection import devices
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Job
 from certgsvd.runs.journal import Journal
@@ -86,7 +86,7 @@ def radius(
     rule = rule_for(network, task, threshold, x, labelled=y is not None)
     labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
     journal = Journal(journal) if isinstance(journal, str | Path) else journal
-    with _devices(device, ray) as (own_device, working_device):
+    with devices(device, ray) as (own_device, working_device):
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
@@ -134,20 +134,6 @@ def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
             "widen --box, or rescale the data with --scale"
         )
     return samples
-
-
-@contextlib.contextmanager
-def _devices(device: str, ray: str | None) -> Iterator[tuple[torch.device, str]]:
-    """This process's device, and the type of those that run the chunks."""
-    # A cluster may have GPUs though this machine has none.
-    own = resolve_device("auto" if ray is not None and device == "cuda" else device)
-    if ray is None:
-        yield own, own.type
-        return
-    with connected(ray):
-        from certgsvd.runs.cluster import device_type
-
-        yield own, device_type(device)
 
 
 def _until(enough: Callable[[Findings], bool], chunks: Generator[Findings, None, None]) -> Findings:
