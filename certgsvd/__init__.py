@@ -27,8 +27,10 @@ if TYPE_CHECKING:
     from certgsvd.frontends.bare import load_bare as load_bare
     from certgsvd.frontends.custom import register_rule as register_rule
     from certgsvd.frontends.load import load as load
+    from certgsvd.frontends.properties import Property as Property
+    from certgsvd.frontends.properties import read_property as read_property
+    from certgsvd.frontends.properties import read_vnnlib as read_vnnlib
     from certgsvd.frontends.pytorch import trace as trace
-    from certgsvd.frontends.vnnlib import read_vnnlib as read_vnnlib
     from certgsvd.reporting.black_box_figures import plot_roc as plot_roc
     from certgsvd.reporting.black_box_figures import plot_spectra as plot_spectra
     from certgsvd.reporting.figures import plot_bias as plot_bias
@@ -46,7 +48,9 @@ _HOMES = {
     "load": "frontends.load",
     "trace": "frontends.pytorch",
     "register_rule": "frontends.custom",
-    "read_vnnlib": "frontends.vnnlib",
+    "read_vnnlib": "frontends.properties",
+    "read_property": "frontends.properties",
+    "Property": "frontends.properties",
     "Domain": "core.graph.domain",
     "Network": "core.graph.network",
     "lipschitz": "analyses.lipschitz.analysis",

@@ -14,8 +14,8 @@ from certgsvd.core.graph.ops import Shape
 from certgsvd.files import reading
 from certgsvd.frontends.data import arrays, layouts, tables
 from certgsvd.frontends.labels import as_labels
+from certgsvd.frontends.properties import read_vnnlib
 from certgsvd.frontends.units import look_like_bytes
-from certgsvd.frontends.vnnlib import read_vnnlib
 
 UNKNOWN_SCALE = (
     "their scale is not known; pass --scale 255 if the model takes values from 0 to 1, or --scale 1 if it "
