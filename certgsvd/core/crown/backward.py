@@ -55,7 +55,8 @@ class State:
 
     `known` has the enclosure of each node passed. `rounding` is the relative error that covers our own
     arithmetic, and `underflow` (B,) what underflowed coefficients can cost. `live` says which neurons of each
-    ReLU may be nonzero. `entries` limits a chunk of rows.
+    ReLU may be nonzero. `entries` limits a chunk of rows. `multipliers` (B, size) weigh the ends of some
+    nodes' ranges, as constraints: the upper end where positive, and the lower where negative.
     """
 
     graph: Graph
@@ -67,6 +68,7 @@ class State:
     underflow: Tensor
     known: dict[int, Enclosure] = field(default_factory=dict)
     live: dict[int, batching.Neurons] = field(default_factory=dict)
+    multipliers: Mapping[int, Tensor] = field(default_factory=dict)
     ball_offsets: dict[int, offsets.Offset | None] = field(default_factory=dict)
     relaxed: dict[tuple[int, bool], relaxations.Substitution] = field(default_factory=dict)
 
@@ -98,6 +100,9 @@ def _substitute(state: State, name: str, rows: Rows, a: Tensor, plan: Plan) -> T
     pending, total = {next(iter(plan.parts)): a}, a.new_zeros(a.shape[:2])
     for index, part in plan.parts.items():
         node, a = state.graph.nodes[index], pending.pop(index)
+        if index in state.multipliers:
+            (m,) = rows.read(part, state.multipliers[index])
+            a, total = a + m, total + boxes.of_constraint(state.known[index], m, rows, part, state.rounding)
         if not node.inputs:
             return total + state.at_input(a, rows, part)
         if index <= plan.horizon:

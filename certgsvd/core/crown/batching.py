@@ -21,6 +21,8 @@ CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**23}
 SAMPLE_ROOM = 5
 # Dead neurons leave the matrices if a sample has so many rows, and a layer at most that share of live ones.
 SPARSE_ROWS, SPARSE_SHARE = 16, 0.75
+# Gathering the weights of a narrower layer costs more than it saves.
+SPARSE_WIDTH = 100
 # A tile should give a sample about this many rows, and fill this share of a chunk.
 TILE_ROWS, TILE_FILL = 4, 0.25
 
@@ -35,7 +37,7 @@ class Neurons:
     @staticmethod
     def if_sparse(live: Tensor) -> "Neurons | None":
         """From a mask (B, size). On a GPU, one large product beats many small ones."""
-        if live.is_cuda or live.sum() > SPARSE_SHARE * live.numel():
+        if live.is_cuda or live.shape[1] < SPARSE_WIDTH or live.sum() > SPARSE_SHARE * live.numel():
             return None
         return Neurons((~live).byte().argsort(dim=1, stable=True), live.sum(1).tolist())
 
@@ -44,12 +46,15 @@ def full_chunk(graph: Graph) -> int:
     return min(CHUNK_ENTRIES[graph.device.type] * torch.get_num_threads(), CHUNK_ENTRIES["cuda"])
 
 
+def samples_at_once(graph: Graph, entries: int) -> int:
+    return max(min(SAMPLE_ROOM * entries, CHUNK_ENTRIES["cuda"]) // sum(node.size for node in graph.nodes), 1)
+
+
 def in_chunks(graph: Graph, count: int, run: Callable[[slice, int], Result]) -> list[Result]:
     """`run(samples, entries)` over all samples. Running out of memory halves both limits."""
-    entries, per_sample = full_chunk(graph), sum(node.size for node in graph.nodes)
-    results, done = [], 0
+    entries, results, done = full_chunk(graph), [], 0
     while done < count:
-        most = max(min(SAMPLE_ROOM * entries, CHUNK_ENTRIES["cuda"]) // per_sample, 1)
+        most = samples_at_once(graph, entries)
         step = math.ceil((count - done) / math.ceil((count - done) / most))
         try:
             results.append(run(slice(done, done + step), entries))

@@ -1,7 +1,8 @@
-"""Bounds from a node's box alone: past the lookback, and for a user's layer, whose rule gives no slope."""
+"""Bounds from a node's box alone: past the lookback, for a user's layer, and for a range's multiplier."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from certgsvd.core.crown.intervals import Enclosure
@@ -18,6 +19,13 @@ def on_box(y: Enclosure, a: Tensor, rows: Rows, part: Part, rounding: float) -> 
     middle, spread = (y.low + y.high) / 2 - y.reference, (y.high - y.low) / 2 + rounding * y.size + TINY
     offset, gap = rows.read(part, middle, spread - y.allowance * (1 - rounding))
     return dot(a, offset) - dot(a.abs(), gap)
+
+
+def of_constraint(y: Enclosure, m: Tensor, rows: Rows, part: Part, rounding: float) -> Tensor:
+    """Lower bounds on −m·(value − reference) − |m|·allowance (lemma `range-multipliers`)."""
+    pad = y.allowance * (1 + rounding) + rounding * y.size + TINY
+    below, above = rows.read(part, y.reference - y.low + pad, y.high - y.reference + pad)
+    return -torch.where(m == 0, 0, m.abs() * torch.where(m > 0, above, below)).sum(2)
 
 
 def by_range(node: Node[Custom], x: Enclosure, y: Enclosure, rounding: float, tunable: bool) -> Substitution:

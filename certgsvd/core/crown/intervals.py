@@ -63,6 +63,7 @@ def enclose_node(node: Node[Any], inputs: list[Enclosure], error: Tensor, roundi
 
 def without_dead(x: Enclosure, live: Tensor) -> Enclosure:
     """The enclosure with so much allowance where it is not `live` that a coefficient there may be dropped."""
+    x = replace(x, reference=torch.where(live, x.reference, 0))
     return replace(x, allowance=torch.where(live, x.allowance, 2 * x.size))
 
 

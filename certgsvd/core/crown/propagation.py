@@ -23,6 +23,7 @@ from certgsvd.core.crown.backward import (
     whole_rows,
 )
 from certgsvd.core.crown.batching import Neurons, in_chunks
+from certgsvd.core.crown.cuts import Cut
 from certgsvd.core.crown.refinement import Refiner, horizon_of, row_groups
 from certgsvd.core.crown.region import Region
 from certgsvd.core.crown.rows import Rows
@@ -44,15 +45,22 @@ Balls = Mapping[int, Tensor]
 
 @dataclass(frozen=True)
 class Problem:
-    """B regions of one graph. `balls` are trusted, and used for norm 2 only."""
+    """B regions of one graph. `balls` are trusted, and used for norm 2 only.
+
+    Only those executions count in which some nodes lie in `imposed` ranges (B, *shape), and whose input
+    satisfies the `cut`.
+    """
 
     graph: Graph
     region: Region
     arithmetic: Arithmetic
     balls: Balls = field(default_factory=dict)
+    imposed: Mapping[int, Interval] = field(default_factory=dict)
+    cut: Cut | None = None
 
     def __getitem__(self, samples: slice | Tensor) -> "Problem":
-        return replace(self, region=self.region[samples])
+        imposed = {index: (low[samples], high[samples]) for index, (low, high) in self.imposed.items()}
+        return replace(self, region=self.region[samples], imposed=imposed, cut=self.cut and self.cut[samples])
 
 
 @torch.no_grad()
@@ -97,10 +105,12 @@ def _checked(problem: Problem) -> Problem:
 
 def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes, entries: int) -> State:
     """Enclose the nodes in order for a chunk of the samples, refining each before the next one reads it."""
-    graph, region, balls = problem.graph, problem.region[samples], problem.balls
+    problem = problem[samples]
+    graph, region, balls = problem.graph, problem.region, problem.balls
     rounding, box = intervals.rounding_of(graph), region.hull()
     reference = region.centers if region.norm == 2 else ((box[0] + box[1]) / 2).detach()
     at_input = offsets.input_bound(region, reference, rounding)
+    at_input = problem.cut.within(at_input, box, reference, rounding) if problem.cut else at_input
     state = State(graph, region, slopes, rounding, entries, at_input, torch.full_like(region.radii, TINY))
     norms = intervals.first_layer_norms(graph) if region.norm == 2 else {}
     choose, groups, ranges = refiner.for_samples(samples), row_groups(graph), {0: box}
@@ -112,6 +122,9 @@ def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes
             x = intervals.enclose_node(node, inputs, error, rounding)
         else:
             x = intervals.enclose_input(box, reference, error, rounding)
+        if node.index in problem.imposed:
+            low, high = problem.imposed[node.index]
+            x = replace(x, low=x.low.maximum(low), high=x.high.minimum(high))
         # In float16 a dead neuron that stays pays an error, so the bound would depend on the chunks.
         x = x if problem.arithmetic == Arithmetic.FLOAT16 else _without_dead_neurons(state, node, x)
         state.underflow = state.underflow + TINY * (x.size + x.allowance.detach()).reshape(
@@ -166,20 +179,27 @@ def _bound_projections(state: State, node: Node[Any], refiner: Refiner, wanted: 
 
 def margins_of(state: State, specs: Tensor) -> Tensor:
     """Lower bounds (B, m) on specs·f: the better of the output box's and CROWN's."""
+    return intervals.raised(by_output_box(state, specs), by_substitution(state, specs))
+
+
+def by_output_box(state: State, specs: Tensor) -> Tensor:
+    y = state.known[state.graph.output.index]
+    return known_below(_lowest(specs, (y.low + y.high) / 2, (y.high - y.low) / 2, state.rounding))
+
+
+def by_substitution(state: State, specs: Tensor) -> Tensor:
     output, rounding = state.graph.output.index, state.rounding
     y = state.known[output]
 
     def start(rows: Rows, plan: Plan) -> tuple[Tensor, Plan]:
         return specs[rows.samples[:, None], rows.ids], plan
 
-    def lowest(middle: Tensor, spread: Tensor) -> Tensor:
-        middle, spread = (part.reshape(len(specs), -1, 1) for part in (middle, spread))
-        return (specs @ middle - specs.abs() @ (spread * (1 + rounding) + rounding * middle.abs() + TINY))[
-            ..., 0
-        ] - TINY
-
     wanted = torch.ones_like(specs[..., 0], dtype=torch.bool)
     moved = lower_bounds(state, MARGINS, whole_rows(state, output, 0, wanted), wanted, start)
-    by_lines = lowest(y.reference, y.allowance) + (moved - rounding * moved.detach().abs())
-    by_box = lowest((y.low + y.high) / 2, (y.high - y.low) / 2)
-    return intervals.raised(known_below(by_box), by_lines)
+    return _lowest(specs, y.reference, y.allowance, rounding) + (moved - rounding * moved.detach().abs())
+
+
+def _lowest(specs: Tensor, middle: Tensor, spread: Tensor, rounding: float) -> Tensor:
+    middle, spread = (part.reshape(len(specs), -1, 1) for part in (middle, spread))
+    loss = specs.abs() @ (spread * (1 + rounding) + rounding * middle.abs() + TINY)
+    return (specs @ middle - loss)[..., 0] - TINY

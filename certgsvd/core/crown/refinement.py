@@ -14,13 +14,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.tangents import PROJECTION_RULES, projection_shape
 from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph import activations, ops
 from certgsvd.core.graph.graph import Graph, Node
 
 if TYPE_CHECKING:
     from certgsvd.core.crown.backward import State
 
+# Interval arithmetic loses nothing at these.
+EXACT_BOXES = (ops.Activation, ops.MaxPool)
 # A node's index, and whether the rows are its projections.
 Group = tuple[int, bool]
 # Yields masks (B, rows) for a group. It sees the state after each mask's rows are bounded.
@@ -72,3 +76,30 @@ def stored(graph: Graph, marks: Tensor | None, samples: int, lookback: int | Non
         return lambda state, node, projections: [masks[node.index, projections]]
 
     return Refiner(for_samples, lookback)
+
+
+def unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:
+    """The entries (B, size) whose range matters to the relaxation of a later node."""
+    wanted = torch.zeros_like(x.low, dtype=torch.bool)
+    for reader in (graph.nodes[index] for index in graph.consumers[node.index]):
+        passes_on = any(not graph.nodes[index].is_linear for index in graph.consumers[reader.index])
+        if getattr(reader.op, "kind", None) == "relu":
+            wanted |= (x.high > 0) if passes_on else (x.high > 0) & (x.low < 0)
+        elif isinstance(reader.op, ops.Activation):
+            least, most = activations.slopes(reader.op, x.low.detach(), x.high.detach())
+            wanted |= (least != 0) | (most != 0) if passes_on else least < most
+        elif not reader.is_linear:
+            wanted |= True
+    return wanted.reshape(len(wanted), -1)
+
+
+def all_unsettled(graph: Graph, lookback: int | None) -> Refiner:
+    """The refiner that bounds every projection, and both ends of every unsettled entry."""
+
+    def choose(state: "State", node: Node[Any], projections: bool) -> list[Tensor]:
+        x = state.known[node.index]
+        if projections:
+            return [x.low.new_ones(len(x.low), 2 * math.prod(projection_shape(node)), dtype=torch.bool)]
+        return [] if isinstance(node.op, EXACT_BOXES) else [unsettled(graph, node, x).repeat(1, 2)]
+
+    return Refiner(lambda chunk: choose, lookback)

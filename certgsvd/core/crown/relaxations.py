@@ -101,7 +101,7 @@ def max_pool(
         choice = (windows_of(node, scores) - lean).flatten(1, -2).argmax(2, keepdim=True)
         return places.expand(len(scores), -1, -1).gather(2, choice)[..., 0]
 
-    below, above = best(x.reference), best(x.high)
+    below, above = best(x.reference.maximum(x.low).minimum(x.high)), best(x.high)
     others = windows_of(node, x.high).flatten(1, -2).masked_fill(places == above[..., None], -torch.inf)
     low, high = at(x.low, above), at(x.high, above)
     level = others.amax(2).maximum(low)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.crown.backward import State
-from certgsvd.core.crown.intervals import Enclosure, first_layer_norms
-from certgsvd.core.crown.refinement import Group, Refiner, horizon_of, row_groups
+from certgsvd.core.crown.intervals import first_layer_norms
+from certgsvd.core.crown.refinement import EXACT_BOXES, Group, Refiner, horizon_of, row_groups, unsettled
 from certgsvd.core.crown.windows import Plan, Window, entries_of, plan_from
 from certgsvd.core.graph import activations, ops
 from certgsvd.core.graph.graph import Graph, Node
@@ -20,8 +20,6 @@ SAMPLE_WORK = 2e10
 # One entry's passes through memory cost about as much as this many multiply-adds.
 ENTRY_COST = 16
 FULL_DEPTH, LEAST_LOOKBACK = 64, 12
-# Interval arithmetic loses nothing at these.
-EXACT_BOXES = (ops.Activation, ops.MaxPool)
 
 
 _costs: WeakKeyDictionary[Graph, dict[int | None, dict[Group, float]]] = WeakKeyDictionary()
@@ -128,18 +126,3 @@ def _has_stable_pieces(graph: Graph, node: Node[Any]) -> bool:
         graph.nodes[index].op for index in graph.consumers[node.index] if not graph.nodes[index].is_linear
     ]
     return all(isinstance(op, ops.Activation) and op.kind not in activations.SMOOTH for op in readers)
-
-
-def unsettled(graph: Graph, node: Node[Any], x: Enclosure) -> Tensor:
-    """The entries (B, size) whose range matters to the relaxation of a later node."""
-    wanted = torch.zeros_like(x.low, dtype=torch.bool)
-    for reader in (graph.nodes[index] for index in graph.consumers[node.index]):
-        passes_on = any(not graph.nodes[index].is_linear for index in graph.consumers[reader.index])
-        if getattr(reader.op, "kind", None) == "relu":
-            wanted |= (x.high > 0) if passes_on else (x.high > 0) & (x.low < 0)
-        elif isinstance(reader.op, ops.Activation):
-            least, most = activations.slopes(reader.op, x.low.detach(), x.high.detach())
-            wanted |= (least != 0) | (most != 0) if passes_on else least < most
-        elif not reader.is_linear:
-            wanted |= True
-    return wanted.reshape(len(wanted), -1)

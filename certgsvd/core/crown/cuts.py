@@ -1,0 +1,76 @@
+"""A half-space that holds the inputs of interest: it clips a box, and raises bounds (lemma `cuts`).
+
+This follows Clip-and-Verify (Zhou et al., 2025).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from certgsvd.core.crown.rows import Rows
+from certgsvd.core.crown.windows import Part
+from certgsvd.core.graph.activations import Interval
+from certgsvd.core.rigor.rounding import TINY, down, up
+
+# A cut's multiplier is chosen by so many inputs: those along which the cut varies most.
+LEADING = 8
+
+InputBound = Callable[[Tensor, Rows, Part], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """normal·x ≤ level, for flat inputs x: (B, inputs) and (B,). All numbers are finite."""
+
+    normal: Tensor
+    level: Tensor
+
+    def __getitem__(self, rows: Tensor | slice) -> "Cut":
+        return Cut(self.normal[rows], self.level[rows])
+
+    def room(self, points: Tensor, sizes: Tensor, rounding: float) -> Tensor:
+        """At least level − normal·points, and `rounding` of its terms more, if |points| ≤ sizes: (B,)."""
+        pad = rounding * (self.level.abs() + (self.normal.abs() * sizes).sum(1)) + TINY
+        return self.level - (self.normal * points).sum(1) + pad
+
+    def clip(self, low: Tensor, high: Tensor, rounding: float) -> Interval:
+        """A box that holds the part of a box (B, inputs) within the cut. If there is none, ends may cross."""
+        corner = torch.where(self.normal > 0, low, high)
+        reach = up(self.room(corner, corner.abs(), rounding)[:, None] / self.normal.abs())
+        reach = torch.where(reach.isfinite(), reach, torch.inf)
+        return (
+            torch.where(self.normal < 0, low.maximum(down(high - reach)), low),
+            torch.where(self.normal > 0, high.minimum(up(low + reach)), high),
+        )
+
+    def within(self, on_region: InputBound, box: Interval, reference: Tensor, rounding: float) -> InputBound:
+        """Lower bounds on a·(x − reference) on the part of the region, inside the `box`, that the cut leaves."""
+        low, high, reference = (end.flatten(1) for end in (*box, reference))
+        room = self.room(reference, 2 * (reference.abs() + torch.maximum(-low, high)), rounding)
+        spread = (high - low) / 2
+        leading = (self.normal.abs() * spread).argsort(dim=1, descending=True, stable=True)[:, :LEADING]
+        steps = (self.normal * spread).gather(1, leading)
+        inside = self.level - (self.normal * (low + spread)).sum(1)
+        useful = (inside < steps.abs().sum(1)) & room.isfinite()
+
+        def bound(a: Tensor, rows: Rows, part: Part) -> Tensor:
+            if part is not None:
+                return on_region(a, rows, part)
+            own = rows.samples
+            moves = a.gather(2, leading[own, None].expand(-1, a.shape[1], -1)) * spread.gather(1, leading)[own, None]
+            weight = _multiplier(moves, steps[own, None], inside[own, None]) * useful[own, None]
+            moved = torch.addcmul(a, weight[..., None], self.normal[own, None])
+            return on_region(moved, rows, part) - weight * room[own, None].nan_to_num(0, 0, 0)
+
+        return bound if useful.any() else on_region
+
+
+def _multiplier(moves: Tensor, steps: Tensor, inside: Tensor) -> Tensor:
+    """The λ ≥ 0 at which −‖moves + λ·steps‖₁ − λ·inside is largest: 0, or a kink. Any would be sound."""
+    best, most = torch.zeros_like(moves[..., 0]), -moves.abs().sum(2)
+    for kink in (-moves / steps).nan_to_num(0, 0, 0).relu().unbind(2):
+        value = -torch.addcmul(moves, kink[..., None], steps).abs_().sum(2) - kink * inside
+        best, most = torch.where(value > most, kink, best), most.fmax(value)
+    return best
