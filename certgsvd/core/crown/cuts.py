@@ -59,7 +59,10 @@ class Cut:
             if part is not None:
                 return on_region(a, rows, part)
             own = rows.samples
-            moves = a.gather(2, leading[own, None].expand(-1, a.shape[1], -1)) * spread.gather(1, leading)[own, None]
+            moves = (
+                a.gather(2, leading[own, None].expand(-1, a.shape[1], -1))
+                * spread.gather(1, leading)[own, None]
+            )
             weight = _multiplier(moves, steps[own, None], inside[own, None]) * useful[own, None]
             moved = torch.addcmul(a, weight[..., None], self.normal[own, None])
             return on_region(moved, rows, part) - weight * room[own, None].nan_to_num(0, 0, 0)

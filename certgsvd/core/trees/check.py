@@ -85,7 +85,12 @@ class _Walk:
             taken.append((last.nodes[:size], last.parents[last.rows[:size]], last.on_trunk[last.rows[:size]]))
             size -= len(taken[-1][0])
         numbers, parents, trunks = zip(*taken, strict=True)
-        tree, nodes, parts, on_trunk = self.tree, torch.cat(numbers), Subproblems.joined(parents), torch.cat(trunks)
+        tree, nodes, parts, on_trunk = (
+            self.tree,
+            torch.cat(numbers),
+            Subproblems.joined(parents),
+            torch.cat(trunks),
+        )
         kinds, self.visited = tree.kind[nodes], self.visited + len(nodes)
         clauses = tree.entry[nodes].where(kinds == CASE, 0)
         fits = on_trunk & (self.obligation.clauses.regions[clauses] == roots.regions[parts.root])
@@ -102,7 +107,9 @@ class _Walk:
         others, owners = (part[tree.kind[others] <= BELOW] for part in (others, owners))
         above = torch.cat([tree.kind[nodes[sides]] == ABOVE, tree.kind[others] == BELOW])
         conditions = torch.cat([nodes[sides], others])
-        return parts.narrowed(torch.cat([sides, rests[owners]]), tree.entry[conditions], tree.value[conditions], above)
+        return parts.narrowed(
+            torch.cat([sides, rests[owners]]), tree.entry[conditions], tree.value[conditions], above
+        )
 
     def _still_open(
         self, roots: Roots, nodes: Tensor, parts: Subproblems, on_trunk: Tensor

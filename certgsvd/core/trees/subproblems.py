@@ -99,7 +99,9 @@ class Roots:
     def whole(self) -> Subproblems:
         low, high = self._ranges(self.state)
         roots, inputs = torch.arange(len(low), device=low.device), low[:, : self.graph.input.size]
-        return Subproblems(roots, torch.full_like(roots, NO_CLAUSE), low, high, torch.zeros_like(inputs), 0 * low[:, 0])
+        return Subproblems(
+            roots, torch.full_like(roots, NO_CLAUSE), low, high, torch.zeros_like(inputs), 0 * low[:, 0]
+        )
 
     def clipped(self, parts: Subproblems) -> Subproblems:
         size, cut = self.graph.input.size, Cut(parts.normal, parts.level)
@@ -123,12 +125,18 @@ class Roots:
         state, rows, known = self.state, parts.root, {}
         for index in {0, self.graph.output.index, *self.graph.nonlinear, *self.places}:
             x = state.known[index]
-            ends = self._ends(parts, index, self.places[index]) if index in self.places else (x.low[rows], x.high[rows])
+            ends = (
+                self._ends(parts, index, self.places[index])
+                if index in self.places
+                else (x.low[rows], x.high[rows])
+            )
             projected = None if x.projected is None else x.projected[:, rows]
             known[index] = Enclosure(*ends, x.reference[rows], x.error[rows], x.allowance[rows], projected)
         region = state.region[rows]
         at_input = offsets.input_bound(region, known[0].reference, state.rounding)
-        return State(self.graph, region, {}, state.rounding, state.entries, at_input, state.underflow[rows], known)
+        return State(
+            self.graph, region, {}, state.rounding, state.entries, at_input, state.underflow[rows], known
+        )
 
     def bound(self, parts: Subproblems, state: State, duals: Duals) -> tuple[Tensor, Cut]:
         """Lower bounds (B, K) on the weighted sums of row − limit, and the cuts (B, K) that those give.
@@ -144,7 +152,9 @@ class Roots:
 
         slopes = {f"{MARGINS}/{index}": value for index, value in duals.slopes.items()}
         given = duals.multipliers
-        multipliers = {} if given is None else {index: given[:, place] for index, place in self.places.items()}
+        multipliers = (
+            {} if given is None else {index: given[:, place] for index, place in self.places.items()}
+        )
         tuned = replace(state, slopes=slopes, multipliers=multipliers, at_input=record)
         offset, reference = by_substitution(tuned, specs), state.known[0].reference.flatten(1)[:, None]
         if direct is None:
@@ -155,14 +165,20 @@ class Roots:
             constant = constant + (direct * reference).sum(2)
         offset = offset + constant - rounding * offset.abs()
         level = (normal * reference).sum(2) - offset
-        level = level + rounding * ((normal * reference).abs() + normal.abs() * self._sizes(state)).sum(2) + TINY
+        level = (
+            level + rounding * ((normal * reference).abs() + normal.abs() * self._sizes(state)).sum(2) + TINY
+        )
         every = torch.arange(specs.shape[1], device=specs.device).expand(len(specs), -1)
-        lowest = state.at_input(normal.clone(), Rows(torch.arange(len(specs)).to(every), every, every.shape[1], {}), None)
+        lowest = state.at_input(
+            normal.clone(), Rows(torch.arange(len(specs)).to(every), every, every.shape[1], {}), None
+        )
         usable = level.isfinite() & normal.isfinite().all(2)
         cut = Cut(normal.where(usable[..., None], 0), level.where(usable, 0))
         return known_below(offset + lowest).maximum(known_below(by_box)), cut
 
-    def _combined(self, parts: Subproblems, state: State, weights: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    def _combined(
+        self, parts: Subproblems, state: State, weights: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Coefficients on the output and on the input, and a constant that pays for their rounding."""
         clauses = self.obligation.clauses[parts.clause]
         weights = weights.double().relu() * (parts.clause != NO_CLAUSE)[:, None, None]
@@ -170,7 +186,10 @@ class Roots:
         sizes, direct = clauses.limits.abs() + (clauses.outputs.abs() * outputs).sum(2), None
         underflow = TINY * (1 + outputs.sum(2) + self._sizes(state).sum(2))
         if clauses.inputs is not None:
-            sizes, direct = sizes + (clauses.inputs.abs() * self._sizes(state)).sum(2), weights @ clauses.inputs
+            sizes, direct = (
+                sizes + (clauses.inputs.abs() * self._sizes(state)).sum(2),
+                weights @ clauses.inputs,
+            )
         rounding = state.rounding + gamma(4 * weights.shape[2])
         constant = -(weights @ (clauses.limits + rounding * sizes + TINY)[..., None])[..., 0] - underflow
         return weights @ clauses.outputs, direct, constant
@@ -186,6 +205,11 @@ class Roots:
         return parts.low[:, place].reshape(-1, *shape), parts.high[:, place].reshape(-1, *shape)
 
     def _ranges(self, state: State) -> Interval:
-        boxes = [state.region.hull(), *((state.known[index].low, state.known[index].high) for index in self.places)]
-        low, high = (torch.cat([end.reshape(len(end), -1) for end in ends], 1) for ends in zip(*boxes, strict=True))
+        boxes = [
+            state.region.hull(),
+            *((state.known[index].low, state.known[index].high) for index in self.places),
+        ]
+        low, high = (
+            torch.cat([end.reshape(len(end), -1) for end in ends], 1) for ends in zip(*boxes, strict=True)
+        )
         return low, high

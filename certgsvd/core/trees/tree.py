@@ -87,7 +87,9 @@ class Structure:
         graph, reader = obligation.graph, _Reader(tree, obligation.graph.device)
         self.entries = max([graph.input.size, *(place.stop for place in ranged_nodes(graph).values())])
         self.regions = reader.indices("region", len(obligation.region), None)
-        self.marks = reader.take("refined", torch.uint8, len(self.regions), None) if "refined" in tree else None
+        self.marks = (
+            reader.take("refined", torch.uint8, len(self.regions), None) if "refined" in tree else None
+        )
         self.lookback = 1 + int(reader.indices("lookback", 2**30, 1)) if "lookback" in tree else None
         self._read_nodes(reader, len(obligation.clauses))
         self.steps: list[Steps] = []
@@ -112,14 +114,22 @@ class Structure:
     def _read_nodes(self, reader: _Reader, clauses: int) -> None:
         parent, roots = reader.indices("parent", 2**31, None), len(self.regions)
         kind = reader.take("kind", torch.uint8, len(parent)).long()
-        entry, value = reader.indices("entry", 2**31, len(parent)), reader.take("value", torch.float64, len(parent))
+        entry, value = (
+            reader.indices("entry", 2**31, len(parent)),
+            reader.take("value", torch.float64, len(parent)),
+        )
         numbers = torch.arange(roots, roots + len(parent), device=parent.device)
-        if not ((parent < numbers) & (kind <= CASE) & (entry < torch.where(kind == CASE, clauses, self.entries))).all():
+        if not (
+            (parent < numbers) & (kind <= CASE) & (entry < torch.where(kind == CASE, clauses, self.entries))
+        ).all():
             raise ProofFailure("a tree's node names something that is not there")
         self.parent, self.kind, self.entry, self.value = (
             torch.cat([part.new_zeros(roots), part]) for part in (parent, kind, entry, value)
         )
-        self._counts, self._order = parent.bincount(minlength=len(self.parent)), numbers[parent.argsort(stable=True)]
+        self._counts, self._order = (
+            parent.bincount(minlength=len(self.parent)),
+            numbers[parent.argsort(stable=True)],
+        )
         self._first = self._counts.cumsum(0) - self._counts
         self.rests = parent[kind == REST].bincount(minlength=len(self.parent))
         if (self.rests > 1).any():
@@ -127,7 +137,9 @@ class Structure:
 
     def _read_steps(self, reader: _Reader, obligation: Obligation, prefix: str) -> Steps:
         nodes, own = reader.indices(f"{prefix}node", len(self.parent), None), group(reader.left, prefix)
-        weights = reader.take(f"{prefix}weights", torch.float32, len(nodes), obligation.clauses.limits.shape[1])
+        weights = reader.take(
+            f"{prefix}weights", torch.float32, len(nodes), obligation.clauses.limits.shape[1]
+        )
         refines = "refines" in own and bool(reader.indices(f"{prefix}refines", 2, 1))
         slopes, multipliers = {}, None
         for node in obligation.graph.nodes:

@@ -34,7 +34,9 @@ class Ascent:
         self.variables = self.stages[-1].outputs.stop if self.stages else self.inputs
         self.entries, base, free = model.entries[: self.rows], model.base, model.free
         self.low, self.high = base.low[:, self.entries].float(), base.high[:, self.entries].float()
-        self.floor, self.ceiling = ((end[0, free] - model.reference[free]).float() for end in (base.low, base.high))
+        self.floor, self.ceiling = (
+            (end[0, free] - model.reference[free]).float() for end in (base.low, base.high)
+        )
         region = model.roots.problem.region
         self.radius = float(region.radii[base.root]) if region.norm == 2 else None
         self.boxed = region.has_box
@@ -57,30 +59,48 @@ class Ascent:
         now, best = {name: batch[name].clone() for name in names}, {name: batch[name] for name in names}
         moments = {name: (torch.zeros_like(value), torch.zeros_like(value)) for name, value in now.items()}
         # Only the ends that a split has moved take a multiplier: the relaxation implies the others.
-        least, most = (torch.where(moved | bool(K['allm']), end, 0.0) for moved, end in ((batch["low"] > self.low, -math.inf), (batch["high"] < self.high, math.inf)))
+        least, most = (
+            torch.where(moved | bool(K["allm"]), end, 0.0)
+            for moved, end in ((batch["low"] > self.low, -math.inf), (batch["high"] < self.high, math.inf))
+        )
         top, means, scale = batch["low"].new_full((len(batch["low"]),), -math.inf), list[Tensor](), None
         for step in range(steps + 1):
             bound, a = self._backward(batch | now, rules)
             better = bound > top
-            top, best = top.fmax(bound), {name: torch.where(better[:, None], now[name], best[name]) for name in names}
+            top, best = (
+                top.fmax(bound),
+                {name: torch.where(better[:, None], now[name], best[name]) for name in names},
+            )
             if step == steps and means:
                 break
             values, p, gradients = self._forward(batch | now, rules, a)
             found = [a, values, p]
-            means = [old.lerp_(new, max(K['ema'], 1 / (step + 1))) for old, new in zip(means, found, strict=True)] if means else found
+            means = (
+                [old.lerp_(new, max(K["ema"], 1 / (step + 1))) for old, new in zip(means, found, strict=True)]
+                if means
+                else found
+            )
             scale = self._scale(a) if scale is None else scale
-            rate = pace * K['end'] ** (step / max(steps, 1)) * math.sqrt(1 - K['b2'] ** (step + 1)) / (1 - K['b1'] ** (step + 1))
+            rate = (
+                pace
+                * K["end"] ** (step / max(steps, 1))
+                * math.sqrt(1 - K["b2"] ** (step + 1))
+                / (1 - K["b1"] ** (step + 1))
+            )
             moves = {}
             for name, (mean, square) in moments.items():
-                mean.lerp_(gradients[name], 1 - K['b1'])
-                square.mul_(K['b2']).addcmul_(gradients[name], gradients[name], value=1 - K['b2'])
+                mean.lerp_(gradients[name], 1 - K["b1"])
+                square.mul_(K["b2"]).addcmul_(gradients[name], gradients[name], value=1 - K["b2"])
                 moves[name] = (square + 1e-30).rsqrt_().mul_(mean)
-            now["t"].add_(moves["t"], alpha=rate * K['lt']).clamp_(-1, 1)
-            now["m"].addcmul_(moves["m"], scale, value=rate * K['lm']).clamp_(least, most)
+            now["t"].add_(moves["t"], alpha=rate * K["lt"]).clamp_(-1, 1)
+            now["m"].addcmul_(moves["m"], scale, value=rate * K["lm"]).clamp_(least, most)
             if "weights" in now:
                 now["weights"] = F.normalize((now["weights"] + 1e-3) * (moves["weights"] * rate).exp(), p=1)
         a, values, p = means
-        scores = [rule.scores(a[:, stage.outputs], p[:, stage.rows], values[:, stage.outputs]) for stage, rule in zip(self.stages, rules, strict=True)]
+        scores = [
+            rule.scores(a[:, stage.outputs], p[:, stage.rows], values[:, stage.outputs])
+            for stage, rule in zip(self.stages, rules, strict=True)
+        ]
         found_rows = {"scores": scores, "points": [rule.points() for rule in rules]}
         joined = {name: torch.cat([p[:, :0], *parts], 1) for name, parts in found_rows.items()}
         return batch | best | joined | {"bound": top, "x": values[:, : self.inputs]}
@@ -122,8 +142,12 @@ class Ascent:
         if self.radius is None:
             x = g.sign().mul_(self.floor)
             lowest = torch.linalg.vecdot(g, x)
-            if K['soft']:
-                x = (g * (1 / (K['soft'] * (lowest / self.floor.sum())[:, None] + 1e-30))).clamp_(-1, 1).mul_(self.floor)
+            if K["soft"]:
+                x = (
+                    (g * (1 / (K["soft"] * (lowest / self.floor.sum())[:, None] + 1e-30)))
+                    .clamp_(-1, 1)
+                    .mul_(self.floor)
+                )
             return lowest, x
         length = g.norm(dim=1, keepdim=True) + 1e-30
         if not self.boxed:
@@ -142,7 +166,9 @@ class Ascent:
             p[:, stage.rows] = own = _applied(stage.inputs, values)
             values[:, stage.outputs], turns[:, self._tuned(stage.outputs)] = rule.forward(own)
         m = batch["m"]
-        ends = torch.where(m == 0, p.clamp(batch["low"], batch["high"]), torch.where(m > 0, batch["high"], batch["low"]))
+        ends = torch.where(
+            m == 0, p.clamp(batch["low"], batch["high"]), torch.where(m > 0, batch["high"], batch["low"])
+        )
         gradients = {"t": turns, "m": p - ends}
         if "weights" in batch and batch["weights"].shape[1] > 1:
             outputs, limits, direct = self._clauses(batch)
@@ -153,7 +179,10 @@ class Ascent:
 
     def _scale(self, a: Tensor) -> Tensor:
         """A typical coefficient in each row's stage, which sets the pace of its multiplier."""
-        sizes = [a[:, s.outputs].square().mean(1, keepdim=True).sqrt().expand(-1, len(s.inputs.bias)) for s in self.stages]
+        sizes = [
+            a[:, s.outputs].square().mean(1, keepdim=True).sqrt().expand(-1, len(s.inputs.bias))
+            for s in self.stages
+        ]
         return torch.cat([a[:, :0], *sizes], 1)
 
     def _tuned(self, outputs: slice) -> slice:
@@ -161,7 +190,10 @@ class Ascent:
 
     def split(self, batch: Batch, rows: Tensor, points: Tensor) -> Batch:
         """The halves (2B) above the points of those rows, and then the halves below."""
-        chosen, both = self.entries == self.entries[rows, None], {key: torch.cat([v, v]) for key, v in batch.items()}
+        chosen, both = (
+            self.entries == self.entries[rows, None],
+            {key: torch.cat([v, v]) for key, v in batch.items()},
+        )
         both["low"][: len(rows)] = torch.where(chosen, points[:, None], batch["low"])
         both["high"][len(rows) :] = torch.where(chosen, points[:, None], batch["high"])
         return both
@@ -187,9 +219,14 @@ class Ascent:
         else:
             # The side's own end takes the multiplier that makes the target the objective.
             target = self.model.entries[self.target_stage.rows][batch["target"]]
-            places, values = torch.cat([places, target[:, None]], 1), torch.cat([values, batch["sign"][:, None]], 1)
+            places, values = (
+                torch.cat([places, target[:, None]], 1),
+                torch.cat([values, batch["sign"][:, None]], 1),
+            )
             weights = m.new_zeros(count, self.model.roots.obligation.clauses.limits.shape[1])
-        return parts, Steps(batch["node"], False, weights, slopes, (places, values) if places.numel() else None)
+        return parts, Steps(
+            batch["node"], False, weights, slopes, (places, values) if places.numel() else None
+        )
 
 
 def _applied(linear: Linear, values: Tensor) -> Tensor:

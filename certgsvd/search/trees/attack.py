@@ -20,7 +20,10 @@ class Attack:
 
     def __init__(self, obligation: Obligation, seed: int) -> None:
         self.graph, self.region = obligation.graph.to(dtype=torch.float32), obligation.region
-        self.clauses, self.generator = obligation.clauses, torch.Generator(self.graph.device).manual_seed(seed)
+        self.clauses, self.generator = (
+            obligation.clauses,
+            torch.Generator(self.graph.device).manual_seed(seed),
+        )
         self.low, self.high = (end.flatten(1).float() for end in self.region.hull())
 
     def excess(self, points: Tensor, clauses: Tensor, outputs: Tensor | None = None) -> Tensor:
@@ -41,21 +44,27 @@ class Attack:
         if self.region.norm == 2:
             centres = self.region.centers[regions].flatten(1).float()[:, None]
             radii = self.region.radii[regions].float()[:, None, None] * (1 - 1e-5)
-            points = centres + (points - centres) * (radii / (points - centres).norm(dim=2, keepdim=True)).clamp(max=1)
+            points = centres + (points - centres) * (
+                radii / (points - centres).norm(dim=2, keepdim=True)
+            ).clamp(max=1)
         return points
 
     def random(self, clauses: Tensor, count: int, keep: int) -> Tensor:
         """The best `keep` of `count` random points for each clause. A third of their entries lie on a face."""
         regions = self.clauses.regions[clauses]
         low, high = self.low[regions, None], self.high[regions, None]
-        shares = torch.rand(len(clauses), count, low.shape[2], generator=self.generator, device=low.device, dtype=low.dtype)
+        shares = torch.rand(
+            len(clauses), count, low.shape[2], generator=self.generator, device=low.device, dtype=low.dtype
+        )
         points = self.projected(torch.lerp(low, high, 1.5 * shares - 0.25), clauses)
         if count == keep:
             return points
         best = self.excess(points, clauses).topk(keep, largest=False).indices
         return points.gather(1, best[..., None].expand(-1, -1, low.shape[2]))
 
-    def descend(self, points: Tensor, clauses: Tensor, steps: int, widths: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def descend(
+        self, points: Tensor, clauses: Tensor, steps: int, widths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Each clause's best point (B, inputs) on the way from `points` (B, K, inputs), and its excess (B,).
 
         `widths` (B, inputs) scale the steps, in place of the region's.

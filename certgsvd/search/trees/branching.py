@@ -16,7 +16,7 @@ def improved(run: Run, ascent: Ascent, batch: Batch, steps: int, pace: float = 1
     run.spend((steps + 3) * len(found["bound"]) * ascent.step_work, (steps + 3) * ascent.step_calls)
     scores, points = found.pop("scores"), found.pop("points")
     inside = (found["low"] < points) & (points < found["high"])
-    best, choices = (scores.nan_to_num(0) * inside).topk(min(K['strong'], ascent.rows))
+    best, choices = (scores.nan_to_num(0) * inside).topk(min(K["strong"], ascent.rows))
     return found | {"choices": choices.where(best > 0, -1), "cuts": points.gather(1, choices)}
 
 
@@ -25,13 +25,22 @@ def halved(run: Run, ascent: Ascent, builder: Builder, batch: Batch) -> Batch:
     count, width = batch["choices"].shape
     rows, place = torch.arange(count, device=batch["node"].device), torch.zeros_like(batch["node"])
     if width > 1:
-        trial = ascent.split(rows_in(batch, rows.repeat_interleave(width)), batch["choices"].flatten().relu(), batch["cuts"].flatten())
-        gains = improved(run, ascent, trial, K['sstep'])["bound"].view(2, count, width) - batch["bound"][:, None]
+        trial = ascent.split(
+            rows_in(batch, rows.repeat_interleave(width)),
+            batch["choices"].flatten().relu(),
+            batch["cuts"].flatten(),
+        )
+        gains = (
+            improved(run, ascent, trial, K["sstep"])["bound"].view(2, count, width) - batch["bound"][:, None]
+        )
         gains = gains.relu() + 1e-3 * batch["bound"].abs()[:, None]
         place = (gains.prod(0) * (batch["choices"] >= 0)).nan_to_num(0).argmax(1)
     chosen, points = batch["choices"][rows, place], batch["cuts"][rows, place]
     both = ascent.split(batch, chosen, points)
-    return both | {"node": builder.split(batch["node"], ascent.entries[chosen], points.double()), "depth": both["depth"] + 1}
+    return both | {
+        "node": builder.split(batch["node"], ascent.entries[chosen], points.double()),
+        "depth": both["depth"] + 1,
+    }
 
 
 def splittable(batch: Batch) -> Tensor:

@@ -31,7 +31,9 @@ class Builder:
     def split(self, parents: Tensor, entries: Tensor, values: Tensor) -> Tensor:
         """The nodes (2B,) of the halves above the values, and then of those below."""
         above = self.add(parents, ABOVE, entries, values)
-        return torch.cat([above, self.add(parents, REST, torch.zeros_like(entries), torch.zeros_like(values))])
+        return torch.cat(
+            [above, self.add(parents, REST, torch.zeros_like(entries), torch.zeros_like(values))]
+        )
 
     def record(self, steps: Steps) -> None:
         if len(steps.nodes):
@@ -52,7 +54,11 @@ class Builder:
                 break
             above = above[above]
         numbers, kept = (~dropped).cumsum(0) - 1, ~dropped[roots:]
-        tensors = {"region": self.regions.int(), "parent": numbers[parent[kept]].int(), "kind": kind[kept].byte()}
+        tensors = {
+            "region": self.regions.int(),
+            "parent": numbers[parent[kept]].int(),
+            "kind": kind[kept].byte(),
+        }
         tensors |= {"entry": entry[kept].int(), "value": value[kept]}
         if self.marks.any():
             tensors["refined"] = self.marks
@@ -93,9 +99,15 @@ def _joined(group: list[Steps]) -> Steps:
     if pairs := [steps.multipliers for steps in group if steps.multipliers]:
         # The entry 0 is the exact input's, which takes no multiplier.
         width = max(places.shape[1] for places, _ in pairs)
-        places, values = (torch.cat([F.pad(p, (0, width - p.shape[1])) for p in parts]) for parts in zip(*pairs, strict=True))
+        places, values = (
+            torch.cat([F.pad(p, (0, width - p.shape[1])) for p in parts])
+            for parts in zip(*pairs, strict=True)
+        )
         multipliers = places, values
-    nodes, weights = torch.cat([steps.nodes for steps in group]), torch.cat([steps.weights for steps in group])
+    nodes, weights = (
+        torch.cat([steps.nodes for steps in group]),
+        torch.cat([steps.weights for steps in group]),
+    )
     return Steps(nodes, group[0].refines, weights, slopes, multipliers)
 
 

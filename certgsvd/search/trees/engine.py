@@ -82,9 +82,17 @@ def _search(run: Run, regions: Tensor) -> Tree | None:
     recording = Recording(graph, refining.within_budget(graph))
     roots = Roots(run.obligation, regions, recording.refiner)
     builder = Builder(regions, recording.marks, roots.lookback)
-    run.spend(len(regions) * min(refining.refinement_cost(graph) / 4, refining.SAMPLE_WORK), CALLS * len(graph.nodes))
+    run.spend(
+        len(regions) * min(refining.refinement_cost(graph) / 4, refining.SAMPLE_WORK),
+        CALLS * len(graph.nodes),
+    )
     clauses = (run.wanted & torch.isin(run.obligation.clauses.regions, regions)).nonzero()[:, 0]
-    cases = joined([_cases(run, roots, builder, part) for part in clauses.split(samples_at_once(graph, full_chunk(graph)))])
+    cases = joined(
+        [
+            _cases(run, roots, builder, part)
+            for part in clauses.split(samples_at_once(graph, full_chunk(graph)))
+        ]
+    )
     if len(cases["node"]):
         run.attack_afresh(cases["clause"])
         cases = rows_in(cases, ~run.given_up[cases["clause"]])
@@ -109,5 +117,9 @@ def _cases(run: Run, roots: Roots, builder: Builder, clauses: Tensor) -> Batch:
     builder.record(Steps(nodes, False, weights, {}, None))
     run.spend(len(clauses) * count * run.pass_work, CALLS * len(roots.graph.nodes) / 4)
     closed = bounds > 0
-    run.proved[clauses], run.shares[clauses], run.lowest[clauses] = closed, closed.double(), bounds.where(~closed, math.inf)
+    run.proved[clauses], run.shares[clauses], run.lowest[clauses] = (
+        closed,
+        closed.double(),
+        bounds.where(~closed, math.inf),
+    )
     return rows_in(vars(parts) | {"node": nodes, "weights": weights, "bound": bounds}, ~closed)

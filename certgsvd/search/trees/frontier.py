@@ -54,7 +54,11 @@ class Frontier:
 
     def take(self, most: int) -> Batch:
         count = len(self)
-        order = -self._slots["depth"].double() if count > CROWDED * self._room else self._slots["priority"].double()
+        order = (
+            -self._slots["depth"].double()
+            if count > CROWDED * self._room
+            else self._slots["priority"].double()
+        )
         order = order.nan_to_num(0).masked_fill(~self._used, math.inf)
         slots = order.topk(min(most, count), largest=False).indices
         self._used[slots] = False

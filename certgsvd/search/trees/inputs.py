@@ -33,7 +33,9 @@ def parts_of(batch: Batch) -> Subproblems:
     return Subproblems(*(batch[name] for name in Subproblems.__dataclass_fields__))
 
 
-def weigh(roots: Roots, parts: Subproblems, state: State, weights: Tensor) -> tuple[Subproblems, Tensor, Tensor]:
+def weigh(
+    roots: Roots, parts: Subproblems, state: State, weights: Tensor
+) -> tuple[Subproblems, Tensor, Tensor]:
     """Bound each subproblem with weights near its present ones (B, R), and keep the best.
 
     Returns the subproblems with their new cuts, the weights, and the bounds less their reserve.
@@ -41,7 +43,9 @@ def weigh(roots: Roots, parts: Subproblems, state: State, weights: Tensor) -> tu
     tried, count = weights[:, None], weights.shape[1]
     if count > 1:
         towards = (torch.arange(min(count, MOST_TRIED)) + int(parts.level.ne(0).sum())) % count
-        corners = torch.eye(count, dtype=weights.dtype, device=weights.device)[towards].expand(len(parts), -1, -1)
+        corners = torch.eye(count, dtype=weights.dtype, device=weights.device)[towards].expand(
+            len(parts), -1, -1
+        )
         tried = torch.cat([tried, corners, tried.lerp(corners, 0.3)], 1)
     bounds, cuts = roots.bound(parts, state, Duals(tried))
     size = roots.graph.input.size
@@ -52,7 +56,9 @@ def weigh(roots: Roots, parts: Subproblems, state: State, weights: Tensor) -> tu
     depth = ((cuts.normal * torch.where(cuts.normal > 0, low, high)).sum(2) - cuts.level) / spread
     best = torch.where(bounds > 0, math.inf, depth.nan_to_num(-math.inf)).argmax(1)
     rows = torch.arange(len(parts), device=best.device)
-    after = Subproblems(parts.root, parts.clause, parts.low, parts.high, cuts.normal[rows, best], cuts.level[rows, best])
+    after = Subproblems(
+        parts.root, parts.clause, parts.low, parts.high, cuts.normal[rows, best], cuts.level[rows, best]
+    )
     return after, tried[rows, best], bounds.amax(1)
 
 
@@ -66,14 +72,20 @@ class InputSplitting:
         self.overhead = CALLS * len(graph.nodes) * run.call_work
         parts = parts_of(first)
         scores, self.each = self._survey(parts, roots.inherited(parts))[::3]
-        start = {"depth": torch.zeros_like(first["clause"]), "scores": scores, "priority": first["bound"].float()}
+        start = {
+            "depth": torch.zeros_like(first["clause"]),
+            "scores": scores,
+            "priority": first["bound"].float(),
+        }
         self.frontier = Frontier(first | start, run.limits.memory)
 
     def advance(self, until: float) -> None:
         """Go on until the run's work is that much, or the run is over, or nothing is open."""
         run, graph = self.run, self.roots.graph
         while len(self.frontier) and not (run.over or run.work >= until or self.frontier.full):
-            most = min(samples_at_once(graph, full_chunk(graph)), int(max(BATCH_WORK, self.overhead) / self.each))
+            most = min(
+                samples_at_once(graph, full_chunk(graph)), int(max(BATCH_WORK, self.overhead) / self.each)
+            )
             batch = self._split(self.frontier.take(max(most // 2, 1)))
             for _ in range(MOST_LEVELS - 1):
                 if 0 < len(batch["node"]) * self.each < self.overhead / 2:
@@ -103,7 +115,12 @@ class InputSplitting:
         scores, points, excess, self.each = self._survey(parts, state)
         self.run.spend(self.each * len(parts) + self.overhead)
         still = ~((bounds > 0) | parts.empty)
-        found = {"weights": weights, "bound": bounds.fmax(batch["bound"]), "scores": scores, "priority": excess}
+        found = {
+            "weights": weights,
+            "bound": bounds.fmax(batch["bound"]),
+            "scores": scores,
+            "priority": excess,
+        }
         self.frontier.put(rows_in(batch | vars(parts) | found, still))
         widths = (parts.high - parts.low)[still, : points.shape[1]].float()
         self.run.attack_from(points[still], parts.clause[still], widths, excess[still])
@@ -118,12 +135,18 @@ class InputSplitting:
         low, high = (end[:, : graph.input.size].float() for end in (parts.low, parts.high))
         points = ((low + high) / 2)[:, None].repeat(1, 2 * count + 2, 1)
         faces = torch.arange(count, device=low.device)
-        points[:, faces, self.free], points[:, count + faces, self.free] = low[:, self.free], high[:, self.free]
+        points[:, faces, self.free], points[:, count + faces, self.free] = (
+            low[:, self.free],
+            high[:, self.free],
+        )
         points[:, -1] = torch.where(parts.normal > 0, low, high)
         scores, work = torch.zeros_like(low[:, self.free]), (count + 8) * self.run.pass_work
         for node, value in walk(attack.graph, VALUE_RULES, points.view(-1, *graph.input.shape)):
             if node.index in self.roots.places:
-                wanted, value = unsettled(graph, node, state.known[node.index]), value.reshape(*points.shape[:2], -1)
+                wanted, value = (
+                    unsettled(graph, node, state.known[node.index]),
+                    value.reshape(*points.shape[:2], -1),
+                )
                 moves = (value[:, :-2] - value[:, -2, None]).abs_().unflatten(1, (2, count)).sum(1)
                 scores += (moves @ (wanted / moves.sum(1).clamp(min=1e-30))[..., None])[..., 0]
                 work += 2 * self.costs.get(node.index, 0) * float(wanted.sum()) / len(wanted)

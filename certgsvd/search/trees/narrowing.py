@@ -33,7 +33,9 @@ def narrowed(run: Run, builder: Builder, model: Relaxed, node: Tensor, splits: i
     return model, node
 
 
-def _narrow_stage(run: Run, builder: Builder, ascent: Ascent, node: Tensor, splits: int) -> tuple[Subproblems, Tensor]:
+def _narrow_stage(
+    run: Run, builder: Builder, ascent: Ascent, node: Tensor, splits: int
+) -> tuple[Subproblems, Tensor]:
     model, stage = ascent.model, ascent.target_stage
     assert stage is not None
     count, base = len(stage.inputs.bias), model.base
@@ -42,7 +44,7 @@ def _narrow_stage(run: Run, builder: Builder, ascent: Ascent, node: Tensor, spli
     signs, values = torch.where(lower, 1.0, -1.0).float(), base.low.new_zeros(2 * count)
     sides = builder.add(node.expand(2 * count), torch.where(lower, BELOW, ABOVE), entries, values)
     first = {"node": sides, "end": ends, "target": ends % count, "sign": signs, "depth": 0 * ends}
-    leaves = improved(run, ascent, ascent.start(2 * count) | first, K['nsteps'])
+    leaves = improved(run, ascent, ascent.start(2 * count) | first, K["nsteps"])
     for _ in range(splits):
         if run.over:
             break
@@ -51,7 +53,9 @@ def _narrow_stage(run: Run, builder: Builder, ascent: Ascent, node: Tensor, spli
     old = torch.where(lower, base.low[0, entries], base.high[0, entries])
     far = torch.where(lower, base.high[0, entries], base.low[0, entries])
     gains, graph = torch.full_like(old, math.inf), model.roots.graph
-    for rows in torch.arange(len(leaves["end"]), device=node.device).split(samples_at_once(graph, full_chunk(graph))):
+    for rows in torch.arange(len(leaves["end"]), device=node.device).split(
+        samples_at_once(graph, full_chunk(graph))
+    ):
         own = rows_in(leaves, rows)
         parts, steps = ascent.as_proof(own)
         _, bounds = bounded(model.roots, parts, steps, slice(None))
@@ -60,16 +64,27 @@ def _narrow_stage(run: Run, builder: Builder, ascent: Ascent, node: Tensor, spli
         run.spend(4 * len(rows) * run.pass_work, 40 * len(graph.nodes))
     # A side beyond the old end is empty.
     moved = far + signs * (gains - RESERVE * (old.abs() + far.abs()) - 1e-200)
-    values.copy_(torch.where(signs * (moved - old) > 0, moved, torch.nextafter(old, -signs.double() * math.inf)))
+    values.copy_(
+        torch.where(signs * (moved - old) > 0, moved, torch.nextafter(old, -signs.double() * math.inf))
+    )
     rest = builder.add(node, REST, 0 * node, values.new_zeros(1))
     return base.narrowed(0 * ends, entries, values, lower), rest
 
 
 def _split_worst(run: Run, builder: Builder, ascent: Ascent, leaves: Batch, count: int) -> Batch:
     """Split the worst leaf of each end, unless the row is proved to have one sign."""
-    worst = leaves["bound"].new_full((2 * count,), math.inf).scatter_reduce_(0, leaves["end"], leaves["bound"], "amin")
+    worst = (
+        leaves["bound"]
+        .new_full((2 * count,), math.inf)
+        .scatter_reduce_(0, leaves["end"], leaves["bound"], "amin")
+    )
     useful = (worst.view(2, count) < 0).all(0).repeat(2)
     chosen = (leaves["bound"] == worst[leaves["end"]]) & splittable(leaves) & useful[leaves["end"]]
     if not chosen.any():
         return leaves
-    return joined([rows_in(leaves, ~chosen), improved(run, ascent, halved(run, ascent, builder, rows_in(leaves, chosen)), sum(K['steps']))])
+    return joined(
+        [
+            rows_in(leaves, ~chosen),
+            improved(run, ascent, halved(run, ascent, builder, rows_in(leaves, chosen)), sum(K["steps"])),
+        ]
+    )

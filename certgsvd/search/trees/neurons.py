@@ -23,10 +23,11 @@ def split_neurons(run: Run, roots: Roots, builder: Builder, cases: Batch) -> Non
     if not model.affordable:
         return
     model.build()
-    for splits, work in zip([None, *K['rounds']], [0, *K['tries']]):
+    for splits, work in zip([None, *K["rounds"]], [0, *K["tries"]]):
         if splits is not None:
             model, node = narrowed(run, builder, model, node, splits)
-        if K.get('v'): print('  ', splits, len(model.entries), run.work / 2e10)
+        if K.get("v"):
+            print("  ", splits, len(model.entries), run.work / 2e10)
         NeuronSplitting(run, builder, model, node, clauses).advance(run.work + work)
         clauses = clauses[~(run.proved | run.given_up)[clauses]]
         if run.over or not len(clauses):
@@ -42,20 +43,21 @@ class NeuronSplitting:
         first = self.ascent.start(len(clauses)) | {"clause": clauses, "depth": 0 * clauses}
         first["weights"] = first["t"].new_full((len(clauses), count), 1 / count)
         first["node"] = builder.cases(node.expand(len(clauses)), clauses)
-        first = self._slim(improved(run, self.ascent, first, K['nsteps']))
+        first = self._slim(improved(run, self.ascent, first, K["nsteps"]))
         self.frontier = Frontier(first, run.limits.memory)
         self.frontier.put(self._still_open(self.frontier.take(len(clauses))))
         run.note(clauses, self.frontier)
-        if K.get('v'): print('   root', first['bound'].min())
+        if K.get("v"):
+            print("   root", first["bound"].min())
 
     def advance(self, until: float) -> None:
         run, ascent = self.run, self.ascent
         while len(self.frontier) and not (run.over or run.work >= until or self.frontier.full):
-            batch = self.frontier.take(K['batch'] // 2)
+            batch = self.frontier.take(K["batch"] // 2)
             run.given_up[batch["clause"][~splittable(batch)]] = True
             if splittable(batch).any():
                 batch, closing = halved(run, ascent, self.builder, rows_in(batch, splittable(batch))), []
-                for steps in K['steps']:
+                for steps in K["steps"]:
                     batch = improved(run, ascent, batch, steps)
                     closing.append(rows_in(batch, batch["bound"] > self.allowance))
                     if not len((batch := rows_in(batch, ~(batch["bound"] > self.allowance)))["node"]):
@@ -78,7 +80,9 @@ class NeuronSplitting:
         for rows in hopeful.split(samples_at_once(graph, full_chunk(graph))) if len(hopeful) else ():
             parts, steps = self.ascent.as_proof(rows_in(batch, rows))
             after, bounds = bounded(roots, parts, steps, slice(None))
-            closed[rows] = bounds > RESERVE * (after.level.abs() + after.normal.abs() @ self.ascent.model.reference.abs())
+            closed[rows] = bounds > RESERVE * (
+                after.level.abs() + after.normal.abs() @ self.ascent.model.reference.abs()
+            )
             self.builder.record(rows_of(steps, closed[rows]))
             self.run.spend(4 * len(rows) * self.run.pass_work, 40 * len(graph.nodes))
             self.allowance = max(float((batch["bound"][rows] - bounds).nan_to_num(0, 0, 0).median()), 0.0)

@@ -49,7 +49,11 @@ class Relaxed:
         self.roots, self.base, graph = roots, base, roots.graph
         self.free = free_inputs(base, graph.input.size)[0].nonzero()[:, 0]
         self.reference = roots.state.known[0].reference[base.root].flatten()
-        self._kept, self._slopes, self._values = {0: self.free}, dict[int, Tensor](), {0: self.reference.view(1, *graph.input.shape)}
+        self._kept, self._slopes, self._values = (
+            {0: self.free},
+            dict[int, Tensor](),
+            {0: self.reference.view(1, *graph.input.shape)},
+        )
         for node in graph.nodes[1:]:
             self._values[node.index] = self._at_zero(node)
         self._places, first = {}, 0
@@ -57,7 +61,10 @@ class Relaxed:
             self._places[index] = slice(first, first := first + len(kept))
         self.variables = first
         self._read = {
-            index: [(source, kept if index in self._slopes else _all(graph, source)) for source in graph.nodes[index].inputs]
+            index: [
+                (source, kept if index in self._slopes else _all(graph, source))
+                for source in graph.nodes[index].inputs
+            ]
             for index, kept in self._kept.items()
             if index and len(kept)
         }
@@ -70,7 +77,9 @@ class Relaxed:
         for index, sources in self._read.items():
             inputs = self._linear(sources)
             rows = slice(first, first := first + len(inputs.bias))
-            self.stages.append(Stage(self._light.nodes[index], self._kept[index], rows, self._places[index], inputs))
+            self.stages.append(
+                Stage(self._light.nodes[index], self._kept[index], rows, self._places[index], inputs)
+            )
             entries += [self.roots.places[source].start + kept for source, kept in sources]
         self.output, self.entries = self._linear([(graph.output.index, _all(graph, -1))]), torch.cat(entries)
         return self
@@ -121,7 +130,9 @@ class Relaxed:
 def kept_op(stage: Stage) -> ops.Activation:
     """An activation stage's op, with its parameters at the kept entries."""
     node = stage.node
-    return replace(node.op, parameters=tuple(p.expand(node.shape).flatten()[stage.kept] for p in node.op.parameters))
+    return replace(
+        node.op, parameters=tuple(p.expand(node.shape).flatten()[stage.kept] for p in node.op.parameters)
+    )
 
 
 def _all(graph: Graph, index: int) -> Tensor:

@@ -74,7 +74,9 @@ class Run:
         """Take those clauses' standing from their open subproblems, and drop the ones that are given up."""
         own, live = frontier.column("clause"), torch.zeros_like(self.wanted).index_fill_(0, clauses, True)
         left = torch.zeros_like(self.shares).index_add_(0, own, 0.5 ** frontier.column("depth").double())
-        lowest = torch.full_like(left, math.inf).scatter_reduce_(0, own, frontier.column("bound").double(), "amin")
+        lowest = torch.full_like(left, math.inf).scatter_reduce_(
+            0, own, frontier.column("bound").double(), "amin"
+        )
         live &= ~self.given_up
         self.proved |= live & torch.ones_like(live).index_fill_(0, own, False)
         self.shares = torch.where(live, self.shares.maximum(1 - left), self.shares)
@@ -89,7 +91,9 @@ class Run:
         rows = rows[excess[rows].argsort()]
         best = dict(zip(clauses[rows].tolist()[::-1], rows.tolist()[::-1], strict=True))
         shape = self.obligation.graph.input.shape
-        found = self.confirm(points[list(best.values())].double().view(-1, *shape).cpu(), torch.tensor(list(best)))
+        found = self.confirm(
+            points[list(best.values())].double().view(-1, *shape).cpu(), torch.tensor(list(best))
+        )
         for clause, point in zip(best, found, strict=True):
             if point is not None:
                 self.counterexamples[clause], self.given_up[clause] = point, True
@@ -109,7 +113,9 @@ class Run:
             if self.over:
                 return
 
-    def attack_from(self, points: Tensor, clauses: Tensor, widths: Tensor | None = None, excess: Tensor | None = None) -> None:
+    def attack_from(
+        self, points: Tensor, clauses: Tensor, widths: Tensor | None = None, excess: Tensor | None = None
+    ) -> None:
         """From points (B, inputs) of open subproblems: at once, and by descent from the best when that is due."""
         if not len(points):
             return

@@ -50,25 +50,45 @@ class Curve(Rule):
 
     def backward(self, a: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         below, lines = a > 0, self.lines
-        self.a, self.line = a, [torch.where(below, *pair) for pair in zip(lines.lower, lines.upper, strict=True)]
+        self.a, self.line = (
+            a,
+            [torch.where(below, *pair) for pair in zip(lines.lower, lines.upper, strict=True)],
+        )
         # The core's tilts come as left and right below, then left and right above.
-        side = [torch.where(t < 0, left, right) for first in (0, 2) for left, right in zip(lines.tilts[first].line, lines.tilts[first + 1].line, strict=True)]
-        self.turn = [torch.where(below, side[k], side[k + 2]).sub_(self.line[k]).mul_(1 - 2 * (t < 0)) for k in (0, 1)]
+        side = [
+            torch.where(t < 0, left, right)
+            for first in (0, 2)
+            for left, right in zip(lines.tilts[first].line, lines.tilts[first + 1].line, strict=True)
+        ]
+        self.turn = [
+            torch.where(below, side[k], side[k + 2]).sub_(self.line[k]).mul_(1 - 2 * (t < 0)) for k in (0, 1)
+        ]
         self.line = [own.addcmul_(turn, t) for own, turn in zip(self.line, self.turn, strict=True)]
         return a * self.line[0], (a * self.line[1]).sum(1)
 
     def forward(self, p: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.addcmul(self.line[1], self.line[0], p), torch.addcmul(self.turn[1], self.turn[0], p).mul_(self.a)
+        return torch.addcmul(self.line[1], self.line[0], p), torch.addcmul(
+            self.turn[1], self.turn[0], p
+        ).mul_(self.a)
 
     def scores(self, a: Tensor, p: Tensor, z: Tensor) -> Tensor:
         point = self.points()
-        gap = (self.lines.upper.slope - self.lines.lower.slope) * point + self.lines.upper.offset - self.lines.lower.offset
+        gap = (
+            (self.lines.upper.slope - self.lines.lower.slope) * point
+            + self.lines.upper.offset
+            - self.lines.lower.offset
+        )
         lost = a * (activations.activate(self.op, p.clamp(self.low, self.high)) - z)
-        return (lost.relu() + K['gap'] * a.abs() * gap) * (gap > 1e-6 * (self.high - self.low))
+        return (lost.relu() + K["gap"] * a.abs() * gap) * (gap > 1e-6 * (self.high - self.low))
 
     def points(self) -> Tensor:
         points = super().points()
-        for kink in {"relu": [0.0], "leaky_relu": [0.0], "hardswish": [-3.0, 3.0], "clamp": self.op.parameters}.get(self.op.kind, []):
+        for kink in {
+            "relu": [0.0],
+            "leaky_relu": [0.0],
+            "hardswish": [-3.0, 3.0],
+            "clamp": self.op.parameters,
+        }.get(self.op.kind, []):
             points = torch.where((self.low < kink) & (kink < self.high), kink, points)
         return points
 
@@ -92,10 +112,10 @@ class Relu(Rule):
         return torch.addcmul(self.offset, self.slope, p), self.a.relu().mul_(p).mul_(self.half)
 
     def scores(self, a: Tensor, p: Tensor, z: Tensor) -> Tensor:
-        if K['score'] == 0:
-            return ((-a).relu() + K['pos'] * a.relu()) * self.height + 1e-20 * self.half
+        if K["score"] == 0:
+            return ((-a).relu() + K["pos"] * a.relu()) * self.height + 1e-20 * self.half
         lost = (-a).relu() * (z - p.relu()).relu()
-        return (lost + (K['gap'] * (-a).relu() + K['pos'] * a.relu()) * self.height + 1e-20) * 2 * self.half
+        return (lost + (K["gap"] * (-a).relu() + K["pos"] * a.relu()) * self.height + 1e-20) * 2 * self.half
 
     def points(self) -> Tensor:
         return torch.zeros_like(self.low)
@@ -108,21 +128,33 @@ class Other(Rule):
         super().__init__(model, stage, low, high)
         node, self.sizes = stage.node, [model.roots.graph.nodes[source].size for source in stage.node.inputs]
         known = [_copies(model, index, len(low)) for index in (*node.inputs, node.index)]
-        for x, own_low, own_high in zip(known, low.split(self.sizes, 1), high.split(self.sizes, 1), strict=False):
+        for x, own_low, own_high in zip(
+            known, low.split(self.sizes, 1), high.split(self.sizes, 1), strict=False
+        ):
             x["low"], x["high"] = own_low.reshape_as(x["low"]), own_high.reshape_as(x["low"])
-        self.references = torch.cat([x["reference"].flatten(1) for x in known[:-1]], 1), known[-1]["reference"].flatten(1)
+        self.references = (
+            torch.cat([x["reference"].flatten(1) for x in known[:-1]], 1),
+            known[-1]["reference"].flatten(1),
+        )
         self.tunable = isinstance(node.op, TUNABLE)
         relax = rule_for(node, BACKWARD_RULES).function
         self.substitute = relax(node, *(Enclosure(**x) for x in known), 0.0, self.tunable)
         samples = torch.arange(len(low), device=low.device)
-        self.rows, self.widths = Rows(samples, 0 * samples[:, None], 1, {}), (model.base.high - model.base.low)[:, model.entries[stage.rows]]
+        self.rows, self.widths = (
+            Rows(samples, 0 * samples[:, None], 1, {}),
+            (model.base.high - model.base.low)[:, model.entries[stage.rows]],
+        )
 
     @torch.enable_grad()
     def backward(self, a: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         self.a, self.t = a.clone().requires_grad_(), t.clone().requires_grad_()
-        moved, constant = self.substitute(self.a[:, None], self.rows, None, self.t[:, None] if self.tunable else None)
+        moved, constant = self.substitute(
+            self.a[:, None], self.rows, None, self.t[:, None] if self.tunable else None
+        )
         self.moved = torch.cat(moved, 2)[:, 0]
-        self.constant = constant[:, 0] + (self.a * self.references[1]).sum(1) - (self.moved * self.references[0]).sum(1)
+        self.constant = (
+            constant[:, 0] + (self.a * self.references[1]).sum(1) - (self.moved * self.references[0]).sum(1)
+        )
         return self.moved.detach().clone(), self.constant.detach()
 
     @torch.enable_grad()
@@ -142,14 +174,19 @@ class Other(Rule):
 
     def _value(self, p: Tensor) -> Tensor:
         node = self.stage.node
-        inputs = (part.reshape(-1, *shape) for part, shape in zip(p.split(self.sizes, 1), node.input_shapes, strict=True))
+        inputs = (
+            part.reshape(-1, *shape)
+            for part, shape in zip(p.split(self.sizes, 1), node.input_shapes, strict=True)
+        )
         return rule_for(node, VALUE_RULES)(node, *inputs).reshape(len(p), -1)
 
 
 def _copies(model: Relaxed, index: int, count: int) -> dict[str, Any]:
     """The fields of the root's enclosure of a node, in float32, for so many subproblems."""
     x, rows = model.roots.state.known[index], model.base.root.expand(count)
-    fields = {name: getattr(x, name)[rows].float() for name in ("low", "high", "reference", "error", "allowance")}
+    fields = {
+        name: getattr(x, name)[rows].float() for name in ("low", "high", "reference", "error", "allowance")
+    }
     return fields | {"projected": None if x.projected is None else x.projected[:, rows].float()}
 
 
@@ -159,4 +196,23 @@ def rule_of(model: Relaxed, stage: Stage, low: Tensor, high: Tensor) -> Rule:
     return rule(model, stage, low[:, stage.rows], high[:, stage.rows])
 
 
-K = dict(score=1, gap=0.1, pos=0.01, lt=0.4, lm=0.2, end=0.3, b1=0.6, b2=0.9, ema=0.25, soft=0.0, steps=(4, 8), strong=1, sstep=1, nsteps=30, allm=0, rounds=(0,), batch=256, tries=(float('inf'),))
+K = dict(
+    score=1,
+    gap=0.1,
+    pos=0.01,
+    lt=0.4,
+    lm=0.2,
+    end=0.3,
+    b1=0.6,
+    b2=0.9,
+    ema=0.25,
+    soft=0.0,
+    steps=(4, 8),
+    strong=1,
+    sstep=1,
+    nsteps=30,
+    allm=0,
+    rounds=(0,),
+    batch=256,
+    tries=(float("inf"),),
+)
