@@ -157,12 +157,12 @@ class Roots:
         )
         tuned = replace(state, slopes=slopes, multipliers=multipliers, at_input=record)
         offset, reference = by_substitution(tuned, specs), state.known[0].reference.flatten(1)[:, None]
-        if direct is None:
+        by_box = torch.full_like(offset, -torch.inf)
+        if direct is not None:
+            normal, constant = normal + direct, constant + (direct * reference).sum(2)
+        elif given is None:
             by_box = by_output_box(state, specs)
             by_box = by_box + constant - rounding * by_box.abs()
-        else:
-            by_box, normal = -torch.inf * torch.ones_like(offset), normal + direct
-            constant = constant + (direct * reference).sum(2)
         offset = offset + constant - rounding * offset.abs()
         level = (normal * reference).sum(2) - offset
         level = (

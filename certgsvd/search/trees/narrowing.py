@@ -62,11 +62,9 @@ def _narrow_stage(
         gains.scatter_reduce_(0, own["end"], bounds, "amin")
         builder.record(steps)
         run.spend(4 * len(rows) * run.pass_work, 40 * len(graph.nodes))
-    # A side beyond the old end is empty.
-    moved = far + signs * (gains - RESERVE * (old.abs() + far.abs()) - 1e-200)
-    values.copy_(
-        torch.where(signs * (moved - old) > 0, moved, torch.nextafter(old, -signs.double() * math.inf))
-    )
+    # Where nothing is gained, the side lies beyond the old end, and is empty.
+    gains = gains.fmax(signs * (old - far))
+    values.copy_(far + signs * (gains - RESERVE * (old.abs() + far.abs())))
     rest = builder.add(node, REST, 0 * node, values.new_zeros(1))
     return base.narrowed(0 * ends, entries, values, lower), rest
 
