@@ -2,7 +2,7 @@
 
 Each raises AssertionError unless its requirement is proved, and InputError for bad input. `options` are
 `domain`, `effort` (the most to spend), `device` and `seed`, and for radii `norm`, `arithmetic`, `task`,
-`threshold`, `raw_pixels` and `ignore_labels`, which samples without labels `y` need.
+`threshold`, `output_tolerance`, `raw_pixels` and `ignore_labels`, which samples without labels `y` need.
 """
 
 from pathlib import Path

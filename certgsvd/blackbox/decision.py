@@ -13,8 +13,9 @@ from certgsvd.options import choose
 
 def require_plain_rule(outputs: Tensor, task: str | None, threshold: float | None) -> None:
     """Refuse outputs at the data whose reading as one class would be a guess."""
-    if task is not None and choose(Task, task) is Task.MULTILABEL:
-        raise InputError("the attack changes one class; for several labels, use radius --task multilabel")
+    if task is not None and choose(Task, task) is not Task.CLASSIFY:
+        what = "several labels" if task == Task.MULTILABEL else "a regression"
+        raise InputError(f"the attack changes one class; for {what}, use radius --task {task}")
     if task is not None or threshold is not None:
         return
     if outputs.shape[1] == 1:

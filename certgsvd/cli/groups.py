@@ -118,12 +118,19 @@ class Data:
     label_column: Annotated[str | None, Option(help="A CSV's column of labels, by name or position.")] = None
     limit: Annotated[int | None, Option(metavar="N", help="Use the first N samples only.")] = None
 
-    def read(self, network: "Network | BareModel | certgsvd.SVDNet", reading: Reading) -> "Samples":
+    def read(
+        self, network: "Network | BareModel | certgsvd.SVDNet", reading: Reading, labelled: bool = True
+    ) -> "Samples":
         from certgsvd.frontends.data import read_data
 
         shape = network.input_shape
         samples = read_data(
-            self.data, shape, label_column=self.label_column, limit=self.limit, **vars(reading)
+            self.data,
+            shape,
+            label_column=self.label_column,
+            limit=self.limit,
+            labelled=labelled,
+            **vars(reading),
         )
         if not isinstance(network, certgsvd.SVDNet):
             _require_unnormalized(samples.x, network)

@@ -31,10 +31,14 @@ class Question:
         ),
     ] = None
     task: Annotated[
-        Task | None, Option(help="classify: the outputs give one class. multilabel: each gives a label.")
+        Task | None,
+        Option(help="The outputs give one class, a label each, or values to hold within --tolerance."),
     ] = None
     threshold: Annotated[
         float | None, Option(metavar="T", help="A single output, or each label's, means 1 above this.")
+    ] = None
+    tolerance: Annotated[
+        float | None, Option(metavar="D", help="The most that a regression's outputs may move.")
     ] = None
     engine: Annotated[Engine, Option(help="auto-lirpa has no rounding control.")] = Engine.NATIVE
 
@@ -59,7 +63,7 @@ def radius(
         str | None, Option(metavar="ADDRESS|local", help="Spread the samples over a Ray cluster.")
     ] = None,
 ) -> Outcome:
-    """Bracket how far each sample can move before its class changes.
+    """Bracket how far each sample can move before its class changes, or an output moves too far.
 
     With -o FILE, finished samples are kept in FILE.journal until the end, and a rerun resumes from there.
     """
@@ -73,10 +77,11 @@ def radius(
     if (min_certified is not None or output) and question.engine is not Engine.NATIVE:
         raise InputError("--min-certified and -o need a proof, which --engine auto-lirpa does not give")
     network = model.load()
-    samples, domain = data.read(network, reading), where.domain(network, reading)
-    labels = None if ignore_labels else samples.y
+    labelled = not ignore_labels and question.task is not Task.REGRESSION
+    samples, domain = data.read(network, reading, labelled), where.domain(network, reading)
+    labels = samples.y
     if min_certified is not None and question.eps is not None:
-        if not ignore_labels:
+        if labelled:
             vacuity.require_labels(labels, "--ignore-labels")
         vacuity.require_room(question.eps, domain.fitted(network.input_shape), check_norm(question.norm))
     with Journal(f"{output}.journal") if output else contextlib.nullcontext() as journal:

@@ -22,6 +22,7 @@ class Arithmetic(StrEnum):
 class Task(StrEnum):
     CLASSIFY = "classify"
     MULTILABEL = "multilabel"
+    REGRESSION = "regression"
 
 
 def silent(task: str, done: float) -> None:

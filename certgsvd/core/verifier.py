@@ -35,15 +35,13 @@ from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import proved_slope
-from certgsvd.core.options import Arithmetic, Progress
-from certgsvd.core.radii.classifier import Classifier, same
+from certgsvd.core.options import Arithmetic, Progress, Task
+from certgsvd.core.radii.classifier import TIE, Classifier, same
 from certgsvd.core.radii.counterexamples import distances_to
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import CONSTANTS, FORM, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.rigor.machine import standard_settings
 
-# Logits that differ by less than this, relatively, may swap between machines.
-TIE = 1e-9
 # What each kind of claim stores, beside its domain and its evidence.
 TENSORS = {
     "lipschitz": ("witness",),
@@ -209,7 +207,9 @@ def _samples(
         torch.tensor([all(map(classifier.can_give, pair)) for pair in decisions]),
         "names a class that the model lacks",
     )
-    labels, predicted = torch.tensor(decisions, device=x.device).unbind(1)
+    regression = classifier.rule.task == Task.REGRESSION
+    require(claim.labelled is False or not regression, "a regression takes no labels")
+    labels, predicted = x.new_tensor(decisions, dtype=torch.float64 if regression else torch.int64).unbind(1)
     require_each(
         same(labels, predicted) | (claim.labelled is not False), "has a label, though none were given"
     )
@@ -217,9 +217,10 @@ def _samples(
         [(s.radius, math.inf if s.attack_radius is None else s.attack_radius) for s in samples]
     ).T
     require_each(query.domain.contains(x), "lies outside the domain")
-    margins, logits = classifier.margins(predicted), evaluate(classifier.graph, x)[..., None]
-    leads = (margins @ logits + TIE * margins.abs() @ logits.abs()).amin((1, 2))
-    require_each(leads >= 0, "is not predicted as the certificate says")
+    require_each(
+        classifier.may_predict(evaluate(classifier.graph, x), predicted),
+        "is not predicted as the certificate says",
+    )
     require_each(
         radii <= proved_radii(query, x, labels, batches, first),
         "has a larger radius than is proved for its label",

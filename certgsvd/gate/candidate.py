@@ -7,7 +7,7 @@ from certgsvd.analyses.lipschitz.analysis import lipschitz
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
-from certgsvd.core.options import Progress, silent
+from certgsvd.core.options import Progress, Task, silent
 from certgsvd.frontends.data import read_data, read_domain
 from certgsvd.frontends.load import load
 from certgsvd.gate.config import Entry
@@ -16,7 +16,7 @@ from certgsvd.options import Effort, Method, choose
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """`effort` is the most that one requirement may take. One may override `task` and `threshold`."""
+    """`effort` is the most that one requirement may take. One may override the decision rule."""
 
     network: Network
     x: Any = None
@@ -29,6 +29,7 @@ class Candidate:
     task: str | None = None
     threshold: float | None = None
     raw_pixels: bool = False
+    output_tolerance: float | None = None
     _bounds: dict[tuple[Method, Effort], LipschitzBound] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -41,11 +42,15 @@ class Candidate:
         x = y = None
         if entry.data:
             options = entry.model_dump(include={"label_column", "limit", "scale", "layout"})
-            samples = read_data(entry.data, network.input_shape, **options)
+            samples = read_data(
+                entry.data, network.input_shape, **options, labelled=not _only_regresses(entry)
+            )
             x, y = samples.x, samples.y
         options = entry.model_dump(include={"box", "center", "within", "vnnlib", "scale", "layout"})
         domain = read_domain(network.input_shape, **options).fitted(network.input_shape)
-        options = entry.model_dump(include={"effort", "device", "seed", "task", "threshold"})
+        options = entry.model_dump(
+            include={"effort", "device", "seed", "task", "threshold", "output_tolerance"}
+        )
         # The data's reader has asked about the scale already.
         return Candidate(network, x, y, domain, progress=progress, raw_pixels=True, **options)
 
@@ -68,3 +73,9 @@ class Candidate:
                 self.network, method=method, effort=effort, **self.options
             )
         return self._bounds[method, effort]
+
+
+def _only_regresses(entry: Entry) -> bool:
+    """Whether no requirement reads the data's `y`, which may then be targets and not classes."""
+    on_radii = [table for table in entry.require if not any("lipschitz" in key for key in table)]
+    return all(table.get("task", entry.task) == Task.REGRESSION for table in on_radii)

@@ -50,6 +50,7 @@ class Entry(Table):
     output_name: Text | Annotated[int, Field(ge=0)] | None = None
     task: TaskName | None = None
     threshold: float | None = None
+    output_tolerance: Positive | None = None
 
     data: Text | None = None
     label_column: str | int | None = None

@@ -32,13 +32,15 @@ class Question:
     def of(terms: OnRadii, candidate: Candidate) -> "Question":
         if candidate.x is None:
             raise InputError('this requirement needs samples; add data = "FILE" to the model\'s table')
-        network, y = candidate.network, None if terms.ignore_labels else candidate.y
-        x = checked_samples(candidate.x, network, candidate.fitted_domain)
-        if not terms.ignore_labels:
-            vacuity.require_labels(y, "the requirement's ignore_labels")
         task = terms.task or candidate.task
+        unlabelled = terms.ignore_labels or task == Task.REGRESSION
+        network, y = candidate.network, None if unlabelled else candidate.y
+        x = checked_samples(candidate.x, network, candidate.fitted_domain)
+        if not unlabelled:
+            vacuity.require_labels(y, "the requirement's ignore_labels")
         threshold = candidate.threshold if terms.threshold is None else terms.threshold
-        rule = rule_for(network, task, threshold, x, y is not None, strict=True)
+        tolerance = terms.output_tolerance or candidate.output_tolerance
+        rule = rule_for(network, task, threshold, x, y is not None, strict=True, tolerance=tolerance)
         multilabel = rule.task == Task.MULTILABEL
         labels = None if y is None else as_labels(y, len(x), network.output_size, multilabel=multilabel)
         arithmetic = arithmetic_for(network, terms.arithmetic)
@@ -47,4 +49,5 @@ class Question:
     @property
     def options(self) -> dict[str, Any]:
         """As `radius` takes them."""
-        return {key: vars(self)[key] for key in ("norm", "arithmetic", "task", "threshold")}
+        given = {key: vars(self)[key] for key in ("norm", "arithmetic", "task", "threshold")}
+        return given | {"tolerance": self.rule.tolerance}

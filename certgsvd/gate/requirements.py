@@ -58,6 +58,7 @@ class OnRadii(Table):
     arithmetic: ArithmeticName | None = None
     task: TaskName | None = None
     threshold: float | None = None
+    output_tolerance: Positive | None = None
     ignore_labels: bool = False
 
     @property
@@ -66,6 +67,7 @@ class OnRadii(Table):
             f"{self.arithmetic} arithmetic": self.arithmetic,
             f"{self.task}": self.task,
             f"threshold {self.threshold}": self.threshold is not None,
+            f"output tolerance {self.output_tolerance}": self.output_tolerance,
             "labels ignored": self.ignore_labels,
         }
         return f"({', '.join([NORM_NAMES[self.norm], *filter(given.get, given)])})"
@@ -125,7 +127,9 @@ def requirement(table: Mapping[str, Any]) -> Table:
     if len(kinds) != 1:
         raise InputError(f"a requirement holds exactly one of {', '.join(KINDS)}; give each its own table")
     if foreign := table.keys() - KINDS[kinds[0]].model_fields.keys():
-        raise InputError(f"'{min(foreign)}' does not go with {kinds[0]}; remove it")
+        meant = min(foreign) == "tolerance" and issubclass(KINDS[kinds[0]], OnRadii)
+        remedy = "remove it" + ", or write 'output_tolerance' for a regression" * meant
+        raise InputError(f"'{min(foreign)}' does not go with {kinds[0]}; {remedy}")
     return validated(KINDS[kinds[0]], table)
 
 

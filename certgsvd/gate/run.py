@@ -165,4 +165,4 @@ def _with_keys(message: str) -> str:
     """The message, naming the file's keys in place of the command line's options."""
     for key in Entry.model_fields | OnRadii.model_fields:
         message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}(?![\w-])", f"'{key}'", message)
-    return message
+    return message.replace("--tolerance", "'output_tolerance'")

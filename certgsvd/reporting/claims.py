@@ -25,10 +25,12 @@ def attack_text(distance: float | None, digits: int = 6) -> str:
     return text_up(distance, digits) if distance is not None and math.isfinite(distance) else "none found"
 
 
-def label_text(label: int | Sequence[int]) -> str:
-    """A class, or of a multilabel row the set of the labels that are 1."""
+def label_text(label: int | Sequence[int] | Sequence[float]) -> str:
+    """A class, a regression's outputs, or of a multilabel row the set of the labels that are 1."""
     if isinstance(label, int):
         return str(label)
+    if any(isinstance(value, float) for value in label):
+        return clipped(", ".join(f"{value:.4g}" for value in label), LABEL_SHOWN)
     return clipped(f"{{{', '.join(str(place) for place, on in enumerate(label) if on)}}}", LABEL_SHOWN)
 
 

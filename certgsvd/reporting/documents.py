@@ -115,6 +115,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "arithmetic": str(radii.arithmetic),
         "task": str(radii.rule.task),
         "threshold": radii.rule.threshold,
+        "tolerance": radii.rule.tolerance,
         "rule": str(radii.rule),
         "labelled": radii.labelled,
         "accuracy": radii.accuracy if radii.labelled else None,

@@ -143,7 +143,7 @@ def _read(file: Path, chunk: Chunk) -> Findings:
             by_sample(stored_batches(records, tensors, len(chunk.x)), len(chunk.x)), methods, strict=True
         )
     ]
-    classes = (tensors[name].long() for name in ("label", "predicted"))
+    classes = (tensors[name] for name in ("label", "predicted"))
     radii = (tensors[name].double().view(len(proofs)) for name in ("radius", "attack_radius"))
     return Findings(*classes, *radii, tensors["counterexamples"].double().view_as(chunk.x), proofs)  # type: ignore[call-arg, arg-type]
 
@@ -156,7 +156,8 @@ def _proved_again(job: Job, chunk: Chunk, found: Findings) -> Findings:
     distances = distances_to(
         query.classifier, x, labels, found.counterexamples, query.norm, query.domain
     ).cpu()
-    if not (torch.equal(found.label, labels.cpu()) and torch.equal(found.predicted, predicted.cpu())):
+    pairs = (found.label, labels.cpu()), (found.predicted, predicted.cpu())
+    if not all(kept.dtype == own.dtype and torch.equal(kept, own) for kept, own in pairs):
         raise ProofFailure("the chunk has other labels or predictions")
     correct = found.correct
     holds = (

@@ -48,7 +48,7 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
             job = replace(job, attack=Effort.FAST) if job.attack and job.eps is None else job
         elif job.effort is Effort.BALANCED and len(x) >= MANY and not job.eps_only:
             trial = replace(job, routes=tuple(sorted(routes)), eps=None, attack=None)
-            proofs = trial.run(Chunk(0, search.x, search.labels)).proofs
+            proofs = trial.run(Chunk(0, search.x, None)).proofs
             routes &= {CROWN, *(proof.route for own in proofs for proof in own)}
     return replace(job, routes=tuple(sorted(routes)))
 

@@ -346,6 +346,7 @@ PARTS = {
     "gsvd()": Part(0.025, _decomposes, _public_gsvd),
     "coarser arithmetics": Part(0.3, _always, questions.coarse_ranges),
     "several labels": Part(0.1, _decomposes, questions.several_labels),
+    "regression": Part(0.1, _decomposes, questions.regression),
     "radius()": Part(0.015, _classifies, _public_radius),
     "radius by the form": Part(0.3, _classifies, _by_form),
 }

@@ -1,8 +1,9 @@
-"""Claims in the coarser arithmetics, and radii by a threshold, against runs of the torch module."""
+"""Claims in the coarser arithmetics, and radii by other rules, against runs of the torch module."""
 
 import contextlib
 import copy
 import math
+from fractions import Fraction
 from functools import partial
 
 import torch
@@ -66,7 +67,33 @@ def several_labels(s):
     threshold = float(outputs[0, 0] + (outputs[1, 0] - outputs[0, 0]) * 10 ** case.rng.uniform(-4, 0))
     if not math.isfinite(threshold):
         return []
-    classifier = Classifier.of(s.graph, DecisionRule(task="multilabel", threshold=threshold), "float32")
+
+    def keeps(label, output):
+        return (output > threshold) == label
+
+    rule = DecisionRule(task="multilabel", threshold=threshold)
+    return _hold_radius(s, "radius of several labels", rule, norm, points, keeps)
+
+
+@torch.no_grad()
+def regression(s):
+    """The tolerance is a share of how far the outputs move between two points."""
+    case, norm = s.case, s.case.pick(2, math.inf)
+    points = case.points(2).float().double()
+    tolerance = float(case.spec.estimate(points).diff(dim=0).abs().max() * 10 ** case.rng.uniform(-4, 0))
+    if not 0 < tolerance < math.inf:
+        return []
+
+    def keeps(label, output):
+        return Fraction(label) - Fraction(tolerance) <= output <= Fraction(label) + Fraction(tolerance)
+
+    rule = DecisionRule(task="regression", threshold=None, tolerance=tolerance)
+    return _hold_radius(s, "radius of a regression", rule, norm, points, keeps)
+
+
+def _hold_radius(s, name, rule, norm, points, keeps):
+    """From the first point towards the second, `keeps(label, output)` holds for each output."""
+    case, classifier = s.case, Classifier.of(s.graph, rule, "float32")
     x, gap = points[:1].view(1, *case.spec.shape), points[1] - points[0]
     labels, query = classifier.predict(x), Query(classifier, norm, certgsvd.Domain(), None)
     if not (radius := float(best_radii(query, CROWN, x, labels, gap.norm(norm), 6))):
@@ -74,15 +101,12 @@ def several_labels(s):
     edge = points[0] + gap * (radius * (1 - 1e-9) / gap.norm(norm))
     edge = edge if (edge - points[0]).norm(norm) <= radius * (1 - 1e-12) else points[0]
 
-    def keeps(outputs):
-        return [output > threshold for output in outputs()] == labels[0].bool().tolist()
+    def all_kept(outputs):
+        return all(keeps(*pair) for pair in zip(labels[0].tolist(), outputs(), strict=True))
 
-    expect = partial(case.expect, "radius of several labels")
-    expect(
-        "exact value at the ball's edge", partial(keeps, partial(case.spec.exactly, exact.fractions(edge)))
-    )
+    exactly = partial(case.spec.exactly, exact.fractions(edge))
+    case.expect(name, "exact value at the ball's edge", partial(all_kept, exactly))
     for runtime in s.runtimes:
-        expect(
-            f"float32 in {runtime}", partial(keeps, lambda r=runtime: case.spec.in_float32(r, x)[0].tolist())
-        )
+        executed = partial(all_kept, lambda r=runtime: case.spec.in_float32(r, x)[0].tolist())
+        case.expect(name, f"float32 in {runtime}", executed)
     return []

@@ -42,6 +42,7 @@ CASES = {
     "radius in L2": f"radius conv.onnx conv.npz --limit 2 {BOX} {FAST} -o l2.cert",
     "radius in L∞": f"radius mixed.onnx mixed.npz --limit 2 --norm inf --eps 1e-4 --eps-only {FAST}",
     "radius with slopes": "radius conv.onnx conv.npz --limit 1 --norm inf -o slopes.cert",
+    "regression": f"radius conv.onnx conv.npz --limit 1 --task regression --tolerance 0.1 {FAST} -o d.cert",
     "verify a bound": "verify box.cert mixed.onnx",
     "verify a GSVD": "verify gsvd.cert conv.onnx",
     "verify radii": "verify slopes.cert conv.onnx",

@@ -21,6 +21,7 @@ LIMITS = {
     "radius in L2": (70, 460),
     "radius in L∞": (20, 70),
     "radius with slopes": (70, 550),
+    "regression": (70, 460),
     "verify a bound": (75, 2_400),
     "verify a GSVD": (40, 190),
     "verify radii": (20, 30),

@@ -73,6 +73,16 @@ def test_several_sigmoids_need_their_task(ask):
     assert ask("tags", [[1, 1], [1, 1]], 0.1, task="multilabel")[0] == 1
 
 
+def test_a_regression_needs_its_tolerance_and_no_labels(ask, request):
+    key = "tolerance" if request.node.callspec.id == "command" else "output_tolerance"
+    targets = [201.5, 198.7]
+    status, said = ask("price", targets, 0.1, task="regression")
+    assert status == 2 and "tolerance" in said
+    status, said = ask("price", targets, 0.49, task="regression", **{key: 1.0})
+    assert status == 0 and "move by more than 1 from" in " ".join(said.split())
+    assert ask("price", targets, 0.51, task="regression", **{key: 1.0})[0] == 1
+
+
 def test_the_arithmetic_follows_the_model(ask):
     x = np.float32([[2000, 2000]])
     status, said = ask("half", [1], 0.01, x)

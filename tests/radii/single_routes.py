@@ -44,7 +44,11 @@ def proofs_at(query, route, x, labels, radii):
         return rows_of(route, radii, {}, None)
     problem, specs = query.problem(x, radii, with_balls=route == OPTIMISED), query.classifier.margins(labels)
     refiner = refiner_of(query.graph)
-    slopes = optimise_slopes(problem, specs, refiner, steps=3)[0] if route == OPTIMISED else {}
+    slopes = (
+        optimise_slopes(problem, specs, refiner, steps=3, least=query.least_margins(labels))[0]
+        if route == OPTIMISED
+        else {}
+    )
     decisions = {f"slopes/{key}": value for key, value in slopes.items()}
     recording = Recording(problem.graph, refiner)
     margin_bounds(problem, specs, recording.refiner, slopes)
@@ -60,7 +64,7 @@ def _anchored(query, x, label, radius):
         used[sector.key] = (1.5 * trace * sector.radius.clamp(min=2.0**-40).expand(sector.groups)).float()
         return [used[sector.key]]
 
-    problem.radii(query.classifier.margins(label[None])[0], propose)
+    problem.radii(query.classifier.margins(label[None])[0], query.least_margins(label[None])[0], propose)
     return proof_of(problem, used)
 
 
@@ -94,7 +98,7 @@ def best_radii(query, route, x, labels, ceiling, steps=8):
         # Searching for slopes is slow, so they are tried at three radii only.
         plain = best_radii(query, CROWN, x, labels, high, steps)
         tried = torch.cat([0.9 * plain, plain, 1.1 * plain])
-        return proved_at(query, route, torch.cat([x] * 3), labels.repeat(3), tried).view(3, -1).amax(0)
+        return proved_at(query, route, torch.cat([x] * 3), torch.cat([labels] * 3), tried).view(3, -1).amax(0)
     for _ in range(steps):
         middle = (low + high) / 2
         proved = proved_at(query, route, x, labels, middle)

@@ -159,7 +159,7 @@ def test_a_sector_s_reach_includes_the_errors_before_it(monkeypatch):
         anchored, "execution_error", lambda graph, node, *_: floats([[0.75 * (node.index == 0)]])
     )
     problem = Relaxed(query_of(build((1,), lambda b, x: b.activation(x, "relu")), 2), ZERO[0], 1.0)
-    problem.radii(floats([[1.0]]), lambda sector: [floats([99.0])])
+    problem.radii(floats([[1.0]]), floats([0.0]), lambda sector: [floats([99.0])])
     assert problem.reaches["1"] >= 2
 
 

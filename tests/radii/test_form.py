@@ -423,7 +423,7 @@ def test_the_least_margin_is_kept():
     network = build((1,), lambda b, x: b.activation(x, "sigmoid"))
     query, x = query_of(network, 2), floats([[1.0]])
     radius = proved_at(query, FORM, x, torch.ones(1).long(), floats([2.0]))
-    assert 0.998 < radius < 1 - query.least_margin
+    assert 0.998 < radius < 1 - query.classifier.least_margin
 
 
 @pytest.mark.parametrize("arithmetic", ["float32", "tf32", "bfloat16", "float16"])

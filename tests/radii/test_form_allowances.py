@@ -74,8 +74,9 @@ def test_the_radius_is_rounded_down(monkeypatch):
         randn(2, 4096).exp(),
     )
     monkeypatch.setattr(form, "margin_floor", lambda *_: (floor, scale))
-    radii = form.form_radii(query, query.region(floor[:, None], floor + math.inf), None, {})
-    assert (rational(radii) ** 2 * rational(scale) < rational(floor) - Fraction(query.least_margin)).all()
+    least = query.classifier.least_margin
+    radii = form.form_radii(query, query.region(floor[:, None], floor + math.inf), None, least, {})
+    assert (rational(radii) ** 2 * rational(scale) < rational(floor) - Fraction(least)).all()
 
 
 def placed(query, decisions):

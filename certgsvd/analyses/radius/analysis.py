@@ -50,6 +50,7 @@ def radius(
     arithmetic: str | None = None,
     task: str | None = None,
     threshold: float | None = None,
+    tolerance: float | None = None,
     raw_pixels: bool = False,
     engine: str = Engine.NATIVE,
     effort: str = Effort.BALANCED,
@@ -65,6 +66,7 @@ def radius(
     That holds for the real-valued function and for execution in `arithmetic`, by default the model's own.
     The class is the largest output, or 1 where a single output exceeds `threshold`. With `task="multilabel"`
     each output is held against the threshold. Outputs that leave the rule in doubt are refused without these.
+    With `task="regression"`, no output moves by more than `tolerance` from its value at the sample.
     `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
     Without `attack`, no counterexample is looked for.
@@ -83,7 +85,7 @@ def radius(
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     x = checked_samples(x, network, domain).clone()  # The caller may reuse the tensor.
     require_meant_units(x, network, domain, raw_pixels=raw_pixels)
-    rule = rule_for(network, task, threshold, x, labelled=y is not None)
+    rule = rule_for(network, task, threshold, x, labelled=y is not None, tolerance=tolerance)
     labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
     journal = Journal(journal) if isinstance(journal, str | Path) else journal
     with devices(device, ray) as (own_device, working_device):

@@ -18,12 +18,10 @@ HALF_TYPES = {torch.float16: Arithmetic.FLOAT16, torch.bfloat16: Arithmetic.BFLO
 # Fewer samples need not show both classes, so random inputs of their size are tried too.
 TELLING_SAMPLES, RANDOM_INPUTS = 16, 256
 
-BY_THRESHOLD = (
-    "pass --threshold T if the class is 1 where it exceeds T. For a regression model, use lipschitz"
-)
+BY_THRESHOLD = "pass --threshold T if the class is 1 where it exceeds T, or --task regression --tolerance D"
 BY_TASK = (
     "pass --task multilabel if each is a label of its own, with --threshold T unless they are logits or "
-    "sigmoids, or --task classify if the class is the largest"
+    "sigmoids, --task classify if the class is the largest, or --task regression --tolerance D"
 )
 
 
@@ -47,19 +45,18 @@ def rule_for(
     x: Tensor,
     labelled: bool,
     strict: bool = False,
+    tolerance: float | None = None,
 ) -> DecisionRule:
-    """The rule that `task` and `threshold` state, completed where the outputs leave no doubt.
+    """The rule that `task`, `threshold` and `tolerance` state, completed where the outputs leave no doubt.
 
     With `strict`, as for a requirement, only the labels or the samples can show that one output is a logit.
     """
     graph, single = network.graph, network.output_size == 1
     chosen = Task.CLASSIFY if task is None else choose(Task, task)
+    if chosen is Task.REGRESSION or tolerance is not None:
+        return _regression_rule(chosen, threshold, tolerance, labelled)
     if threshold is not None:
-        if (
-            isinstance(threshold, bool)
-            or not isinstance(threshold, numbers.Real)
-            or not math.isfinite(threshold)
-        ):
+        if not _is_finite(threshold):
             raise InputError(f"--threshold must be a finite number, not {threshold!r}")
         threshold = float(threshold) + 0.0  # −0 is the same rule
     elif chosen is Task.MULTILABEL:
@@ -72,7 +69,7 @@ def rule_for(
         threshold = outputs.usual_rule(graph).threshold
         if threshold == 0 and task is None and not labelled:
             _require_both_signs(network, x, strict)
-    rule = DecisionRule(task=chosen.value, threshold=threshold)
+    rule = DecisionRule(task=Task(chosen).value, threshold=threshold)
     Classifier.of(graph, rule, Arithmetic.REAL)  # It refuses a rule that does not fit the outputs.
     if threshold is not None and outputs.never_crosses(graph, threshold):
         raise InputError(
@@ -80,6 +77,26 @@ def rule_for(
             "give a --threshold within the outputs' range"
         )
     return rule
+
+
+def _is_finite(number: object) -> bool:
+    return isinstance(number, numbers.Real) and not isinstance(number, bool) and math.isfinite(number)
+
+
+def _regression_rule(
+    task: Task, threshold: float | None, tolerance: float | None, labelled: bool
+) -> DecisionRule:
+    if task is not Task.REGRESSION:
+        raise InputError("--tolerance is for a regression; add --task regression")
+    if tolerance is None:
+        raise InputError("a regression needs --tolerance D, the most that an output may move")
+    if not _is_finite(tolerance) or tolerance <= 0:
+        raise InputError(f"--tolerance must be a positive number, not {tolerance!r}")
+    if threshold is not None:
+        raise InputError("a regression has no classes; drop --threshold")
+    if labelled:
+        raise InputError("a regression's outputs are held to their own values at each sample; give no labels")
+    return DecisionRule(task="regression", threshold=None, tolerance=float(tolerance))
 
 
 @torch.no_grad()

@@ -31,6 +31,7 @@ class Radii(Findings):
 
     A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.
     Unless `labelled`, each label is the prediction. With several labels, each is a row of 0 and 1.
+    In a regression it is the row of the sample's outputs.
     Unless `attacked`, no counterexample was looked for.
     """
 

@@ -79,12 +79,19 @@ class ProofBatch(Record):
 
 
 class DecisionRule(Record):
-    """How outputs become a decision: by the largest, or by whether each exceeds a `threshold`."""
+    """How outputs become a decision: by the largest, or by whether each exceeds a `threshold`.
 
-    task: Literal["classify", "multilabel"]
+    A regression's decision is its outputs at the sample, which holds while each is within `tolerance`.
+    """
+
+    task: Literal["classify", "multilabel", "regression"]
     threshold: float | None
+    tolerance: Annotated[float, Field(gt=0)] | None = None
 
     def __str__(self) -> str:
+        if self.task == "regression":
+            within = repr(self.tolerance).removesuffix(".0")
+            return f"no output may move by more than {within} from its value at the sample"
         if self.threshold is None:
             return "the class is the largest output"
         level = repr(self.threshold).removesuffix(".0")
@@ -94,13 +101,13 @@ class DecisionRule(Record):
 
 
 class SampleClaim(Record):
-    """A decision is a class or, with several labels, a 0 or 1 for each output.
+    """A decision is a class or, with several labels, a 0 or 1 for each output, or a regression's outputs.
 
     `route` is that of one of the sample's proofs, or "none".
     """
 
-    label: Count | list[Count]
-    predicted: Count | list[Count]
+    label: Count | list[Count] | list[float]
+    predicted: Count | list[Count] | list[float]
     radius: Size
     attack_radius: Size | None
     route: str

@@ -90,8 +90,11 @@ class Anchored:
             )
         return shared["first matrix"]
 
-    def radii(self, specs: Tensor, proposals: Proposals) -> Tensor:
-        """For each margin, a proved radius up to this one. A proposal is multipliers times sector radii."""
+    def radii(self, specs: Tensor, least: Tensor, proposals: Proposals) -> Tensor:
+        """For each margin, a radius up to this one on which it exceeds `least`.
+
+        A proposal is multipliers times sector radii.
+        """
         first, *others = self.relaxation.dense_stages
         errors = self._errors()
         matrix, growth = self._with_errors(self.first_matrix().clone(), 1.0, first, errors)
@@ -106,7 +109,7 @@ class Anchored:
         rows = Ball.exact(specs)
         squares = ((rows @ Ball.exact(matrix)) * rows).sum(1).high
         logits = self.anchors[self.query.graph.output.index].rearranged(lambda t: t.reshape(-1, 1))
-        room = down((rows @ logits).low[:, 0] - self.query.least_margin)
+        room = down((rows @ logits).low[:, 0] - least)
         self.promised = radii = down(room / steps.lengths(up(squares * growth)))
         return torch.where(radii >= self.least_radius, radii.clamp(max=self.radius), 0)
 

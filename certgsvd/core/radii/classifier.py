@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Activation, Affine, Reshape, Softmax
 from certgsvd.core.graph.precision import PRECISIONS
 from certgsvd.core.options import Arithmetic, Task
-from certgsvd.core.rigor.rounding import LIBM_ERROR
+from certgsvd.core.rigor.rounding import LIBM_ERROR, down, up
 
 # Logits this far apart stay in order through a float32 softmax or sigmoid.
 SQUASHED_MARGIN = 2.0**-10
@@ -22,13 +22,19 @@ SQUASHED_MARGIN = 2.0**-10
 LARGEST_SIGMOID_MARGIN = 0.25
 # One sample's margins are a matrix of about this side.
 MOST_CLASSES = 2**13
+# Logits that differ by less than this, relatively, may swap between machines.
+TIE = 1e-9
+# Machines may disagree on a regression's output by these shares of the tolerance and of the output itself.
+OF_TOLERANCE, OF_OUTPUT = 2.0**-20, 2.0**-40
+
+Decision = int | list[int] | list[float]
 
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
     """`graph` ends at the logits: before a trailing softmax or sigmoid, and less any threshold.
 
-    A decision holds, exactly and in `arithmetic`, where each of its margins exceeds `least_margin`.
+    A decision holds, exactly and in `arithmetic`, where each of its margins exceeds its `least_margins`.
     """
 
     graph: Graph
@@ -39,6 +45,8 @@ class Classifier:
     @staticmethod
     def of(graph: Graph, rule: DecisionRule, arithmetic: Arithmetic) -> "Classifier":
         _require_fit(rule, graph.output.size)
+        if rule.tolerance is not None:
+            return Regressor(graph, rule, arithmetic, math.inf, rule.tolerance)
         last, threshold = last_computed(graph), rule.threshold
         margin = (
             0.0 if arithmetic == Arithmetic.REAL else max(SQUASHED_MARGIN, 64 * PRECISIONS[arithmetic].unit)
@@ -59,10 +67,10 @@ class Classifier:
         """One for each rival class or, with a threshold, for each output."""
         return self.graph.output.size - (self.rule.threshold is None)
 
-    def can_give(self, decision: int | list[int]) -> bool:
+    def can_give(self, decision: Decision) -> bool:
         outputs = self.graph.output.size
         if self.rule.task == Task.MULTILABEL:
-            return isinstance(decision, list) and len(decision) == outputs and set(decision) <= {0, 1}
+            return _is_row(decision, outputs, int) and set(decision) <= {0, 1}
         return isinstance(decision, int) and 0 <= decision < max(outputs, 2)
 
     def predict(self, x: Tensor) -> Tensor:
@@ -75,6 +83,18 @@ class Classifier:
     def predict_from_outputs(self, outputs: Tensor) -> Tensor:
         """The decision that the whole model's outputs stand for."""
         return self._decided(outputs.double(), self.rule.threshold or 0.0)
+
+    def keeps(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For each sample, whether the logits stand for its label."""
+        return same(self.predict_from_logits(logits), labels)
+
+    def keeps_at_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return same(self.predict_from_outputs(outputs), labels)
+
+    def may_predict(self, logits: Tensor, decisions: Tensor) -> Tensor:
+        """For each sample, whether another machine could take that decision where this one has the logits."""
+        margins, logits = self.margins(decisions), logits[..., None]
+        return (margins @ logits + TIE * margins.abs() @ logits.abs()).amin((1, 2)) >= 0
 
     def _decided(self, scores: Tensor, threshold: float) -> Tensor:
         if self.rule.threshold is None:
@@ -89,10 +109,60 @@ class Classifier:
         identity = torch.eye(self.graph.output.size, dtype=torch.float64, device=labels.device)
         return identity[labels][:, None] - identity[self.rivals(labels)]
 
+    def least_margins(self, labels: Tensor) -> Tensor:
+        """What each of the `margins` must exceed, as (batch, margin_count)."""
+        return labels.new_full((len(labels), self.margin_count), self.least_margin, dtype=torch.float64)
+
     def rivals(self, labels: Tensor) -> Tensor:
         """The other classes, in the order of `margins`."""
         others = torch.arange(self.margin_count, device=labels.device)
         return others + (others >= labels[:, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Regressor(Classifier):
+    """A label is the float64 outputs at a sample. It holds while each output is within `tolerance` of it.
+
+    `graph` is the whole model. No one `least_margin` serves all samples (lemma `tolerance`).
+    """
+
+    tolerance: float
+
+    @property
+    def margin_count(self) -> int:
+        """Each output may fall too far, or rise too far."""
+        return 2 * self.graph.output.size
+
+    def can_give(self, decision: Decision) -> bool:
+        return _is_row(decision, self.graph.output.size, float)
+
+    def predict_from_logits(self, logits: Tensor) -> Tensor:
+        if not logits.isfinite().all():
+            raise InputError("the model's output at a sample is not finite; check the inputs' units")
+        return logits
+
+    def keeps(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ((logits - labels).abs() <= self.tolerance).all(1)
+
+    def keeps_at_outputs(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return self.keeps(outputs, labels)
+
+    def may_predict(self, logits: Tensor, decisions: Tensor) -> Tensor:
+        return ((logits - decisions).abs() <= self._doubt(decisions) / 2).all(1)
+
+    def margins(self, labels: Tensor) -> Tensor:
+        identity = torch.eye(self.graph.output.size, dtype=torch.float64, device=labels.device)
+        return torch.cat([identity, -identity]).repeat(len(labels), 1, 1)
+
+    def least_margins(self, labels: Tensor) -> Tensor:
+        return up(torch.cat([labels, -labels], 1) - down(self.tolerance - self._doubt(labels)).repeat(1, 2))
+
+    def _doubt(self, labels: Tensor) -> Tensor:
+        return OF_TOLERANCE * self.tolerance + OF_OUTPUT * labels.abs()
+
+
+def _is_row(decision: Decision, size: int, kind: type) -> TypeGuard[list[Any]]:
+    return isinstance(decision, list) and len(decision) == size and all(isinstance(n, kind) for n in decision)
 
 
 def same(first: Tensor, second: Tensor) -> Tensor:
@@ -120,7 +190,10 @@ def keeps_order(node: Node[Any]) -> bool:
 def _require_fit(rule: DecisionRule, outputs: int) -> None:
     if outputs > MOST_CLASSES:
         raise InputError(f"the model has {outputs:,} outputs, past the limit of {MOST_CLASSES:,} classes")
-    if (rule.threshold is None) != (rule.task == Task.CLASSIFY and outputs > 1):
+    if rule.task == Task.REGRESSION or rule.tolerance is not None:
+        if rule.task != Task.REGRESSION or rule.tolerance is None or rule.threshold is not None:
+            raise InputError("--task regression and --tolerance go together, and take no --threshold")
+    elif (rule.threshold is None) != (rule.task == Task.CLASSIFY and outputs > 1):
         raise InputError(
             "a single output, or several labels, need --threshold"
             if rule.threshold is None

@@ -14,6 +14,7 @@ from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Graph, rule_for
 from certgsvd.core.lipschitz.blocks import Unit, compose
 from certgsvd.core.radii.centres import centres_of
+from certgsvd.core.radii.classifier import Regressor
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, inflate, norm_up, up
@@ -23,8 +24,9 @@ def margin_constants(query: Query, labels: Tensor) -> Tensor:
     """For each sample and rival class, how much the margin can change per unit of the query's norm."""
     assert query.constants is not None
     ellipsoid = query.constants.proof.ellipsoid
-    if query.classifier.rule.threshold is not None:
-        constants = ellipsoid.output_constants().to(labels.device).expand(len(labels), -1)
+    if query.classifier.rule.threshold is not None or isinstance(query.classifier, Regressor):
+        repeats = query.classifier.margin_count // query.graph.output.size
+        constants = ellipsoid.output_constants().to(labels.device).repeat(len(labels), repeats)
     else:
         constants = (
             ellipsoid.margin_constants().to(labels.device)[labels].gather(1, query.classifier.rivals(labels))
@@ -40,7 +42,7 @@ def constant_radii(query: Query, region: Region, labels: Tensor, by_norms: bool)
     specs = query.classifier.margins(labels)
     logits, loss = (_by_norms if by_norms else _by_boxes)(query, region, specs)
     margins = Ball.exact(specs) @ Ball.exact(logits.reshape(len(specs), -1, 1))
-    room = down(down(margins.low[..., 0] - loss) - query.least_margin)
+    room = down(down(margins.low[..., 0] - loss) - query.least_margins(labels))
     radii = down(room / margin_constants(query, labels))
     return torch.where(radii > 0, radii.minimum(region.radii[:, None]), 0)
 

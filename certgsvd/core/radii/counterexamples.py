@@ -6,7 +6,7 @@ from torch import Tensor
 
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.core.radii.classifier import Classifier, same
+from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.rigor.rounding import norm_up, up
 
 # How many node entries one replay holds, over all of its samples.
@@ -21,7 +21,7 @@ def distances_to(
     distances = x.new_full((len(x),), math.inf)
     for rows in replay_batches(classifier, domain.contains(points)):
         logits = evaluate(classifier.graph, points[rows])
-        changed = logits.isfinite().all(1) & ~same(classifier.predict_from_logits(logits), labels[rows])
+        changed = logits.isfinite().all(1) & ~classifier.keeps(logits, labels[rows])
         distances[rows] = _distance_up(x[rows], points[rows], norm).where(changed, math.inf)
     return distances
 

@@ -29,10 +29,12 @@ from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.rounding import TINY, down, inflate, known_below, norm_up, up
 
 
-def form_radii(query: Query, region: Region, specs: Tensor, decisions: Mapping[str, Tensor]) -> Tensor:
-    """For each of B margins `specs` (B, outputs), a proved radius no larger than its region's."""
+def form_radii(
+    query: Query, region: Region, specs: Tensor, least: Tensor, decisions: Mapping[str, Tensor]
+) -> Tensor:
+    """For margins `specs` (B, outputs), radii within the regions' on which they exceed `least`."""
     floor, scale = margin_floor(query, region, specs, decisions)
-    radii = down(down(down(floor - query.least_margin) / scale).sqrt())
+    radii = down(down(down(floor - least) / scale).sqrt())
     return torch.where(radii > 0, radii.minimum(region.radii), 0)
 
 

@@ -74,9 +74,8 @@ class Query:
     def graph(self) -> Graph:
         return self.classifier.graph
 
-    @property
-    def least_margin(self) -> float:
-        return self.classifier.least_margin
+    def least_margins(self, labels: Tensor) -> Tensor:
+        return self.classifier.least_margins(labels)
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -102,10 +102,11 @@ def _by_form(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
     if not ((rivals >= 0) & (rivals < count)).all():
         raise ProofFailure("a proof is about a rival that is not there")
     rivals = rivals.to(x.device)
-    specs = query.classifier.margins(labels)[torch.arange(len(x), device=x.device), rivals]
+    chosen = torch.arange(len(x), device=x.device), rivals
+    specs, least = query.classifier.margins(labels)[chosen], query.least_margins(labels)[chosen]
 
     def radii(part: slice, entries: int) -> Tensor:
-        return form_radii(query, region[part], specs[part], proofs[part].decisions)
+        return form_radii(query, region[part], specs[part], least[part], proofs[part].decisions)
 
     found = torch.cat(in_chunks(query.graph, len(x), radii))
     return x.new_zeros(len(x), count).scatter(1, rivals[:, None], found[:, None])
@@ -115,7 +116,7 @@ def _by_crown(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor
     radii, specs = proofs.radii.to(x), query.classifier.margins(labels)
     problem = query.problem(x, radii, with_balls=proofs.route == OPTIMISED)
     margins = margin_bounds(problem, specs, proofs.refiner(query), group(proofs.decisions, "slopes/"))
-    return torch.where(margins > query.least_margin, radii[:, None], 0)
+    return torch.where(margins > query.least_margins(labels), radii[:, None], 0)
 
 
 def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
@@ -125,8 +126,13 @@ def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Te
         if share is None or share.ndim != 1:
             raise ProofFailure("an anchored ellipsoid lacks its least radius")
         anchored = Anchored(query, x[row], float(own.radii), own.refiner(query), float(share))
-        specs = query.classifier.margins(labels[row, None])[0]
-        return anchored.radii(specs, lambda sector: [stored[sector.key][0]] if sector.key in stored else [])
+        specs, least = (
+            query.classifier.margins(labels[row, None])[0],
+            query.least_margins(labels[row, None])[0],
+        )
+        return anchored.radii(
+            specs, least, lambda sector: [stored[sector.key][0]] if sector.key in stored else []
+        )
 
     return torch.stack([radii(row) for row in range(len(x))])
 

@@ -39,10 +39,12 @@ def read_data(
     scale: float | None = None,
     layout: str | None = None,
     limit: int | None = None,
+    labelled: bool = True,
 ) -> Samples:
     """The first `limit` samples, exactly as stored unless `scale` divides them.
 
     The labels are not yet checked against the model's classes: `as_labels` does that.
+    Unless `labelled` they are left out, and may be anything, such as the targets of a regression.
     """
     _check_options(scale, layout, limit)
     path, shape = Path(path), tuple(shape)
@@ -55,7 +57,7 @@ def read_data(
             )
         if _lacks_batch_axis(x, shape):
             x = x[None]
-        labels = None if y is None else as_labels(y, len(x), None, multilabel=None)[:limit]
+        labels = None if y is None or not labelled else as_labels(y, len(x), None, multilabel=None)[:limit]
         return Samples(_converted(x[:limit], shape, scale, layout), labels)
 
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.network import Network
-from certgsvd.core.radii.classifier import Classifier, same
+from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.counterexamples import distances_to, replay_batches
 from certgsvd.core.rigor.rounding import FLOAT32_UNIT, UNIT
 from certgsvd.domains import project
@@ -34,7 +35,7 @@ def confirmed(
     distances = distances_to(classifier, x, labels, points, norm, domain)
     for rows in replay_batches(classifier, distances.isfinite()):
         outputs = network.original(points[rows].to("cpu", torch.float64)).to(x.device)
-        changed = ~outputs.isnan().any(1) & ~same(classifier.predict_from_outputs(outputs), labels[rows])
+        changed = ~outputs.isnan().any(1) & ~classifier.keeps_at_outputs(outputs, labels[rows])
         distances[rows] = distances[rows].where(changed, math.inf)
     return distances
 
@@ -83,7 +84,8 @@ class Record:
         share = offsets.new_ones(len(rows), *[1] * len(axes))
         for halving in range(1, BISECTIONS + 1):
             middle = share - 2.0**-halving
-            crossed = ~same(self.classifier.predict(project(self.inner, x + middle * offsets)), labels)
+            logits = evaluate(self.classifier.graph, project(self.inner, x + middle * offsets))
+            crossed = ~self.classifier.keeps(logits, labels)
             share = middle.where(crossed.view_as(share), share)
         # Next to a tie, the boundary is nearer than the model's precision can move.
         size = x.abs().amax(axes, keepdim=True)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
-from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.classifier import Classifier, Regressor
 from certgsvd.core.rigor.rounding import FLOAT32_UNIT
 from certgsvd.options import Effort
 from certgsvd.search.attack.record import Record
@@ -46,6 +47,7 @@ CHUNK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}
 # How many copies of its input a walk keeps, and how often a step handles each of its entries.
 INPUT_COPIES = 6
 HANDLINGS = 3
+STEEPNESS_STEPS = 8
 
 
 @torch.no_grad()
@@ -124,13 +126,13 @@ def _search(record: Record, rows: Tensor, single: Graph, plan: Round, noise: Ten
         else (classifier.graph, torch.float64)
     )
     scouts = plan.rivals * plan.starts
-    weights = (
-        _nearest_margins(classifier, logits, labels, plan.rivals)
-        .repeat_interleave(plan.starts, 1)
-        .flatten(0, 1)
-    )
+    weights = _nearest_margins(classifier, x, logits, labels, plan.rivals)
+    levels = torch.zeros_like(weights[..., :1])
+    if isinstance(classifier, Regressor):
+        levels = weights @ labels[..., None] - classifier.tolerance
+    margins = (part.repeat_interleave(plan.starts, 1).flatten(0, 1).to(dtype) for part in (weights, levels))
     origins = x.flatten(1).to(dtype).repeat_interleave(scouts, 0)
-    walks = Walks(graph, record.norm, record.inner, origins, weights.to(dtype))
+    walks = Walks(graph, record.norm, record.inner, origins, *margins)
     directions = noise.to(walks.x).repeat(1, plan.rivals, 1).flatten(0, 1)
     offsets = starting_offsets(
         walks, directions, plan.starts, known.to(dtype).repeat_interleave(scouts)[:, None]
@@ -145,15 +147,21 @@ def _search(record: Record, rows: Tensor, single: Graph, plan: Round, noise: Ten
 def _suits(classifier: Classifier, single: Graph, x: Tensor, logits: Tensor) -> bool:
     """Whether float32 has the range for these samples, and resolves their logits' differences."""
     spread = logits.amax(1) - logits.amin(1) if classifier.rule.threshold is None else logits.abs().amax(1)
+    spread = torch.full_like(spread, classifier.tolerance) if isinstance(classifier, Regressor) else spread
     error = (evaluate(single, (x * (1 + 2 * FLOAT32_UNIT)).float()) - logits).abs().amax(1)
     sizes = torch.cat([spread, x.flatten(1).abs().amax(1)])
     in_range = (sizes == 0) | ((sizes > 1e-10) & (sizes < 1e10))
     return bool(in_range.all() & (error <= 1e-4 * spread).all())
 
 
-def _nearest_margins(classifier: Classifier, logits: Tensor, labels: Tensor, count: int) -> Tensor:
+def _nearest_margins(classifier: Classifier, x: Tensor, logits: Tensor, labels: Tensor, count: int) -> Tensor:
     """The rows of `Classifier.margins` that are least at the logits, without building the rest."""
     weights = logits.new_zeros(len(logits), count, logits.shape[1])
+    if isinstance(classifier, Regressor):
+        # All margins are equal at the sample, so the steepest outputs come first, each in both directions.
+        order = _steepness(classifier.graph, x).argsort(descending=True, stable=True)
+        signs = logits.new_tensor([1, -1]).repeat(len(x), count)[:, :count, None]
+        return weights.scatter(2, order.repeat_interleave(2, 1)[:, :count, None], signs)
     if classifier.rule.threshold is not None:
         signs = (2 * labels - 1).to(logits).view_as(logits)
         order = (signs * logits).nan_to_num().argsort(stable=True)[:, :count]
@@ -161,6 +169,14 @@ def _nearest_margins(classifier: Classifier, logits: Tensor, labels: Tensor, cou
     order = logits.nan_to_num().scatter(1, labels[:, None], -math.inf).argsort(descending=True, stable=True)
     weights = weights.scatter(2, order[:, :count, None], -1)
     return weights.scatter(2, labels.view(-1, 1, 1).expand(-1, count, 1), 1)
+
+
+def _steepness(graph: Graph, x: Tensor) -> Tensor:
+    """How much each output moves for a few small random steps from each sample: (samples, outputs)."""
+    steps = np.random.default_rng(0).standard_normal((STEEPNESS_STEPS, 1, *x.shape[1:]))
+    sizes = per_sample(1e-4 * (1 + x.flatten(1).abs().amax(1)), x)
+    moved = torch.stack([evaluate(graph, x + sizes * step) for step in torch.from_numpy(steps).to(x)])
+    return moved.std(0).nan_to_num()
 
 
 def _least(scores: Tensor, samples: int, count: int) -> Tensor:

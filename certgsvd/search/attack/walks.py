@@ -40,16 +40,17 @@ LEAK = 0.01
 
 @dataclass(frozen=True)
 class Walks:
-    """What stays fixed along a batch of walks. `x` is flat, and a margin is `weights`·logits."""
+    """What stays fixed along a batch of walks. `x` is flat, and a margin is `weights`·logits − `levels`."""
 
     graph: Graph
     norm: float
     domain: Domain
     x: Tensor
     weights: Tensor
+    levels: Tensor
 
     def take(self, rows: Tensor) -> "Walks":
-        return dataclasses.replace(self, x=self.x[rows], weights=self.weights[rows])
+        return dataclasses.replace(self, x=self.x[rows], weights=self.weights[rows], levels=self.levels[rows])
 
     @cached_property
     def room(self) -> tuple[Tensor, Tensor] | None:
@@ -90,7 +91,7 @@ class Walks:
         if blur > 0:
             rules[Activation] = partial(_blurred, blur)
         logits = walk_to_output(self.graph, rules, points).reshape(len(points), -1)
-        margins = _dot(logits, self.weights)
+        margins = _dot(logits, self.weights) - self.levels
         descent = torch.autograd.grad(-margins.sum(), points)[0].flatten(1)
         largest = descent.abs().amax(1, keepdim=True)
         margins = (margins.detach() / largest).nan_to_num(math.inf, math.inf, -math.inf)

@@ -21,15 +21,15 @@ def margins_at_centres(problem: Problem, specs: Tensor) -> Tensor:
     return (specs.to(outputs) @ outputs[..., None])[..., 0]
 
 
-def in_float32(problem: Problem, specs: Tensor) -> tuple[Problem, Tensor]:
-    """The problem rounded to float32, and for each sample whether that keeps its margins."""
+def in_float32(problem: Problem, specs: Tensor, least: Tensor | float = 0.0) -> tuple[Problem, Tensor]:
+    """The problem rounded to float32, and for each sample whether that keeps its margins over `least`."""
     region = replace(
         problem.region, centers=problem.region.centers.float(), radii=problem.region.radii.float()
     )
     light = replace(problem, graph=problem.graph.to(dtype=torch.float32), region=region)
     exact = margins_at_centres(problem, specs)
-    sizes = torch.cat([exact.abs(), 1 + region.centers.flatten(1).abs().amax(1, keepdim=True)], 1)
-    close = (margins_at_centres(light, specs) - exact).abs() <= RESOLUTION * exact.abs()
+    sizes = torch.cat([(exact - least).abs(), 1 + region.centers.flatten(1).abs().amax(1, keepdim=True)], 1)
+    close = (margins_at_centres(light, specs) - exact).abs() <= RESOLUTION * (exact - least).abs()
     return light, close.all(1) & ((sizes > 1e-10) & (sizes < 1e10)).all(1)
 
 

@@ -55,15 +55,17 @@ def optimise_slopes(
     steps: int,
     deep: bool = True,
     grow: bool = False,
+    least: Tensor | None = None,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Slopes for `margin_bounds`, on the CPU, and the radii (B,) that they are meant for.
 
     They raise each sample's lowest margin on its region. With `grow` they raise the radius instead, from
-    the region's, which must be positive: plain CROWN's is a good start.
+    the region's, which must be positive: plain CROWN's is a good start. Margins count from `least` (B, m).
     """
     graph, light = problem.graph, in_float32(problem, specs)[0]
     shapes = slope_shapes(graph, specs.shape[1], problem.region.norm, refiner, deep)
     kept = _kept_entries(graph, specs.shape[1], refiner)
+    floors = specs.new_zeros(specs.shape[:2]) if least is None else least
 
     def run(samples: slice, entries: int) -> list[tuple[dict[str, Tensor], Tensor]]:
         # Only a lack of memory may change the result, not the number of threads.
@@ -72,7 +74,7 @@ def optimise_slopes(
         step, found = max(room // kept[fits], 1), []
         for first in range(len(specs))[samples][::step]:
             part = slice(first, min(first + step, samples.stop))
-            ascent = _Ascent(light, part, refiner, specs[part].float(), entries)
+            ascent = _Ascent(light, part, refiner, specs[part].float(), floors[part].float(), entries)
             found.append(ascent.run(ascent.plain(shapes), steps, fits, grow))
         return found
 
@@ -147,10 +149,15 @@ def _newton(excess: Tensor, power: Tensor) -> Tensor:
 class _Ascent:
     """For one chunk of the samples of a float32 problem."""
 
-    def __init__(self, light: Problem, samples: slice, refiner: Refiner, specs: Tensor, entries: int) -> None:
-        self.problem, self.specs, self.entries = light[samples], specs, entries
+    def __init__(
+        self, light: Problem, samples: slice, refiner: Refiner, specs: Tensor, least: Tensor, entries: int
+    ) -> None:
+        self.problem, self.specs, self.least, self.entries = light[samples], specs, least, entries
         self.refiner = replace(refiner, for_samples=lambda _: refiner.for_samples(samples))
-        self.room = margins_at_centres(self.problem, specs)
+        self.room = margins_at_centres(self.problem, specs) - least
+
+    def margins(self, state: State) -> Tensor:
+        return margins_of(state, self.specs) - self.least
 
     def state(self, radii: Tensor, tuning: Slopes) -> State:
         problem = replace(self.problem, region=replace(self.problem.region, radii=radii))
@@ -176,7 +183,7 @@ class _Ascent:
     def power(self) -> Tensor:
         """The power of the radius with which plain CROWN's loss grows."""
         radii = self.problem.region.radii
-        near, far = (self.excess(margins_of(self.state(radii * by, {}), self.specs)) for by in (1.0, SECANT))
+        near, far = (self.excess(self.margins(self.state(radii * by, {}))) for by in (1.0, SECANT))
         return torch.where(far == near, 4.0, (far - near) / math.log(SECANT)).clamp(1, STEEPEST)
 
     @torch.enable_grad()
@@ -193,7 +200,7 @@ class _Ascent:
         )
         state = self.state(radii, tuning)
         for step in range(steps + 1):
-            margins = margins_of(state, self.specs)
+            margins = self.margins(state)
             excess = self.excess(margins)
             found = (
                 radii * _newton(excess * DOUBT ** excess.sign(), power) if grow else margins.detach().amin(1)

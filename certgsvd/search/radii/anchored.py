@@ -60,9 +60,9 @@ def search(
     query: Query, x: Tensor, label: Tensor, known: Tensor, passes: int, seed: int
 ) -> Iterator[tuple[RadiusProof, Tensor]]:
     """Yield each pass's proof, and the radii that it gives. `known` are proved already."""
-    specs = query.classifier.margins(label[None])[0]
+    specs, least = query.classifier.margins(label[None])[0], query.least_margins(label[None])[0]
     problem = Relaxed(query, x, float(known.min()) * 1.2)
-    room = specs @ problem.anchors[query.graph.output.index].mid.flatten() - query.least_margin
+    room = specs @ problem.anchors[query.graph.output.index].mid.flatten() - least
     reaches, graph = _first_reaches(problem), problem.relaxation.graph
     order = _closest_first(
         _narrowed(problem, reaches), (specs / room[:, None]).reshape(-1, *graph.output.shape)
@@ -77,7 +77,7 @@ def search(
             if problem.radius < known.min() * (LEAST_GAIN if done else FIRST_GAIN):
                 return
             repairs = Backoff(found, REPAIR_STEP, lambda done: None)
-            radii = problem.radii(specs, partial(_as_stored, repairs))
+            radii = problem.radii(specs, least, partial(_as_stored, repairs))
         except ProofFailure:
             return
         yield proof_of(problem, repairs.used), radii

@@ -16,11 +16,14 @@ RESERVE = 1e-7
 
 
 class BestRadii:
-    """For samples x (B, *shape). `table` (B, rivals) has the radii, and `room` what each margin can lose."""
+    """For samples x (B, *shape). `table` (B, rivals) has the radii, and `room` what each margin can lose
+    before it falls to its `least`.
+    """
 
     def __init__(self, query: Query, x: Tensor, labels: Tensor) -> None:
         self.query, self.x, self.specs = query, x, query.classifier.margins(labels)
-        self.room = (self.specs @ evaluate(query.graph, x)[..., None])[..., 0] - query.least_margin
+        self.least = query.least_margins(labels)
+        self.room = (self.specs @ evaluate(query.graph, x)[..., None])[..., 0] - self.least
         self.table = torch.zeros_like(self.room)
         # What the global constants would prove, rounding aside.
         self.by_constants = torch.zeros_like(self.room)
@@ -42,7 +45,7 @@ class BestRadii:
         """Note the proofs' lower bounds on the margins, and return their `loss`."""
         radii = margins.new_tensor([proof.radius for proof in proofs])
         loss = self.loss(samples, radii, margins)
-        holds = (self._shares(samples, margins) < 1) & (margins > self.query.least_margin)
+        holds = (self._shares(samples, margins) < 1) & (margins > self.least[samples])
         self._record(samples, proofs, torch.where(holds, radii[:, None], 0))
         return loss
 
@@ -51,7 +54,7 @@ class BestRadii:
         self._record(samples, proofs, radii * (1 - 10 * RESERVE))
 
     def _shares(self, samples: Tensor, margins: Tensor) -> Tensor:
-        return 1 + RESERVE - (margins - self.query.least_margin) / self.room[samples]
+        return 1 + RESERVE - (margins - self.least[samples]) / self.room[samples]
 
     def _record(self, samples: Tensor, proofs: Sequence[RadiusProof], radii: Tensor) -> None:
         improves = (radii > self.table[samples]).any(1).tolist()

@@ -44,7 +44,7 @@ class Crown:
         best, samples = self.best, self.samples
         floor, x = best.radii[samples], best.x[samples]
         exact = best.query.problem(x, torch.zeros_like(floor), with_balls=self.route == OPTIMISED)
-        light, resolved = in_float32(exact, best.specs[samples])
+        light, resolved = in_float32(exact, best.specs[samples], best.least[samples])
 
         def estimate(rows: Tensor, radii: Tensor) -> Tensor:
             problem = replace(light[rows], region=replace(light.region[rows], radii=radii.float()))

@@ -36,7 +36,7 @@ def hoped_by_crown(best: BestRadii, seed: int) -> Tensor:
         state = propagate(problem, samples, Refiner(lambda _: choose), {}, entries)
         return margins_of(state, best.specs[rows, nearest][samples, None])[:, 0]
 
-    margins = torch.cat(in_chunks(graph, len(radii), run)) - best.query.least_margin
+    margins = torch.cat(in_chunks(graph, len(radii), run)) - best.least[rows, nearest]
     # The share of the margin that CROWN gives up grows at least in proportion to the radius.
     return radii / (1 - margins / best.room[rows, nearest]).clamp(max=1)
 

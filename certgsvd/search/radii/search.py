@@ -166,7 +166,13 @@ class Search:
         problem = self.query.problem(self.x[samples], radii, with_balls=route == OPTIMISED)
         refiner, grow = refining.within_budget(problem.graph), self.eps is None
         slopes, aims = optimise_slopes(
-            problem, self.best.specs[samples], refiner, steps=steps, deep=deep, grow=grow
+            problem,
+            self.best.specs[samples],
+            refiner,
+            steps=steps,
+            deep=deep,
+            grow=grow,
+            least=self.best.least[samples],
         )
         crown = Crown(self.best, samples, route, slopes)
         if grow:
