@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from certgsvd.analyses.gsvd.result import GSVD as GSVD
     from certgsvd.analyses.lipschitz.analysis import lipschitz as lipschitz
     from certgsvd.analyses.lipschitz.result import LipschitzBound as LipschitzBound
+    from certgsvd.analyses.prove.analysis import prove as prove
+    from certgsvd.analyses.prove.result import Answer as Answer
     from certgsvd.analyses.radius.analysis import radius as radius
     from certgsvd.analyses.radius.result import Radii as Radii
     from certgsvd.analyses.verification import load_gsvd as load_gsvd
@@ -74,6 +76,8 @@ _HOMES = {
     "plot_roc": "reporting.black_box_figures",
     "radius": "analyses.radius.analysis",
     "Radii": "analyses.radius.result",
+    "prove": "analyses.prove.analysis",
+    "Answer": "analyses.prove.result",
     "report": "reporting.report",
     "verify": "analyses.verification",
     "load_gsvd": "analyses.verification",

@@ -3,12 +3,15 @@
 Each raises AssertionError unless its requirement is proved, and InputError for bad input. `options` are
 `domain`, `effort` (the most to spend), `device` and `seed`, and for radii `norm`, `arithmetic`, `task`,
 `threshold`, `output_tolerance`, `raw_pixels` and `ignore_labels`, which samples without labels `y` need.
+A property takes `arithmetic` and `timeout`.
 """
 
 from pathlib import Path
 from typing import Any
 
+from certgsvd.core.errors import InputError
 from certgsvd.core.graph.network import Network
+from certgsvd.frontends.properties import Property
 from certgsvd.gate import run, summary
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.decide import Decision, decide
@@ -35,6 +38,13 @@ def assert_mean_radius(
 ) -> Decision:
     """The mean radius is at least that. A misclassified sample counts as 0."""
     return _assert(network, x, y, options, min_mean_radius=float(at_least))
+
+
+def assert_property(network: Network, claim: Property | str | Path, **options: Any) -> Decision:
+    """The property, or the one in that VNN-LIB file, holds."""
+    if "domain" in options:
+        raise InputError("a property states its own inputs, so it takes no domain")
+    return _assert(network, None, None, options, property=str(claim) if isinstance(claim, Path) else claim)
 
 
 def assert_no_regression(

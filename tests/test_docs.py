@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import certgsvd
 from certgsvd.cli import app
+from tests.prove.cases import vnnlib
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +43,8 @@ def given(tmp_path, monkeypatch):
     net = certgsvd.load("model.onnx")
     for name in ("gsvd", "last_week"):
         certgsvd.gsvd(net, construction="gains").save(f"{name}.cert")
+    box = [(float(pixel) - 0.001, float(pixel) + 0.001) for pixel in x[1].ravel()]
+    Path("robust.vnnlib").write_text(vnnlib(f"(<= Y_{y[1]} Y_{(y[1] + 1) % 10})", box, outputs=10))
     x, y = torch.from_numpy(x), torch.from_numpy(y)
     return {
         "certgsvd": certgsvd,

@@ -8,14 +8,17 @@ import torch
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.formula import named_blocks
 from certgsvd.analyses.lipschitz.growth import stored_figures
+from certgsvd.analyses.prove.analysis import property_for
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Figures, GSVDClaim
+from certgsvd.core.certificate.schema import Figures, GSVDClaim, PropertyClaim, RefutationClaim
+from certgsvd.core.claims.properties import Statement
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure, require
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of
+from certgsvd.frontends.properties import Property
 from certgsvd.frontends.published import WITHOUT_DEFAULT, as_certified
 from certgsvd.options import resolve_device
 from certgsvd.storage.certificates import Verified, read_certificate
@@ -28,15 +31,35 @@ def verify(
     certificate: str | Path | Certificate,
     network: Network,
     *,
+    property: Property | str | Path | None = None,
     device: str = "auto",
     progress: Progress = silent,
 ) -> Verified:
     """Return the certificate if its claim is proved for this network, or raise InvalidCertificate.
 
     One in an older format is converted first, and the result's `save` writes it in today's.
+    With a `property`, or the path of one, it must be a proof or a refutation of that: its claim's `kind` says
+    which.
     """
-    proved = _verified(certificate, network, device, progress)[0]
+    stored = certificate if isinstance(certificate, Certificate) else read_certificate(certificate)
+    wanted = None if property is None else property_for(network, property)
+    if wanted is not None:
+        _require_about(stored, wanted)
+    proved, found = _verified(stored, network, device, progress)
+    if wanted is not None and isinstance(proved.document.claim, RefutationClaim):
+        # The stored clauses are closed and rounded outwards, so they hold a little more than the stated ones.
+        violated = wanted.violated_by(proved.tensors["counterexample"], found)
+        require(violated, f"its counterexample does not violate {wanted.name} as that is stated")
     return Verified(proved.document, proved.tensors)
+
+
+def _require_about(certificate: Certificate, wanted: Property) -> None:
+    claim = certificate.document.claim
+    if not isinstance(claim, PropertyClaim | RefutationClaim):
+        raise InvalidCertificate(f"it is a {claim.kind} certificate, which is about no property")
+    stored, own = Statement.stored(certificate, claim), Statement(wanted.low, wanted.high, wanted.clauses)
+    same = digest(stored.tensors) == digest(own.tensors)
+    require(same, f"it is about another property than {wanted.name}: the boxes or the clauses differ")
 
 
 def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GSVD:

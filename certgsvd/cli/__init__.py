@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from certgsvd.cli import attack, bias, check, estimate, gsvd, lipschitz, pullback, radius, report, verify
+from certgsvd.cli import (
+    attack,
+    bias,
+    check,
+    estimate,
+    gsvd,
+    lipschitz,
+    prove,
+    pullback,
+    radius,
+    report,
+    verify,
+)
 from certgsvd.cli.running import BAD_INPUT, command
 from certgsvd.cli.streams import abandon, complain
 
@@ -22,6 +34,7 @@ for run in (
     lipschitz.lipschitz,
     gsvd.gsvd,
     radius.radius,
+    prove.prove,
     verify.verify,
     report.report,
     check.check,

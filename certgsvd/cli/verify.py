@@ -11,12 +11,17 @@ from certgsvd.cli.running import Outcome
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.options import Progress
 
+VERDICTS = {"property": "proved", "refutation": "refuted"}
+
 
 def verify(
     certificate: Annotated[Path, Argument(help="A file that -o wrote.")],
     model: Model,
     progress: Progress,
     device: Device = "auto",
+    property: Annotated[
+        Path | None, Option(metavar="FILE", help="Exit with 1 unless it proves this VNN-LIB property.")
+    ] = None,
     output: Annotated[
         Path | None,
         FILE,
@@ -43,14 +48,20 @@ def verify(
         if {NO_WEIGHTS, PARTLY_UNTRAINED} & set(subject.assumptions):
             model = replace(model, untrained=True)
         network = _load(model, replace(model, **missing))
-        verified = certgsvd.verify(stored, network, device=device, progress=progress)
+        verified = certgsvd.verify(stored, network, property=property, device=device, progress=progress)
     except InvalidCertificate as invalid:
         return Outcome({"valid": False, "reason": str(invalid)}, line(f"Invalid: {invalid}.", "red"), False)
     if output:
         verified.save(output)
     bare = network.default_normalization and subject.mean is None
     reason = f"{statement(stored)} {WITHOUT_DEFAULT}" if bare else statement(stored)
-    return Outcome({"valid": True, "reason": reason}, line(f"Valid. {reason}", "green"))
+    document, verdict = {"valid": True, "reason": reason}, VERDICTS.get(stored.document.claim.kind)
+    if verdict:
+        document["verdict"] = verdict
+    if property:
+        document["reason"] = reason = f"It is about the property in {property}. {reason}"
+    shown = line(f"Valid. {reason}", "yellow" if verdict == "refuted" else "green")
+    return Outcome(document, shown, not property or verdict == "proved")
 
 
 def _load(given: Model, completed: Model) -> "certgsvd.Network":

@@ -15,9 +15,12 @@ from certgsvd.core.certificate.schema import (
     Figures,
     GSVDClaim,
     LipschitzClaim,
+    PropertyClaim,
     RadiusClaim,
+    RefutationClaim,
     TreeClaim,
 )
+from certgsvd.core.claims.properties import STATEMENT, check_property, check_refutation
 from certgsvd.core.claims.trees import TREES
 from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
@@ -47,6 +50,8 @@ TENSORS = {
     "lipschitz": ("witness",),
     "gsvd": ("U", "sigma", "anchor"),
     "radius": ("samples", "counterexamples"),
+    "property": STATEMENT,
+    "refutation": (*STATEMENT, "counterexample"),
 }
 UNUSED = "it holds evidence that no step uses"
 
@@ -56,7 +61,7 @@ UNUSED = "it holds evidence that no step uses"
 def check_claim(certificate: Certificate, network: Network, device: torch.device, progress: Progress) -> Any:
     """Raise InvalidCertificate unless the claim is proved for the network.
 
-    A GSVD's claim gives its Factors, and a Lipschitz claim its Figures, unrounded.
+    A GSVD's claim gives its Factors, a Lipschitz claim its Figures, unrounded, and a refutation its output.
     """
     check_subject(certificate.document, network)
     _require_known(certificate)
@@ -103,8 +108,8 @@ def _require_known(certificate: Certificate) -> None:
     groups = ["multipliers/"]
     if isinstance(claim, RadiusClaim):
         groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
-    elif isinstance(claim, TreeClaim):
-        groups.append(TREES)
+    elif isinstance(claim, TreeClaim | RefutationClaim):
+        groups += [TREES] * isinstance(claim, TreeClaim)
         require(evidence_of(certificate) == Evidence(), UNUSED)
     elif certificate.domain.is_bounded:
         known.add("refined")
@@ -231,4 +236,10 @@ def _samples(
     )
 
 
-CHECKS: dict[type, Callable[..., Any]] = {LipschitzClaim: _lipschitz, GSVDClaim: _gsvd, RadiusClaim: _radius}
+CHECKS: dict[type, Callable[..., Any]] = {
+    LipschitzClaim: _lipschitz,
+    GSVDClaim: _gsvd,
+    RadiusClaim: _radius,
+    PropertyClaim: check_property,
+    RefutationClaim: check_refutation,
+}

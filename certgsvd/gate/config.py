@@ -76,7 +76,7 @@ def entry(table: Any) -> Entry:
     if not isinstance(table, dict):
         raise InputError("it must be a table; start it with a line such as [models.NAME]")
     if misplaced := [
-        key for key in (*KINDS, *OnRadii.model_fields) if key in table.keys() - Entry.model_fields
+        key for key in (*KINDS, *OnRadii.model_fields, "timeout") if key in table.keys() - Entry.model_fields
     ]:
         raise InputError(f"{misplaced[0]} belongs in a requirement: require = [{{ {misplaced[0]} = ... }}]")
     found = validated(Entry, table)

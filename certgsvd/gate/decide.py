@@ -8,6 +8,8 @@ from fractions import Fraction
 from typing import Any
 
 from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.prove.analysis import prove
+from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.analysis import radius
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.errors import InputError
@@ -17,6 +19,8 @@ from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
+from certgsvd.reporting import properties
+from certgsvd.reporting.advice import Advice
 from certgsvd.reporting.scope import Scope, diameter
 from certgsvd.runs.findings import Findings
 
@@ -28,21 +32,21 @@ TIGHT = 1.01
 class Decision:
     """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
 
-    `finding` gives the figures, and `scope` what they are about.
+    `finding` gives the figures, and `scope` what they are about. A property has no quantity.
     """
 
     verdict: Verdict
     finding: str
     scope: str
-    lower: float
-    upper: float
-    limit: float
+    lower: float | None
+    upper: float | None
+    limit: float | None
     effort: Effort
-    evidence: LipschitzBound | Radii
+    evidence: LipschitzBound | Radii | Answer
 
     @property
     def message(self) -> str:
-        return f"{self.finding} {self.scope}"
+        return f"{self.finding} {self.scope}".rstrip()
 
 
 @dataclass
@@ -108,7 +112,7 @@ class Tally:
 
 def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     decision = RULES[type(requirement)](requirement, candidate)
-    if decision.verdict != "not proved":
+    if decision.verdict != "not proved" or isinstance(decision.evidence, Answer):
         return decision
     advice = "" if decision.effort is Effort.THOROUGH else " A higher effort may decide it."
     return replace(decision, finding=f"{decision.finding} It is not refuted either.{advice}")
@@ -203,6 +207,25 @@ def _radius_baseline(wanted: requirements.RadiusBaseline, candidate: Candidate) 
     return _radii_at_least(least, wanted.eps, question, candidate)
 
 
+def _property(wanted: requirements.HoldsProperty, candidate: Candidate) -> Decision:
+    # The search ends as soon as it has decided, so the lower efforts would only repeat its start.
+    effort, options = candidate.efforts[-1], candidate.options
+    bounded = options.pop("domain").is_bounded
+    answer = prove(
+        candidate.network,
+        wanted.property,
+        effort=effort,
+        timeout=wanted.timeout,
+        arithmetic=wanted.arithmetic,
+        **options,
+    )
+    remedy = [Advice(answer.reason, answer.remedies).remedy] if answer.remedies else []
+    scope = ["The property states its own inputs, so the model's domain plays no part."] * bounded
+    verdict: Verdict = "not proved" if answer.verdict == "unknown" else answer.verdict
+    said, about = " ".join([properties.finding(answer), *remedy]), " ".join([*scope, *answer.notes])
+    return Decision(verdict, said, about, None, None, None, effort, answer)
+
+
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), candidate),
     requirements.MinCertified: lambda r, candidate: _radii_at_least(
@@ -216,4 +239,5 @@ RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     ),
     requirements.LipschitzBaseline: _lipschitz_baseline,
     requirements.RadiusBaseline: _radius_baseline,
+    requirements.HoldsProperty: _property,
 }

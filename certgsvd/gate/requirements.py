@@ -5,10 +5,20 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, Strict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    Strict,
+    ValidationError,
+)
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic, Task
+from certgsvd.frontends.properties import Property
 from certgsvd.reporting.claims import NORM_NAMES
 
 BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"
@@ -107,6 +117,18 @@ class RadiusBaseline(OnRadii):
         return f"radius_baseline = {self.radius_baseline}{at}, tolerance {self.tolerance} {self.terms}"
 
 
+class HoldsProperty(Table):
+    """`property` is a VNN-LIB file or, from Python, a property. With `timeout`, no effort limits the work."""
+
+    property: Text | InstanceOf[Property]
+    arithmetic: ArithmeticName | None = None
+    timeout: Positive | None = None
+
+    def __str__(self) -> str:
+        name = self.property if isinstance(self.property, str) else self.property.name
+        return f"property = {name}" + f" ({self.arithmetic} arithmetic)" * bool(self.arithmetic)
+
+
 # A requirement's kind is given by the one of these keys that it holds.
 KINDS: dict[str, type[Table]] = {
     "max_lipschitz": MaxLipschitz,
@@ -115,6 +137,7 @@ KINDS: dict[str, type[Table]] = {
     "min_mean_radius": MinMeanRadius,
     "lipschitz_baseline": LipschitzBaseline,
     "radius_baseline": RadiusBaseline,
+    "property": HoldsProperty,
 }
 REQUIREMENT_KEYS = {key for kind in KINDS.values() for key in kind.model_fields}
 

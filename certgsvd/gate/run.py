@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress, silent
@@ -19,7 +20,7 @@ from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.config import Entry, entry, files_named, find_config, read_models
 from certgsvd.gate.decide import decide
-from certgsvd.gate.requirements import OnRadii, requirement
+from certgsvd.gate.requirements import HoldsProperty, OnRadii, requirement
 from certgsvd.options import Effort, Verdict
 from certgsvd.reporting.scope import units
 from certgsvd.reporting.text import omissions
@@ -32,7 +33,7 @@ FAILURES = (Exception, SystemExit)
 class Result:
     """One requirement's outcome. `own_fault` marks an error that is a bug in certgsvd.
 
-    `arithmetic`, `rule` and `labelled` are those of a requirement on radii.
+    `arithmetic`, `rule` and `labelled` are those of a requirement on radii. A property has the first.
     """
 
     model: str
@@ -136,13 +137,20 @@ def _of_requirement(
         wanted = requirement(table)
         title = str(wanted)
         found = decide(wanted, candidate)
+        if isinstance(found.evidence, Answer) and found.verdict == "not proved":
+            file = None
         if file:
             found.evidence.save(file)
     except FAILURES as error:
         return _failed(name, title, error)
     figures = found.lower, found.upper, found.limit, found.effort
     evidence, assumptions = found.evidence, candidate.network.graph.assumptions
-    scope: dict[str, Any] = {"domain": in_words(evidence.domain)}
+    scope: dict[str, Any] = {}
+    message = found.message
+    if isinstance(evidence, Answer):
+        scope["arithmetic"], message = evidence.arithmetic, _with_keys(message)
+    else:
+        scope["domain"] = in_words(evidence.domain)
     if isinstance(evidence, Radii):
         scope |= {
             "arithmetic": evidence.arithmetic,
@@ -150,7 +158,7 @@ def _of_requirement(
             "labelled": evidence.labelled,
         }
     certificate = str(file) if file else None
-    return Result(name, title, found.verdict, found.message, *figures, assumptions, certificate, **scope)
+    return Result(name, title, found.verdict, message, *figures, assumptions, certificate, **scope)
 
 
 def _failed(name: str, title: str, error: BaseException) -> Result:
@@ -163,6 +171,6 @@ def _failed(name: str, title: str, error: BaseException) -> Result:
 
 def _with_keys(message: str) -> str:
     """The message, naming the file's keys in place of the command line's options."""
-    for key in Entry.model_fields | OnRadii.model_fields:
+    for key in Entry.model_fields | OnRadii.model_fields | HoldsProperty.model_fields:
         message = re.sub(rf"(?<!\S)--{key.replace('_', '-')}(?![\w-])", f"'{key}'", message)
     return message.replace("--tolerance", "'output_tolerance'")

@@ -11,6 +11,7 @@ from certgsvd.domains import in_words
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
 from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
+from certgsvd.reporting.property_sections import verdicts_section
 from certgsvd.reporting.scope import normalisation
 from certgsvd.reporting.stored import Checkpoint, Stored
 
@@ -24,9 +25,12 @@ def chapter(checkpoints: Sequence[Checkpoint]) -> Chapter:
     kinds: dict[tuple[str, str], list[tuple[str, Stored]]] = defaultdict(list)
     for checkpoint in checkpoints:
         for stored in checkpoint.certificates:
-            kinds[stored.claim.kind, getattr(stored.claim, "norm", "")].append((checkpoint.label, stored))
+            kind = "property" if stored.claim.kind == "refutation" else stored.claim.kind
+            kinds[kind, getattr(stored.claim, "norm", "")].append((checkpoint.label, stored))
     sections = [
-        replace(COMPARISONS[kind](_told_apart(entries)), notes=_caveats(_told_apart(entries)))
+        verdicts_section(entries)
+        if kind == "property"
+        else replace(COMPARISONS[kind](_told_apart(entries)), notes=_caveats(_told_apart(entries)))
         for (kind, _), entries in kinds.items()
         if len({label for label, _ in entries}) > 1
     ]

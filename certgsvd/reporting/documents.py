@@ -8,6 +8,7 @@ from torch import Tensor
 
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.graph.network import Network
 from certgsvd.domains import in_words
@@ -126,4 +127,25 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "domain_diameter": finite(diameter(radii.domain, radii.norm)),
         "notes": list(radii.notes),
         "assumptions": list(radii.network.graph.assumptions),
+    }
+
+
+def of_answer(answer: Answer) -> dict[str, Any]:
+    found = answer.violation
+    return {
+        **_model(answer.network),
+        "property": answer.claim.name,
+        "verdict": answer.verdict,
+        "counterexample": found.x.flatten().tolist() if found else None,
+        "output": found.y.tolist() if found else None,
+        "arithmetic": str(answer.arithmetic),
+        "boxes": len(answer.claim.low),
+        "clauses": len(answer.claim.clauses),
+        "leaves": answer.leaves,
+        "share": answer.share,
+        "timed_out": answer.timed_out,
+        "reason": answer.reason or None,
+        "remedies": list(answer.remedies),
+        "notes": list(answer.notes),
+        "assumptions": list(answer.network.graph.assumptions),
     }

@@ -81,6 +81,8 @@ class Section:
     table: Table | None = None
     formula: str = ""
     exhibits: Sequence[Exhibit] = ()
+    exhibits_title: str = ""
+    exhibits_caption: str = ""
     command: str = ""
 
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from certgsvd.core.certificate.schema import SampleClaim
+from certgsvd.core.certificate.schema import PropertyShape, SampleClaim
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.advice import advise
 from certgsvd.reporting.blocks import Breakdown
@@ -12,6 +12,7 @@ from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import FOUND, PROVED, accuracy_plot, growth_plot, spectrum_plot, spectrum_series
+from certgsvd.reporting.property_sections import property_section, refutation_section
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
 from certgsvd.reporting.text import ROWS_SHOWN, clipped
 
@@ -38,11 +39,12 @@ def _section(stored: Stored) -> Section:
     notes = [f"From the author, not checked: {clipped(note, NOTE_SHOWN)}" for note in written]
     if stored.path is None:
         notes.append("This result was not read from a file. Its save method writes the CERTIFICATE.")
+    option = " --property PROPERTY" * isinstance(stored.claim, PropertyShape)
     return replace(
         SECTIONS[stored.claim.kind](stored),
         claim=stored.statement,
         notes=notes,
-        command=f"certgsvd verify {shlex.quote('./' * path.startswith('-') + path)} MODEL",
+        command=f"certgsvd verify {shlex.quote('./' * path.startswith('-') + path)} MODEL{option}",
     )
 
 
@@ -140,6 +142,8 @@ def _radius(stored: Stored) -> Section:
         plot=accuracy_plot([(stored, ("Certified", PROVED), ("Not broken by the attack", FOUND))]),
         table=Table("Least robust samples", headings, rows, 2) if rows else None,
         exhibits=_exhibits(stored, weakest[:EXHIBITS_SHOWN]),
+        exhibits_title="The least robust samples and their counterexamples",
+        exhibits_caption="The model decides otherwise on the attacked image.",
     )
 
 
@@ -155,4 +159,10 @@ def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> lis
     return exhibits
 
 
-SECTIONS: dict[str, Callable[[Stored], Section]] = {"lipschitz": _lipschitz, "gsvd": _gsvd, "radius": _radius}
+SECTIONS: dict[str, Callable[[Stored], Section]] = {
+    "lipschitz": _lipschitz,
+    "gsvd": _gsvd,
+    "radius": _radius,
+    "property": property_section,
+    "refutation": refutation_section,
+}

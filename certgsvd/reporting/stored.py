@@ -11,7 +11,14 @@ from typing import Any, Protocol, runtime_checkable
 
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, SampleClaim
+from certgsvd.core.certificate.schema import (
+    GSVDClaim,
+    LipschitzClaim,
+    PropertyClaim,
+    RefutationClaim,
+    SampleClaim,
+)
+from certgsvd.core.claims.properties import Statement
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum
@@ -136,6 +143,11 @@ def _checked_statement(certificate: Certificate) -> str:
         certificate.tensor("U", subject.outputs, subject.outputs)
         sigma = certificate.tensor("sigma", subject.outputs)
         consistent = bool(sigma[-1] >= 0 and (sigma.diff() <= 0).all())
+    elif isinstance(claim, PropertyClaim | RefutationClaim):
+        Statement.stored(certificate, claim)
+        if isinstance(claim, RefutationClaim):
+            certificate.tensor("counterexample", *subject.input_shape)
+        consistent = isinstance(claim, PropertyClaim) or claim.clause < claim.clauses
     else:
         certificate.tensor("samples", len(claim.samples), *subject.input_shape)
         certificate.counterexamples(claim.samples)

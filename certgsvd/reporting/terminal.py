@@ -10,12 +10,14 @@ from rich.text import Text
 
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.result import LipschitzBound
+from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
+from certgsvd.reporting.properties import counted, finding, values
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import ROWS_SHOWN, printable
 
@@ -118,6 +120,24 @@ def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Tex
     if min_certified is not None:
         lines.append(_verdict(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
     return lines
+
+
+def of_answer(answer: Answer) -> RenderableType:
+    style = {"proved": "bold green", "refuted": "bold red", "unknown": "bold yellow"}[answer.verdict]
+    if answer.violation:
+        more = f"Its output there is {values(answer.violation.y)}."
+    elif answer.verdict == "proved":
+        more = f"The proof has {counted(answer.leaves, 'leaf', 'leaves')}."
+    else:
+        more = Advice(answer.reason, answer.remedies).remedy
+    return paragraphs(
+        [
+            line(f"{answer.network.name}, {answer.claim.name}: {answer.verdict}", style),
+            line(finding(answer)),
+            line(more),
+        ],
+        _remarks_on(answer.network, answer.notes),
+    )
 
 
 def paragraphs(*paragraphs: Sequence[RenderableType]) -> Group:

@@ -36,6 +36,9 @@ WRITERS = {
     "estimate net.onnx data.npz --queries 20 --no-compare --plot": "out.svg",
     "bias svdnet.safetensors data.npz --plot": "out.svg",
     f"{PULLBACK} -o": "out.npz",
+    "prove triangle.onnx true.vnnlib -o": "out.cert",
+    "prove triangle.onnx false.vnnlib --counterexample": "out.npz",
+    "prove triangle.onnx false.vnnlib --result": "out.txt",
     "report bound.cert -o": "out.md",
     "check --junit": "out.xml",
 }

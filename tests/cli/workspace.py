@@ -8,6 +8,7 @@ from torch import nn
 
 import certgsvd
 from tests.frontends.onnx_models import make_model
+from tests.prove import cases as properties
 
 # The logits are the inputs, plus a shift.
 X = np.float32([[0.5 + 0.03 * i, 0.45 - 0.02 * i][:: (-1) ** i] for i in range(12)])
@@ -29,6 +30,7 @@ def fill(folder):
     for name, text in TEXTS.items():
         (folder / name).write_text(text)
     _models(folder)
+    properties.fill(folder)
     tensors = {"x": torch.tensor(X), "y": torch.tensor(Y)}
     np.savez(folder / "data.npz", x=X, y=Y)
     np.save(folder / "data.npy", X)

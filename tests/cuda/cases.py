@@ -11,6 +11,7 @@ import typer.main
 import certgsvd
 from certgsvd.cli import app
 from tests.frontends.onnx_models import make_model
+from tests.prove import cases as properties
 
 COMMANDS = typer.main.get_command(app)
 SHAPE = (1, 6, 6)
@@ -43,6 +44,8 @@ CASES = {
     "radius in L∞": f"radius mixed.onnx mixed.npz --limit 2 --norm inf --eps 1e-4 --eps-only {FAST}",
     "radius with slopes": "radius conv.onnx conv.npz --limit 1 --norm inf -o slopes.cert",
     "regression": f"radius conv.onnx conv.npz --limit 1 --task regression --tolerance 0.1 {FAST} -o d.cert",
+    "prove": "prove triangle.onnx true.vnnlib -o property.cert",
+    "verify a property": "verify property.cert triangle.onnx",
     "verify a bound": "verify box.cert mixed.onnx",
     "verify a GSVD": "verify gsvd.cert conv.onnx",
     "verify radii": "verify slopes.cert conv.onnx",
@@ -76,6 +79,7 @@ def fill(folder):
         (folder / f"{name}.onnx").write_bytes(make_model(body, ("N", *SHAPE), **weights).SerializeToString())
         labels = certgsvd.load(folder / f"{name}.onnx")(torch.from_numpy(x)).argmax(1)
         np.savez(folder / f"{name}.npz", x=x, y=labels.numpy())
+    properties.fill(folder)
     certgsvd.SVDNet((8,), SHAPE, 3, decoder=()).save(folder / "svdnet.safetensors")
 
 

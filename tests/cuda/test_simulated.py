@@ -22,6 +22,8 @@ LIMITS = {
     "radius in L∞": (20, 70),
     "radius with slopes": (70, 550),
     "regression": (70, 460),
+    "prove": (45, 860),
+    "verify a property": (32, 340),
     "verify a bound": (75, 2_400),
     "verify a GSVD": (40, 190),
     "verify radii": (20, 30),

@@ -12,6 +12,7 @@ from certgsvd.runs import connection
 from certgsvd.runs.journal import Journal
 from tests.conftest import require
 from tests.nets import mlp, random_layers
+from tests.prove import cases
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +70,23 @@ def test_enough_stops_at_the_same_chunk(proxy, task):
     options = {"effort": "fast", "device": "cpu", "enough": lambda found: True}
     spread, alone = (certgsvd.radius(*task, ray=ray, **options) for ray in ("local", None))
     assert len(spread.radius) == 2 and torch.equal(spread.radius, alone.radius)
+
+
+def test_workers_share_a_property_s_clauses(proxy, tmp_path, monkeypatch):
+    from certgsvd.runs import clauses
+
+    cases.fill(tmp_path)
+    network, options = certgsvd.load(tmp_path / "triangle.onnx"), {"ray": "local", "device": "cpu"}
+    proof = certgsvd.prove(network, tmp_path / "true.vnnlib", timeout=1e6, **options)
+    assert proof.verdict == "proved" and len(proof.trees) >= 2
+    certgsvd.verify(proof.certificate(), network)
+    # What a worker says counts only once its trees have passed the check here.
+    monkeypatch.setattr(clauses, "check_tree", lambda *_: torch.tensor([0]))
+    assert (
+        certgsvd.prove(network, tmp_path / "true.vnnlib", arithmetic="real", **options).verdict == "unknown"
+    )
+    x = certgsvd.prove(network, tmp_path / "false.vnnlib", **options).counterexample
+    assert cases.triangle(x.tolist())[0] <= -1.5
 
 
 def test_the_local_instance_stays_on_loopback(proxy):

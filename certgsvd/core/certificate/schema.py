@@ -138,7 +138,31 @@ class TreeClaim(Record):
     arithmetic: ArithmeticName
 
 
-Claim = LipschitzClaim | GSVDClaim | RadiusClaim
+class PropertyShape(Record):
+    """How many boxes and clauses the tensors hold, and the `rows` of each clause. `name` is only a label."""
+
+    name: str
+    boxes: Annotated[Count, Field(ge=1)]
+    clauses: Annotated[Count, Field(ge=1)]
+    rows: Annotated[Count, Field(ge=1)]
+
+
+class PropertyClaim(PropertyShape, TreeClaim):
+    """No clause holds. With `on_logits`, the trees are about the graph before its last softmax."""
+
+    kind: Literal["property"] = "property"
+    on_logits: bool
+
+
+class RefutationClaim(PropertyShape):
+    """That `clause` holds at a stored input: for the graph or, if `executed`, as the original model runs."""
+
+    kind: Literal["refutation"] = "refutation"
+    clause: Count
+    executed: bool
+
+
+Claim = LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim
 
 
 class Document(Record):

@@ -21,7 +21,7 @@ def conversions(old: Unconverted, network: Network, device: torch.device) -> Ite
     claim, graph = old.document.claim, network.graph.to(device)
     if isinstance(claim, RadiusClaim):
         yield from radii.conversions(old, claim, network, graph)
-    else:
+    elif isinstance(claim, LipschitzClaim | GSVDClaim):
         yield _with_decisions(old, claim, graph)
 
 
