@@ -1,10 +1,12 @@
 """Users' files: what is checked before one is read, and writing one so that it is whole or as it was."""
 
 import contextlib
+import gzip
 import io
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 from certgsvd.core.errors import CertgsvdError, InputError, UnsupportedModel
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+GZIP_START = b"\x1f\x8b"
 # The names of files that are still being written. Only a kill leaves one behind.
 PARTIAL_FILES = f".{'[0-9a-f]' * 16}.partial"
 
@@ -64,6 +67,33 @@ def reading(path: Path, limit: Limit | None = None) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_unpacked(path: Path, limit: Limit) -> bytes:
+    """The content of a file that may be gzipped. It is measured before it is kept."""
+    unpacked_size(path, limit)
+    with gzip.open(path) if _is_gzipped(path) else path.open("rb") as file:
+        return file.read()
+
+
+def unpacked_size(path: Path, limit: Limit) -> int:
+    """The size of that content, within the limit. It is counted, since gzip's own figure can be false."""
+    if not _is_gzipped(path):
+        limit.check(size := path.stat().st_size)
+        return size
+    try:
+        with gzip.open(path) as file:
+            size = file.seek(limit.most + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError("it is gzipped, and truncated or damaged; download or pack it again") from error
+    if size > limit.most:
+        raise InputError(f"unpacked, it is past the limit of {_in_units(limit.most)}; {limit.way_out}")
+    return size
+
+
+def _is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(GZIP_START)) == GZIP_START
 
 
 def check_writable(path: str | Path) -> Path:

@@ -31,7 +31,7 @@ def load(
     """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory`, `timm:NAME` or `hf:NAME`, in eval mode.
 
     The network maps (batch, *input_shape) to (batch, outputs). It is compared with the model on sample
-    inputs, and an op without a rule raises `UnsupportedModel`.
+    inputs, and an op without a rule raises `UnsupportedModel`. A .onnx.gz file is unpacked in memory.
 
     `weights` is a checkpoint for a factory or a timm model. `input_shape` is that of one sample, with no
     batch axis. With `mean` and `std`, one value or one per channel, the network is x ↦ model((x − mean)/std);

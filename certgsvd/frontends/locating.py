@@ -17,6 +17,7 @@ from certgsvd.frontends.building import built_module
 from certgsvd.frontends.data.arrays import READERS, read_arrays
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
+from certgsvd.frontends.sources import names_onnx
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class ModelFile:
 
     @property
     def is_onnx(self) -> bool:
-        return self.path.suffix.lower() == ".onnx"
+        return names_onnx(self.path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ def located(
     name, path = str(model), Path(model)
     shape = None if input_shape is None else Builder(tuple(input_shape)).input.shape
     ports = Ports(input, {key: _fixed_value(key, value) for key, value in (fixed or {}).items()}, output)
-    if path.suffix.lower() in (".onnx", ".pt2"):
+    if names_onnx(path) or path.suffix.lower() == ".pt2":
         _require_whole_model(path, weights, trust_pickle)
         yield ModelFile(path, shape, ports, mean, std)
         return

@@ -11,7 +11,7 @@ from onnx.checker import ValidationError
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
 from certgsvd.core.errors import InputError
-from certgsvd.files import Limit, reading, require_file
+from certgsvd.files import Limit, read_unpacked, reading, require_file, unpacked_size
 from certgsvd.frontends.onnx.ambiguities import unambiguous
 from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs
 from certgsvd.frontends.ports import Ports
@@ -85,9 +85,9 @@ def _parts(message: Message) -> Iterator[Message | str | bytes]:
 
 def _parse(path: Path) -> onnx.ModelProto:
     damaged = InputError("it is truncated, damaged or not an ONNX model; download or export it again")
-    with reading(path, LIMIT):
+    with reading(path):
         try:
-            model = unambiguous(onnx.load_model_from_string(path.read_bytes()))
+            model = unambiguous(onnx.load_model_from_string(read_unpacked(path, LIMIT)))
         except (DecodeError, ValidationError, RuntimeError, ValueError) as error:
             raise damaged from error
         # protobuf hands over as bytes a name that is not UTF-8.
@@ -124,7 +124,8 @@ def _load_external_data(graph: onnx.GraphProto, path: Path) -> None:
     with reading(path), warnings.catch_warnings(action="ignore"):
         try:
             # Tensor by tensor, since many may name the same bytes.
-            LIMIT.check(path.stat().st_size + sum(_external_size(tensor, folder) for tensor in tensors))
+            external = sum(_external_size(tensor, folder) for tensor in tensors)
+            LIMIT.check(unpacked_size(path, LIMIT) + external if external else 0)
             for tensor in tensors:
                 load_external_data_for_tensor(tensor, str(folder))
                 tensor.data_location = onnx.TensorProto.DEFAULT

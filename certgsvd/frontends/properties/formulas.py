@@ -16,7 +16,6 @@ from certgsvd.core.errors import InputError
 Number = Decimal | Fraction
 Terms = tuple[tuple[int, Any], ...]  # variables with their rational coefficients
 RELATIONS = ("<=", "<", ">=", ">", "=", "!=")
-_NEGATIONS = dict(zip(RELATIONS, (">", ">=", "<", "<=", "!=", "="), strict=True))
 _ZERO, _ONE = Fraction(0), Fraction(1)
 # Exact arithmetic on longer numbers is slow, and float64 spans about 2,100 bits.
 MAX_BITS = 2**14
@@ -110,9 +109,19 @@ def joined(parts: list[Formula], *, conjunction: bool) -> Formula:
     return flat[0] if len(flat) == 1 else kind(flat)
 
 
-def compared(left: Linear, relation: str, right: Linear, holds: bool = True) -> Formula:
-    """That the comparison holds, or else that it does not."""
-    relation = relation if holds else _NEGATIONS[relation]
+def negation(formula: Formula) -> Formula:
+    if isinstance(formula, And | Or):
+        return joined([negation(part) for part in formula.parts], conjunction=isinstance(formula, Or))
+    if isinstance(formula, Bound):
+        return Bound(formula.variable, -formula.sign, negated(formula.limit), not formula.closed)
+    return Row(opposed(formula.terms), negated(formula.limit), not formula.closed)
+
+
+def opposed(terms: Terms) -> Terms:
+    return tuple((variable, -value) for variable, value in terms)
+
+
+def compared(left: Linear, relation: str, right: Linear) -> Formula:
     if relation in ("=", "!="):
         equal = relation == "="
         return joined([_below(left, right, equal), _below(right, left, equal)], conjunction=equal)

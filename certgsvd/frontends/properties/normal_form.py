@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from certgsvd.core.errors import InputError
-from certgsvd.frontends.properties.formulas import And, Bound, Formula, Inequality, Or, meet, name_of
+from certgsvd.frontends.properties.formulas import And, Bound, Formula, Inequality, Or, meet, name_of, opposed
 
 MAX_CLAUSES = 2**20
 # Of all clauses together, leaving out the bounds of their boxes.
@@ -82,7 +82,7 @@ def _clash(rows: tuple[Inequality, ...]) -> str | None:
         if len(alike) > 1:
             least = {row.terms: row for row in sorted(alike, key=lambda row: row[-2:], reverse=True)}
             for terms, row in least.items():
-                opposite = least.get(tuple((variable, -value) for variable, value in terms))
+                opposite = least.get(opposed(terms))
                 if opposite is not None and not meet(row, opposite):
                     return f"two conditions on {', '.join(map(name_of, variables[:5]))} exclude each other"
     return None

@@ -8,11 +8,21 @@ from fractions import Fraction
 from typing import Any
 
 from certgsvd.core.errors import InputError
-from certgsvd.frontends.properties.formulas import RELATIONS, Formula, Linear, compared, joined, total
+from certgsvd.frontends.properties.formulas import (
+    RELATIONS,
+    Formula,
+    Linear,
+    compared,
+    joined,
+    negation,
+    total,
+)
 
 MAX_DEPTH = 100
 
 _COMMENT = re.compile(r";[^\n]*")
+# VNN-LIB 2's indices and shapes, where they have spaces. They are joined to the word before them.
+_INDICES = re.compile(r" \[[\d,\s]*+\]|\[[\d,]*+\s[\d,\s]*+\]")
 _DECIMAL = re.compile(r"[-+]?(\d{1,1100}(\.\d{0,1100})?|\.\d{1,1100})([eE][-+]?\d{1,3})?", re.ASCII)
 _RELATIONS = {relation: relation for relation in RELATIONS} | {"==": "=", "distinct": "!="}
 
@@ -23,6 +33,8 @@ def parse(text: str) -> list[Term]:
     if "\0" in text:
         raise InputError("it is UTF-16 or binary; save it as UTF-8 text")
     text = _COMMENT.sub("", text)
+    if "[" in text:
+        text = _INDICES.sub(lambda found: "".join(found[0].split()) + "\n" * found[0].count("\n"), text)
     current: list[Term] = []
     enclosing: list[list[Term]] = []
     for token in text.replace("(", " ( ").replace(")", " ) ").split():
@@ -83,10 +95,12 @@ class Reader:
                 "or joins conditions with 'and', 'or' and 'not'"
             )
         if len(term) == 3:
-            return compared(self._linear(term[1]), relation, self._linear(term[2]), holds)
-        sides = [self._linear(side) for side in term[1:]]
-        pairs = itertools.combinations(sides, 2) if relation == "!=" else itertools.pairwise(sides)
-        return joined([compared(left, relation, right, holds) for left, right in pairs], conjunction=holds)
+            formula = compared(self._linear(term[1]), relation, self._linear(term[2]))
+        else:
+            sides = [self._linear(side) for side in term[1:]]
+            pairs = itertools.combinations(sides, 2) if relation == "!=" else itertools.pairwise(sides)
+            formula = joined([compared(left, relation, right) for left, right in pairs], conjunction=True)
+        return formula if holds else negation(formula)
 
     def _linear(self, term: Term) -> Linear:
         if type(term) is str:

@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
+import io
 import math
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +11,8 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
-from certgsvd.files import Limit, reading
+from certgsvd.files import Limit, read_unpacked, reading
+from certgsvd.frontends.properties.declarations import Names, declared
 from certgsvd.frontends.properties.formulas import TRUE, And, Bound, Formula, Or, joined
 from certgsvd.frontends.properties.normal_form import Box, emptiness, tightest
 from certgsvd.frontends.properties.property import Property, violated_where
@@ -20,17 +21,20 @@ from certgsvd.frontends.properties.smtlib import Reader, Term, parse, shown
 
 LIMIT = Limit(2**28, "split it into several properties")
 
-_NAME = re.compile(r"([XY])_(0|[1-9][0-9]{0,9})")
 _IGNORED_COMMANDS = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 
 
 def read_property(path: str | Path, network: Network) -> Property:
-    """The property in a VNN-LIB file. X_i and Y_j are entries of the model's flattened input and output."""
+    """The property in a file of VNN-LIB 1 or 2, which may be gzipped.
+
+    X_i and Y_j are entries of the model's flattened input and output. A property that no model could
+    violate is refused.
+    """
     path = Path(path)
-    with reading(path, LIMIT), _without_collection():
-        names = _Names(math.prod(network.input_shape), network.output_size)
-        unsafe = _conjunction(_assertions(path, names), Reader(names.variable))
-        return violated_where(unsafe, network, path.name)
+    with reading(path), _without_collection():
+        assertions, names = _statements(path, network.input_shape, network.output_size)
+        unsafe = _conjunction(assertions, Reader(names.variable))
+        return violated_where(unsafe, network, path.name, names.notes)
 
 
 def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
@@ -39,9 +43,9 @@ def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
     `shape` is one sample's, and X_i is entry i of the flattened sample. Constraints on outputs are ignored.
     """
     path, size = Path(path), math.prod(shape)
-    with reading(path, LIMIT), _without_collection():
-        names = _Names(size, None)
-        box = _box(_conjunction(_assertions(path, names), _InputReader(names.variable)))
+    with reading(path), _without_collection():
+        assertions, names = _statements(path, shape, None)
+        box = _box(_conjunction(assertions, _InputReader(names)))
         if reason := emptiness(box):
             raise InputError(reason)
         low, high, *_ = box_ends([box], size)
@@ -60,47 +64,19 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Names:
-    """The model's inputs and outputs. Any outputs will do if their number is None."""
-
-    def __init__(self, inputs: int, outputs: int | None) -> None:
-        self._sizes = {"X": inputs, "Y": outputs}
-
-    def variable(self, word: str) -> int | None:
-        if not (name := _NAME.fullmatch(word)):
-            return None
-        index, size = int(name[2]), self._sizes[name[1]]
-        if size is not None and index >= size:
-            return None
-        return index if name[1] == "X" else -1 - index
-
-    def check(self, declared: set[str]) -> None:
-        for letter, kind, verb in (("X", "inputs", "takes"), ("Y", "outputs", "gives")):
-            count, size = sum(name[0] == letter for name in declared), self._sizes[letter]
-            if size is not None and count and (count > size or (letter == "Y" and count < size)):
-                raise InputError(
-                    f"it has {count} {kind}, but the model {verb} {size}, {letter}_0 to {letter}_{size - 1}; "
-                    "give the property that was written for this model"
-                )
-
-
-def _assertions(path: Path, names: _Names) -> list[Term]:
-    declared, assertions = set(), []
-    for command in parse(path.read_text(encoding="utf-8-sig", errors="replace")):
+def _statements(path: Path, shape: Shape, outputs: int | None) -> tuple[list[Term], Names]:
+    """The asserted formulas, and the names in them."""
+    text = io.TextIOWrapper(io.BytesIO(read_unpacked(path, LIMIT)), "utf-8-sig", "replace").read()
+    assertions, declarations = [], []
+    for command in parse(text):
         match command:
             case ["assert", formula]:
                 assertions.append(formula)
-            case ["declare-const", str(name), "Real"] if _NAME.fullmatch(name):
-                declared.add(name)
             case [str(name), *_] if name in _IGNORED_COMMANDS:
                 pass
             case _:
-                raise InputError(
-                    f"{shown(command)} is not understood; the file must be VNN-LIB 1, "
-                    "which declares the reals X_0, X_1, ... and Y_0, Y_1, ... and asserts bounds on them"
-                )
-    names.check(declared)
-    return assertions
+                declarations.append(command)
+    return assertions, declared(declarations, shape, outputs)
 
 
 def _conjunction(assertions: list[Term], reader: Reader) -> Formula:
@@ -110,8 +86,12 @@ def _conjunction(assertions: list[Term], reader: Reader) -> Formula:
 class _InputReader(Reader):
     """Takes every condition on the outputs alone to be true, and allows only bounds on the inputs."""
 
+    def __init__(self, names: Names) -> None:
+        super().__init__(names.variable)
+        self._names = names
+
     def atom(self, term: Term, holds: bool) -> Formula:
-        if not _mentions_input(term):
+        if not self._mentions_input(term):
             return TRUE
         formula = super().atom(term, holds)
         parts = formula.parts if isinstance(formula, And) else [formula]
@@ -121,9 +101,8 @@ class _InputReader(Reader):
             )
         return formula
 
-
-def _mentions_input(term: Term) -> bool:
-    return term.startswith("X") if isinstance(term, str) else any(map(_mentions_input, term))
+    def _mentions_input(self, term: Term) -> bool:
+        return self._names.is_input(term) if isinstance(term, str) else any(map(self._mentions_input, term))
 
 
 def _box(formula: Formula) -> Box:

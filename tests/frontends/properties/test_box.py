@@ -44,7 +44,9 @@ def test_ends_are_the_nearest_floats_outside(read, number):
 
 
 def test_inputs_fill_the_shape_by_number(read):
-    box = read("".join(f"(assert (= X_{i} {i}))" for i in reversed(range(12))), (2, 6))
+    box = read(
+        "".join(f"(declare-const X_{i} Real)(assert (= X_{i} {i}))" for i in range(11, -1, -1)), (2, 6)
+    )
     assert box.low.tolist() == [list(range(6)), list(range(6, 12))]
 
 
