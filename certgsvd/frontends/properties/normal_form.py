@@ -32,7 +32,13 @@ class NormalForm:
 def normal_form(formula: Formula) -> NormalForm:
     _checked_count(formula)
     form, boxes = NormalForm(), _Boxes()
-    for pieces, rows in _clauses(formula, boxes):
+    clauses = list(_clauses(formula, boxes))
+    if (
+        sum(len(boxes.all[box]) for pieces in {pieces for pieces, _ in clauses} for box in pieces)
+        > MAX_BOUNDS
+    ):
+        raise InputError(f"its boxes have more than {MAX_BOUNDS:,} bounds; split it into several properties")
+    for pieces, rows in clauses:
         box = boxes.intersection(pieces)
         reason = boxes.emptiness(box) or _clash(rows)
         if reason is None:
@@ -96,7 +102,6 @@ class _Boxes:
         self._numbers: dict[frozenset[Bound], int] = {}
         self._intersections: dict[tuple[int, ...], int] = {}
         self._reasons: dict[int, str | None] = {}
-        self._bounds = 0
 
     def number(self, bounds: Iterable[Bound]) -> int:
         box = tightest(bounds)
@@ -109,12 +114,7 @@ class _Boxes:
         if len(pieces) == 1:
             return pieces[0]
         if pieces not in self._intersections:
-            bounds = [bound for piece in pieces for bound in self.all[piece].values()]
-            self._bounds += len(bounds)
-            if self._bounds > MAX_BOUNDS:
-                raise InputError(
-                    f"its boxes have more than {MAX_BOUNDS:,} bounds in all; split it into several properties"
-                )
+            bounds = (bound for piece in pieces for bound in self.all[piece].values())
             self._intersections[pieces] = self.number(bounds)
         return self._intersections[pieces]
 

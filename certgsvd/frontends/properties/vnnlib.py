@@ -109,7 +109,8 @@ def _box(formula: Formula) -> Box:
     if isinstance(formula, And):
         return tightest(bound for part in formula.parts for bound in _box(part).values())
     if isinstance(formula, Or):
-        box, *others = map(_box, formula.parts)
+        # As closed boxes, which is how they are returned.
+        box, *others = ({k: b._replace(closed=True) for k, b in _box(part).items()} for part in formula.parts)
         if any(other != box for other in others):
             raise InputError("it joins different input boxes with 'or'; put each in a file of its own")
         return box

@@ -27,7 +27,7 @@ def read(tmp_path):
         "(assert (<= -1 X_0 (/ 4 2)))",
         "(assert (not (or (< X_0 -1) (> (+ X_0 X_0) 4))))",
         BOX + "(assert (<= X_0 5)) (assert (>= X_0 -7))",
-        "(assert (or (and (>= X_0 -1) (<= X_0 2) (<= Y_0 0)) (and (<= X_0 2.0) (>= X_0 -1) (>= Y_0 1))))",
+        "(assert (or (and (>= X_0 -1) (<= X_0 2) (<= Y_0 0)) (and (< X_0 2.0) (>= X_0 -1) (>= Y_0 1))))",
     ],
 )
 def test_spellings_of_one_box(read, text):
