@@ -40,7 +40,7 @@ REFUSALS = [
     (BOX, "no condition on the outputs"),
     (BOX + "(assert (<= Y_0 Y_0))", "no condition on the outputs"),
     (BOX + "(assert (< Y_0 Y_0))", "say nothing: it compares constants"),
-    (BOX + "(assert false)" + EITHER, "say nothing"),
+    (BOX + "(assert (or false (not true)))" + EITHER, "say nothing"),
     (BOX + "(assert (> X_1 1))" + EITHER, "say nothing: the bounds on X_1"),
     (BOX + "(assert (<= 2 Y_0 1))", "say nothing: two conditions on Y_0"),
     (BOX + "(assert (<= Y_0 5)) (assert (< 1 Y_0)) (assert (<= Y_0 1))", "say nothing"),

@@ -80,9 +80,9 @@ def test_rows_hold_their_boundary_and_little_more(read, digits):
         names = [*rng.sample(NAMES[:3], rng.randint(0, 3)), "Y_1"]
         *weights, limit = (f"{rng.choice('+-')}{rng.randint(1, 10**digits)}e-{digits}" for _ in [*names, 0])
         left = ("+", *(("*", weight, name) for weight, name in zip(weights, names, strict=True)))
-        box = "(assert (<= -70.1 X_0 0.3)) (assert (<= -0.7 X_1 90.3))"
+        box = "(assert (or (= X_0 0) (<= -70.1 X_0 0.3))) (assert (<= -0.7 X_1 90.3))"
         claim = read(f"{box} (assert (<= {text_of(left)} {limit}))")
-        assert len(claim.clauses) == 1 or digits == 20
+        assert len(claim.clauses) == 2 or digits == 20
         for _ in range(8):
             x = [Fraction(rng.choice(["-70.1", "0.3"])), Fraction(rng.choice(["-0.7", "90.3"]))]
             y = [Fraction(rng.choice([-(10**6), -1, 0, 1, 10**6])), Fraction(0)]
