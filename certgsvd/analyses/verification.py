@@ -57,8 +57,9 @@ def _require_about(certificate: Certificate, wanted: Property) -> None:
     claim = certificate.document.claim
     if not isinstance(claim, PropertyClaim | RefutationClaim):
         raise InvalidCertificate(f"it is a {claim.kind} certificate, which is about no property")
-    stored, own = Statement.stored(certificate, claim), Statement(wanted.low, wanted.high, wanted.clauses)
-    same = digest(stored.tensors) == digest(own.tensors)
+    stored = Statement.stored(certificate, claim).tensors
+    own = Statement(wanted.low, wanted.high, wanted.clauses).tensors
+    same = stored.keys() == own.keys() and all(map(torch.equal, stored.values(), own.values()))
     require(same, f"it is about another property than {wanted.name}: the boxes or the clauses differ")
 
 

@@ -131,6 +131,8 @@ def test_a_certificate_must_be_about_the_given_property(proof, refutation, netwo
     rejects(refutation.certificate(), network, "another property", property=proof.claim)
     smaller = {"boxes/high": floats([1, 0.5])}
     rejects(edited(proof.certificate(), tensors=smaller), network, "another property", property=proof.claim)
+    on_inputs = {"clauses/inputs": torch.zeros(3, 3, 2, dtype=torch.float64)}
+    rejects(edited(proof.certificate(), tensors=on_inputs), network, "another property", property=proof.claim)
     bound = certgsvd.lipschitz(network, method="blocks", effort="fast").certificate()
     rejects(bound, network, "about no property", property=proof.claim)
     tie = certgsvd.prove(network, stated(tmp_path, network, "(>= Y_1 2)")).certificate()

@@ -146,3 +146,26 @@ def test_a_property_must_be_made_for_the_model(proof, network):
         certgsvd.prove(network, dataclasses.replace(proof.claim, dtype=torch.float16))
     with pytest.raises(InputError, match="not a Domain"):
         certgsvd.prove(network, certgsvd.Domain(0, 1))
+
+
+@pytest.mark.parametrize(("dtype", "arithmetic"), [(torch.float16, "float16"), (torch.float64, "float32")])
+def test_a_module_is_decided_in_its_own_type(tmp_path, dtype, arithmetic):
+    module = torch.nn.Linear(1, 1, bias=False, dtype=dtype).eval()
+    torch.nn.init.constant_(module.weight, 3)
+    network = certgsvd.trace(module, torch.zeros(1, 1, dtype=dtype))
+    proof, refutation = (
+        certgsvd.prove(network, stated(tmp_path, network, f"(>= Y_0 {limit})", [(0.1, 0.7)]))
+        for limit in (2.2, 2)
+    )
+    x = refutation.counterexample
+    assert (proof.verdict, proof.arithmetic) == ("proved", arithmetic)
+    assert x.to(dtype).double().equal(x) and 0.1 <= x <= 0.7 and module(x.to(dtype)) >= 2
+    for answer in (proof, refutation):
+        certgsvd.verify(answer.certificate(), network, property=answer.claim)
+
+
+def test_progress_shows_the_share_that_is_proved(proof, network):
+    seen = []
+    certgsvd.prove(network, proof.claim, progress=lambda *shown: seen.append(shown))
+    shares = [done for doing, done in seen if doing == f"Splitting: {int(100 * done)}%"]
+    assert shares == sorted(shares) and shares[0] < shares[-1] == 1

@@ -48,13 +48,17 @@ def prove(
     effort, arithmetic = choose(Effort, effort), arithmetic_for(network, arithmetic)
     limits = Limits(work=WORK[effort]) if timeout is None else Limits(deadline=deadline_after(timeout))
     claim = property_for(network, claim)
+
+    def report(doing: str, done: float) -> None:
+        progress(f"{doing}: {math.floor(100 * done)}%", done)
+
     replay = Replay(network, claim, arithmetic)
     statement, on_logits = replay.statement, replay.statement.keeps_classes(network.graph)
     with devices(device, ray) as (own_device, working_device):
         graph = network.graph.to(own_device)
         obligation = statement.obligation(graph, arithmetic, on_logits)
         if ray is None:
-            outcome = decide(obligation, replay, limits, seed=seed, progress=progress)
+            outcome = decide(obligation, replay, limits, seed=seed, progress=report)
         else:
             from certgsvd.runs.clauses import decide_on_cluster
 
@@ -68,7 +72,7 @@ def prove(
             replay,
             replace(limits, work=WORK[Effort.FAST]),
             seed=seed,
-            progress=lambda doing, done: progress(f"Without rounding: {doing}", done),
+            progress=lambda doing, done: report(f"Without rounding: {doing}", done),
             clauses=still_open,
         )
         holds_exactly = bool(exactly.proved[still_open].all())
