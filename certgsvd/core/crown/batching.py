@@ -21,8 +21,6 @@ CHUNK_ENTRIES = {"cpu": 2**18, "cuda": 2**23}
 SAMPLE_ROOM = 5
 # Dead neurons leave the matrices if a sample has so many rows, and a layer at most that share of live ones.
 SPARSE_ROWS, SPARSE_SHARE = 16, 0.75
-# Gathering the weights of a narrower layer costs more than it saves.
-SPARSE_WIDTH = 100
 # A tile should give a sample about this many rows, and fill this share of a chunk.
 TILE_ROWS, TILE_FILL = 4, 0.25
 
@@ -37,7 +35,7 @@ class Neurons:
     @staticmethod
     def if_sparse(live: Tensor) -> "Neurons | None":
         """From a mask (B, size). On a GPU, one large product beats many small ones."""
-        if live.is_cuda or live.shape[1] < SPARSE_WIDTH or live.sum() > SPARSE_SHARE * live.numel():
+        if live.is_cuda or live.sum() > SPARSE_SHARE * live.numel():
             return None
         return Neurons((~live).byte().argsort(dim=1, stable=True), live.sum(1).tolist())
 

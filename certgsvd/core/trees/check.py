@@ -31,7 +31,7 @@ def check_tree(obligation: Obligation, tree: Tree, progress: Progress = silent) 
     return torch.cat(in_chunks(obligation.graph, len(structure.regions), walk.from_roots)).unique().cpu()
 
 
-def bounded(roots: Roots, parts: Subproblems, steps: Steps, rows: Tensor) -> tuple[Subproblems, Tensor]:
+def bounded(roots: Roots, parts: Subproblems, steps: Steps, rows: Tensor | slice) -> tuple[Subproblems, Tensor]:
     """The subproblems after those rows of the steps, and their bounds (B,)."""
     if steps.refines:
         parts, state = roots.refined(parts)

@@ -12,14 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.core.crown.slopes import STEPS, TUNABLE
+from certgsvd.core.graph.ops import Activation
 from certgsvd.core.trees.subproblems import Subproblems
 from certgsvd.core.trees.tree import Steps
 from certgsvd.search.trees.frontier import Batch
 from certgsvd.search.trees.relaxed import Linear, Relaxed
-from certgsvd.search.trees.stages import K, Rule, rule_of
+from certgsvd.search.trees.stages import Rule, rule_of
 
-ENTRY_WORK = 300
-STAGE_CALLS, STEP_CALLS = 16, 45
+# What a step costs for each row, in multiply-adds; and its tensor operations, for each stage and besides.
+ROW_WORK, STAGE_CALLS, STEP_CALLS = 300, 16, 45
+# Adam's first steps in a tuning, and in a multiplier over its stage's coefficients. They shrink by SLOWING.
+TUNING_RATE, MULTIPLIER_RATE, SLOWING = 0.6, 0.8, 0.3
+BETAS = (0.6, 0.9)
+# The least weight of a step in the mean solution.
+FORGETTING = 0.25
+# A batch has at least so many subproblems, unless their variables would pass so many entries.
+LEAST_BATCH, MOST_ENTRIES = 128, {"cpu": 2**20, "cuda": 2**25}
 
 
 class Ascent:
@@ -41,7 +49,7 @@ class Ascent:
         self.radius = float(region.radii[base.root]) if region.norm == 2 else None
         self.boxed = region.has_box
         matrices = sum(stage.inputs.matrix.numel() for stage in self.stages) + self.last.matrix.numel()
-        self.step_work = matrices + ENTRY_WORK * self.rows + ENTRY_WORK / 10 * self.inputs
+        self.step_work = matrices + ROW_WORK * self.rows + ROW_WORK / 10 * self.inputs
         self.step_calls = STAGE_CALLS * len(self.stages) + STEP_CALLS
 
     def start(self, count: int) -> Batch:
@@ -49,61 +57,60 @@ class Ascent:
         t = low.new_zeros(count, self.variables - self.inputs)
         return {"low": low, "high": high, "t": t, "m": torch.zeros_like(low)}
 
-    def run(self, batch: Batch, steps: int, pace: float = 1.0) -> Batch:
+    def batch_size(self, call_work: float) -> int:
+        """Large enough that the arithmetic outweighs the calls."""
+        wanted = max(int(4 * self.step_calls * call_work / (self.step_work + 1)), LEAST_BATCH)
+        return max(min(wanted, MOST_ENTRIES[self.low.device.type] // (self.variables + self.rows + 1)), 2)
+
+    def run(self, batch: Batch, steps: int) -> Batch:
         """The batch with the best parameters seen, their `bound`, and each row's `scores` and `points`.
 
         `x` is the relaxation's mean solution.
         """
         rules = [rule_of(self.model, stage, batch["low"], batch["high"]) for stage in self.stages]
-        names = ["t", "m", *(["weights"] if "weights" in batch and batch["weights"].shape[1] > 1 else [])]
-        now, best = {name: batch[name].clone() for name in names}, {name: batch[name] for name in names}
-        moments = {name: (torch.zeros_like(value), torch.zeros_like(value)) for name, value in now.items()}
-        # Only the ends that a split has moved take a multiplier: the relaxation implies the others.
-        least, most = (
-            torch.where(moved | bool(K["allm"]), end, 0.0)
-            for moved, end in ((batch["low"] > self.low, -math.inf), (batch["high"] < self.high, math.inf))
-        )
-        top, means, scale = batch["low"].new_full((len(batch["low"]),), -math.inf), list[Tensor](), None
+        best = {name: batch[name] for name in ("t", "m", *(["weights"] if _weighs(batch) else []))}
+        adam = _Adam(best, batch["low"] > self.low, batch["high"] < self.high)
+        top, means = batch["low"].new_full((len(batch["low"]),), -math.inf), list[Tensor]()
         for step in range(steps + 1):
-            bound, a = self._backward(batch | now, rules)
-            better = bound > top
-            top, best = (
-                top.fmax(bound),
-                {name: torch.where(better[:, None], now[name], best[name]) for name in names},
-            )
+            bound, a, x = self._backward(batch | adam.now, rules)
+            best = {
+                name: torch.where((bound > top)[:, None], adam.now[name], old) for name, old in best.items()
+            }
+            top = top.fmax(bound)
             if step == steps and means:
                 break
-            values, p, gradients = self._forward(batch | now, rules, a)
-            found = [a, values, p]
-            means = (
-                [old.lerp_(new, max(K["ema"], 1 / (step + 1))) for old, new in zip(means, found, strict=True)]
-                if means
-                else found
-            )
-            scale = self._scale(a) if scale is None else scale
-            rate = (
-                pace
-                * K["end"] ** (step / max(steps, 1))
-                * math.sqrt(1 - K["b2"] ** (step + 1))
-                / (1 - K["b1"] ** (step + 1))
-            )
-            moves = {}
-            for name, (mean, square) in moments.items():
-                mean.lerp_(gradients[name], 1 - K["b1"])
-                square.mul_(K["b2"]).addcmul_(gradients[name], gradients[name], value=1 - K["b2"])
-                moves[name] = (square + 1e-30).rsqrt_().mul_(mean)
-            now["t"].add_(moves["t"], alpha=rate * K["lt"]).clamp_(-1, 1)
-            now["m"].addcmul_(moves["m"], scale, value=rate * K["lm"]).clamp_(least, most)
-            if "weights" in now:
-                now["weights"] = F.normalize((now["weights"] + 1e-3) * (moves["weights"] * rate).exp(), p=1)
+            values, p, gradients = self._forward(batch | adam.now, rules, x)
+            if step:
+                for mean, new in zip(means, (a, values, p), strict=True):
+                    mean.lerp_(new, max(FORGETTING, 1 / (step + 1)))
+            else:
+                means, scale = [a, values, p], self._scale(a)
+            adam.step(gradients, scale, SLOWING ** (step / max(steps, 1)))
         a, values, p = means
         scores = [
-            rule.scores(a[:, stage.outputs], p[:, stage.rows], values[:, stage.outputs])
-            for stage, rule in zip(self.stages, rules, strict=True)
+            rule.scores(a[:, rule.stage.outputs], p[:, rule.stage.rows], values[:, rule.stage.outputs])
+            for rule in rules
         ]
-        found_rows = {"scores": scores, "points": [rule.points() for rule in rules]}
-        joined = {name: torch.cat([p[:, :0], *parts], 1) for name, parts in found_rows.items()}
-        return batch | best | joined | {"bound": top, "x": values[:, : self.inputs]}
+        scores, points = ([p[:, :0], *parts] for parts in (scores, [rule.points() for rule in rules]))
+        found = {"scores": torch.cat(scores, 1), "points": torch.cat(points, 1)}
+        return batch | best | found | {"bound": top, "x": values[:, : self.inputs]}
+
+    @property
+    def is_polyhedral(self) -> bool:
+        """Whether a subproblem that cannot be split is a linear program."""
+        return self.radius is None and all(isinstance(stage.node.op, Activation) for stage in self.stages)
+
+    def affine_rows(self, one: Batch) -> tuple[Tensor, Tensor]:
+        """For such a subproblem, its clause's rows less their limits, and its stages' rows.
+
+        Each has its coefficients on the free inputs, and then its constant.
+        """
+        rules = [rule_of(self.model, stage, one["low"], one["high"]) for stage in self.stages]
+        self._backward(one, rules)
+        x = torch.eye(self.inputs + 1, self.inputs, dtype=torch.float32, device=self.low.device)
+        values, p, _ = self._solution(rules, x)
+        clause, rows = (torch.cat([at[:-1] - at[-1], at[-1:]]).T for at in (self._missed(one, values), p))
+        return clause, rows
 
     def _objective(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Its coefficients on the variables, and its constant."""
@@ -126,7 +133,8 @@ class Ascent:
         limits = own.limits - own.inputs @ self.model.reference
         return own.outputs.float(), limits.float(), own.inputs[..., self.model.free].float()
 
-    def _backward(self, batch: Batch, rules: list[Rule]) -> tuple[Tensor, Tensor]:
+    def _backward(self, batch: Batch, rules: list[Rule]) -> tuple[Tensor, Tensor, Tensor]:
+        """The bounds, the coefficients on the variables, and the inputs at which the bounds are attained."""
         (a, total), m = self._objective(batch), batch["m"]
         total -= torch.maximum(m * batch["low"], m * batch["high"]).sum(1)
         for stage, rule in zip(self.stages[::-1], rules[::-1], strict=True):
@@ -134,21 +142,14 @@ class Ascent:
             g += m[:, stage.rows]
             a[:, stage.inputs.reads].addmm_(g, stage.inputs.matrix)
             total = (total + constant).addmv_(g, stage.inputs.bias)
-        lowest, self._x = self._on_region(a[:, : self.inputs])
-        return (total + lowest).nan_to_num(-math.inf, -math.inf, -math.inf), a
+        lowest, x = self._on_region(a[:, : self.inputs])
+        return (total + lowest).nan_to_num(-math.inf, -math.inf, -math.inf), a, x
 
     def _on_region(self, g: Tensor) -> tuple[Tensor, Tensor]:
         """About the least of g·x on the region, and where that is."""
         if self.radius is None:
             x = g.sign().mul_(self.floor)
-            lowest = torch.linalg.vecdot(g, x)
-            if K["soft"]:
-                x = (
-                    (g * (1 / (K["soft"] * (lowest / self.floor.sum())[:, None] + 1e-30)))
-                    .clamp_(-1, 1)
-                    .mul_(self.floor)
-                )
-            return lowest, x
+            return torch.linalg.vecdot(g, x), x
         length = g.norm(dim=1, keepdim=True) + 1e-30
         if not self.boxed:
             return -self.radius * length[:, 0], g * (-self.radius / length)
@@ -159,23 +160,31 @@ class Ascent:
         rest = g - spherical
         return torch.minimum(rest * self.floor, rest * self.ceiling).sum(1) - self.radius * length[:, 0], x
 
-    def _forward(self, batch: Batch, rules: list[Rule], a: Tensor) -> tuple[Tensor, Tensor, Batch]:
-        values, p, turns = torch.empty_like(a), torch.empty_like(batch["m"]), torch.empty_like(batch["t"])
-        values[:, : self.inputs] = self._x
+    def _forward(self, batch: Batch, rules: list[Rule], x: Tensor) -> tuple[Tensor, Tensor, Batch]:
+        """The relaxation's variables and rows, and the gradients."""
+        (values, p, turns), m = self._solution(rules, x), batch["m"]
+        ends = torch.where(m > 0, batch["high"], batch["low"])
+        gradients = {"t": turns, "m": p - torch.where(m == 0, p.clamp(batch["low"], batch["high"]), ends)}
+        if _weighs(batch):
+            missed = self._missed(batch, values)
+            gradients["weights"] = missed - (missed * batch["weights"]).sum(1, keepdim=True)
+        return values, p, gradients
+
+    def _solution(self, rules: list[Rule], x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values, p, turns = (
+            x.new_empty(len(x), n) for n in (self.variables, self.rows, self.variables - self.inputs)
+        )
+        values[:, : self.inputs] = x
         for stage, rule in zip(self.stages, rules, strict=True):
             p[:, stage.rows] = own = _applied(stage.inputs, values)
             values[:, stage.outputs], turns[:, self._tuned(stage.outputs)] = rule.forward(own)
-        m = batch["m"]
-        ends = torch.where(
-            m == 0, p.clamp(batch["low"], batch["high"]), torch.where(m > 0, batch["high"], batch["low"])
-        )
-        gradients = {"t": turns, "m": p - ends}
-        if "weights" in batch and batch["weights"].shape[1] > 1:
-            outputs, limits, direct = self._clauses(batch)
-            rows = (outputs @ _applied(self.last, values)[..., None])[..., 0] - limits
-            rows = rows if direct is None else rows + (direct @ self._x[..., None])[..., 0]
-            gradients["weights"] = rows - (rows * batch["weights"]).sum(1, keepdim=True)
-        return values, p, gradients
+        return values, p, turns
+
+    def _missed(self, batch: Batch, values: Tensor) -> Tensor:
+        """Each row of the clause less its limit."""
+        outputs, limits, direct = self._clauses(batch)
+        rows = (outputs @ _applied(self.last, values)[..., None])[..., 0] - limits
+        return rows if direct is None else rows + (direct @ values[:, : self.inputs, None])[..., 0]
 
     def _scale(self, a: Tensor) -> Tensor:
         """A typical coefficient in each row's stage, which sets the pace of its multiplier."""
@@ -227,6 +236,36 @@ class Ascent:
         return parts, Steps(
             batch["node"], False, weights, slopes, (places, values) if places.numel() else None
         )
+
+
+class _Adam:
+    """Only the ends that a split has `raised` or `lowered` take a multiplier: the relaxation implies the others."""
+
+    def __init__(self, start: Batch, raised: Tensor, lowered: Tensor) -> None:
+        self.now, self.steps = {name: value.clone() for name, value in start.items()}, 0
+        self.moments = {
+            name: (torch.zeros_like(value), torch.zeros_like(value)) for name, value in start.items()
+        }
+        self.least, self.most = (
+            torch.zeros_like(start["m"]).masked_fill_(*end)
+            for end in ((raised, -math.inf), (lowered, math.inf))
+        )
+
+    def step(self, gradients: Batch, scale: Tensor, rate: float) -> None:
+        self.steps, now, moves = self.steps + 1, self.now, {}
+        rate *= math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
+        for name, (mean, square) in self.moments.items():
+            mean.lerp_(gradients[name], 1 - BETAS[0])
+            square.mul_(BETAS[1]).addcmul_(gradients[name], gradients[name], value=1 - BETAS[1])
+            moves[name] = (square + 1e-30).rsqrt_().mul_(mean)
+        now["t"].add_(moves["t"], alpha=rate * TUNING_RATE).clamp_(-1, 1)
+        now["m"].addcmul_(moves["m"], scale, value=rate * MULTIPLIER_RATE).clamp_(self.least, self.most)
+        if "weights" in now:
+            now["weights"] = F.normalize((now["weights"] + 1e-3) * (moves["weights"] * rate).exp(), p=1)
+
+
+def _weighs(batch: Batch) -> bool:
+    return "weights" in batch and batch["weights"].shape[1] > 1
 
 
 def _applied(linear: Linear, values: Tensor) -> Tensor:

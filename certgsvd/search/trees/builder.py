@@ -39,13 +39,11 @@ class Builder:
         if len(steps.nodes):
             self._steps.append(steps)
 
-    def tree(self, clauses: Tensor) -> Tree:
-        """With the last case of each of those clauses, and no others."""
+    def tree(self, cases: Tensor) -> Tree:
+        """With those cases, and no others."""
         parent, kind, entry, value = (torch.cat(parts) for parts in zip(*self._nodes, strict=True))
         roots = len(self.regions)
-        cases = (kind == CASE).nonzero()[:, 0]
-        last = cases.new_zeros(int(entry[cases].max()) + 1).scatter_reduce_(0, entry[cases], cases, "amax")
-        dropped = F.pad(kind == CASE, (roots, 0)).index_fill_(0, last[clauses] + roots, False)
+        dropped = F.pad(kind == CASE, (roots, 0)).index_fill_(0, cases, False)
         above = F.pad(parent, (roots, 0))
         while True:
             # Each round looks twice as far up.

@@ -1,6 +1,8 @@
 """Decides clauses by branch and bound: a counterexample, a checked proof tree, or neither within the limits."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -26,8 +28,8 @@ __all__ = ["WORK", "Confirm", "Limits", "Outcome", "decide"]
 
 # A core does about 2e10 in a second.
 WORK = {Effort.FAST: 4e10, Effort.BALANCED: 6e11, Effort.THOROUGH: 1.2e13}
-# Up to so many free inputs, splitting them is the quicker way.
-FEW_INPUTS = 16
+# Free inputs are split if they are at most FEW, and neurons if they are more than FEWEST. Between, the two race.
+FEWEST_INPUTS, FEW_INPUTS = 8, 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,18 +95,29 @@ def _search(run: Run, regions: Tensor) -> Tree | None:
             for part in clauses.split(samples_at_once(graph, full_chunk(graph)))
         ]
     )
-    if len(cases["node"]):
+    if len(cases["clause"]):
         run.attack_afresh(cases["clause"])
-        cases = rows_in(cases, ~run.given_up[cases["clause"]])
-    by_inputs = free_inputs(parts_of(cases), graph.input.size).sum(1)
-    by_inputs = (by_inputs > 0) & (by_inputs <= FEW_INPUTS)
-    if by_inputs.any() and not run.over:
-        InputSplitting(run, roots, builder, rows_in(cases, by_inputs)).advance(math.inf)
-    for root in cases["root"][~by_inputs].unique().tolist():
-        if not run.over:
-            split_neurons(run, roots, builder, rows_in(cases, ~by_inputs & (cases["root"] == root)))
-    done = clauses[run.proved[clauses]]
+        cases = rows_in(cases, ~run.refuted[cases["clause"]])
+    free, searches = free_inputs(parts_of(cases), graph.input.size).sum(1), []
+    if (chosen := (free > 0) & (free <= FEW_INPUTS)).any() and not run.over:
+        searches.append(iter(InputSplitting(run, roots, builder, rows_in(cases, chosen))))
+    chosen = (free == 0) | (free > FEWEST_INPUTS)
+    groups = (rows_in(cases, chosen & (cases["root"] == root)) for root in cases["root"][chosen].unique())
+    searches.append(itertools.chain.from_iterable(split_neurons(run, roots, builder, own) for own in groups))
+    _race(run, searches)
+    done = run.cases[clauses][run.cases[clauses] >= 0]
     return builder.tree(done) if len(done) else None
+
+
+def _race(run: Run, searches: list[Iterator[None]]) -> None:
+    """Give each search an equal share of the work."""
+    spent = dict.fromkeys(searches, 0.0)
+    while spent and not run.over:
+        search, before = min(spent, key=spent.__getitem__), run.work
+        if next(search, search) is search:
+            del spent[search]
+        else:
+            spent[search] += run.work - before
 
 
 def _cases(run: Run, roots: Roots, builder: Builder, clauses: Tensor) -> Batch:
@@ -117,9 +130,6 @@ def _cases(run: Run, roots: Roots, builder: Builder, clauses: Tensor) -> Batch:
     builder.record(Steps(nodes, False, weights, {}, None))
     run.spend(len(clauses) * count * run.pass_work, CALLS * len(roots.graph.nodes) / 4)
     closed = bounds > 0
-    run.proved[clauses], run.shares[clauses], run.lowest[clauses] = (
-        closed,
-        closed.double(),
-        bounds.where(~closed, math.inf),
-    )
-    return rows_in(vars(parts) | {"node": nodes, "weights": weights, "bound": bounds}, ~closed)
+    run.cases[clauses], run.shares[clauses] = nodes.where(closed, -1), closed.double()
+    run.lowest[clauses] = bounds.where(~closed, math.inf)
+    return rows_in(vars(parts) | {"weights": weights, "bound": bounds}, ~closed)

@@ -1,6 +1,7 @@
 """Branch and bound on the input's box. Each subproblem gets a pass of its own, by the core."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,13 +15,15 @@ from certgsvd.core.trees.subproblems import Duals, Roots, Subproblems
 from certgsvd.core.trees.tree import Steps
 from certgsvd.search.crown.refining import row_costs
 from certgsvd.search.trees.builder import Builder, halves
-from certgsvd.search.trees.frontier import Batch, Frontier, rows_in
+from certgsvd.search.trees.cases import Cases
+from certgsvd.search.trees.frontier import Batch, rows_in
 from certgsvd.search.trees.run import RESERVE, Run
 
 # A clause with more rows tries only its present weights, and those moved towards this many of them.
 MOST_TRIED = 8
-# A pass takes about so many tensor operations for each node.
-CALLS = 150
+# A pass takes about so many tensor operations for each node. Its intervals cost so many plain passes, and the
+# two ends of an entry so many float32 rows.
+CALLS, OTHER_PASSES, ROW_COST = 150, 30, 5
 # A batch takes at most about this much work, so that a deadline is kept.
 BATCH_WORK = 1e10
 # A small batch is split up to this many times before it is bounded again.
@@ -64,8 +67,8 @@ def weigh(
 
 class InputSplitting:
     def __init__(self, run: Run, roots: Roots, builder: Builder, first: Batch) -> None:
-        """`first` has the open cases: their subproblems, `node`, `weights` and `bound`."""
-        self.run, self.roots, self.builder, self.clauses = run, roots, builder, first["clause"]
+        """`first` has the open cases: their subproblems, `weights` and `bound`."""
+        self.run, self.roots, self.builder = run, roots, builder
         graph = roots.graph
         self.costs = {index: cost for (index, _), cost in row_costs(graph, roots.lookback).items()}
         self.free = free_inputs(parts_of(first), graph.input.size).any(0).nonzero()[:, 0]
@@ -77,28 +80,32 @@ class InputSplitting:
             "scores": scores,
             "priority": first["bound"].float(),
         }
-        self.frontier = Frontier(first | start, run.limits.memory)
+        # Other searches may take up the same cases.
+        start["node"] = builder.cases(first["root"], first["clause"])
+        builder.record(Steps(start["node"], False, first["weights"], {}, None))
+        self.cases = Cases(run, first | start)
 
-    def advance(self, until: float) -> None:
-        """Go on until the run's work is that much, or the run is over, or nothing is open."""
-        run, graph = self.run, self.roots.graph
-        while len(self.frontier) and not (run.over or run.work >= until or self.frontier.full):
+    def __iter__(self) -> Iterator[None]:
+        """Work on the cases, and pause after each batch."""
+        graph = self.roots.graph
+        while self.cases.going:
             most = min(
                 samples_at_once(graph, full_chunk(graph)), int(max(BATCH_WORK, self.overhead) / self.each)
             )
-            batch = self._split(self.frontier.take(max(most // 2, 1)))
+            batch = self._split(self.cases.frontier.take(max(most // 2, 1)))
             for _ in range(MOST_LEVELS - 1):
                 if 0 < len(batch["node"]) * self.each < self.overhead / 2:
                     batch = self._split(batch)
             if len(batch["node"]):
                 self._bound(batch)
-            run.note(self.clauses, self.frontier)
+            self.cases.report()
+            yield
 
     def _split(self, batch: Batch) -> Batch:
         parts, rows = parts_of(batch), torch.arange(len(batch["node"]), device=self.free.device)
         low, high = parts.low[:, self.free], parts.high[:, self.free]
         wide = high - low > NARROWEST * torch.maximum(-low, high)
-        self.run.given_up[parts.clause[~wide.any(1)]] = True
+        self.cases.abandoned[parts.clause[~wide.any(1)]] = True
         places = batch["scores"].nan_to_num(0).masked_fill(~wide, -1).argmax(1)
         entries, values = self.free[places], low[rows, places] / 2 + high[rows, places] / 2
         batch["scores"][rows, places] /= 2
@@ -121,7 +128,7 @@ class InputSplitting:
             "scores": scores,
             "priority": excess,
         }
-        self.frontier.put(rows_in(batch | vars(parts) | found, still))
+        self.cases.frontier.put(rows_in(batch | vars(parts) | found, still))
         widths = (parts.high - parts.low)[still, : points.shape[1]].float()
         self.run.attack_from(points[still], parts.clause[still], widths, excess[still])
 
@@ -140,7 +147,7 @@ class InputSplitting:
             high[:, self.free],
         )
         points[:, -1] = torch.where(parts.normal > 0, low, high)
-        scores, work = torch.zeros_like(low[:, self.free]), (count + 8) * self.run.pass_work
+        scores, work = torch.zeros_like(low[:, self.free]), (2 * count + OTHER_PASSES) * self.run.pass_work
         for node, value in walk(attack.graph, VALUE_RULES, points.view(-1, *graph.input.shape)):
             if node.index in self.roots.places:
                 wanted, value = (
@@ -149,7 +156,7 @@ class InputSplitting:
                 )
                 moves = (value[:, :-2] - value[:, -2, None]).abs_().unflatten(1, (2, count)).sum(1)
                 scores += (moves @ (wanted / moves.sum(1).clamp(min=1e-30))[..., None])[..., 0]
-                work += 2 * self.costs.get(node.index, 0) * float(wanted.sum()) / len(wanted)
+                work += ROW_COST * self.costs.get(node.index, 0) * float(wanted.sum()) / len(wanted)
         for extra, weight in (((parts.normal * (high - low)).abs().float(), 0.1), (high - low, 1e-3)):
             scores += weight * torch.nn.functional.normalize(extra[:, self.free], p=1, eps=1e-30)
         least, best = attack.excess(points, parts.clause, value).min(1)

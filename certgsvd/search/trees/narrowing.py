@@ -5,22 +5,37 @@ and the rest has them all.
 """
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from certgsvd.core.crown.batching import full_chunk, samples_at_once
-from certgsvd.core.trees.check import bounded
 from certgsvd.core.trees.subproblems import Subproblems
 from certgsvd.core.trees.tree import ABOVE, BELOW, REST
 from certgsvd.search.trees.ascent import Ascent
-from certgsvd.search.trees.branching import halved, improved, splittable
+from certgsvd.search.trees.branching import (
+    CHECK_PASSES,
+    FIRST_STEPS,
+    OTHER_STEPS,
+    STEPS,
+    checked,
+    halved,
+    improved,
+    splittable,
+)
 from certgsvd.search.trees.builder import Builder
 from certgsvd.search.trees.frontier import Batch, joined, rows_in
 from certgsvd.search.trees.relaxed import Relaxed
 from certgsvd.search.trees.run import RESERVE, Run
-from certgsvd.search.trees.stages import K
+
+
+def cost(run: Run, model: Relaxed, splits: int) -> float:
+    """About the work of `narrowed`. It is 0 if there is nothing to narrow."""
+    steps, total = FIRST_STEPS + 2 * splits * (sum(STEPS) + OTHER_STEPS), 0.0
+    for depth in range(1, len(model.stages)):
+        ascent, ends = Ascent(model, depth), 2 * len(model.stages[depth].inputs.bias)
+        total += steps * (ends * ascent.step_work + ascent.step_calls * run.call_work)
+        total += ends * (1 + splits) * CHECK_PASSES * run.pass_work
+    return total
 
 
 def narrowed(run: Run, builder: Builder, model: Relaxed, node: Tensor, splits: int) -> tuple[Relaxed, Tensor]:
@@ -44,7 +59,7 @@ def _narrow_stage(
     signs, values = torch.where(lower, 1.0, -1.0).float(), base.low.new_zeros(2 * count)
     sides = builder.add(node.expand(2 * count), torch.where(lower, BELOW, ABOVE), entries, values)
     first = {"node": sides, "end": ends, "target": ends % count, "sign": signs, "depth": 0 * ends}
-    leaves = improved(run, ascent, ascent.start(2 * count) | first, K["nsteps"])
+    leaves = improved(run, ascent, ascent.start(2 * count) | first, FIRST_STEPS)
     for _ in range(splits):
         if run.over:
             break
@@ -52,16 +67,12 @@ def _narrow_stage(
     # The bounds are linear in the sides' values, so one check at the old ends says how far each can move.
     old = torch.where(lower, base.low[0, entries], base.high[0, entries])
     far = torch.where(lower, base.high[0, entries], base.low[0, entries])
-    gains, graph = torch.full_like(old, math.inf), model.roots.graph
-    for rows in torch.arange(len(leaves["end"]), device=node.device).split(
-        samples_at_once(graph, full_chunk(graph))
+    gains = torch.full_like(old, math.inf)
+    for rows, steps, _, bounds in checked(
+        run, ascent, leaves, torch.arange(len(leaves["end"]), device=node.device)
     ):
-        own = rows_in(leaves, rows)
-        parts, steps = ascent.as_proof(own)
-        _, bounds = bounded(model.roots, parts, steps, slice(None))
-        gains.scatter_reduce_(0, own["end"], bounds, "amin")
+        gains.scatter_reduce_(0, leaves["end"][rows], bounds, "amin")
         builder.record(steps)
-        run.spend(4 * len(rows) * run.pass_work, 40 * len(graph.nodes))
     # Where nothing is gained, the side lies beyond the old end, and is empty.
     gains = gains.fmax(signs * (old - far))
     values.copy_(far + signs * (gains - RESERVE * (old.abs() + far.abs())))
@@ -83,6 +94,6 @@ def _split_worst(run: Run, builder: Builder, ascent: Ascent, leaves: Batch, coun
     return joined(
         [
             rows_in(leaves, ~chosen),
-            improved(run, ascent, halved(run, ascent, builder, rows_in(leaves, chosen)), sum(K["steps"])),
+            improved(run, ascent, halved(ascent, builder, rows_in(leaves, chosen)), sum(STEPS)),
         ]
     )

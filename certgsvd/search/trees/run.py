@@ -12,7 +12,6 @@ from certgsvd.core.options import Progress
 from certgsvd.core.trees.obligations import Obligation
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.trees.attack import Attack
-from certgsvd.search.trees.frontier import Frontier
 
 # For candidates (K, *shape) and their clauses (K,), each real counterexample, or None.
 Confirm = Callable[[Tensor, Tensor], list[Tensor | None]]
@@ -24,6 +23,8 @@ RESERVE = 1e-9
 # The attack gets about this share of the work.
 ATTACK_SHARE = 0.1
 ATTACK_STEPS, LEAST_STARTS, MOST_STARTS = 24, 4, 256
+# A step of the attack costs so many plain passes.
+STEP_PASSES = 3
 ATTACK_ENTRIES = 2**22
 
 
@@ -37,7 +38,7 @@ class Limits:
 
 
 class Run:
-    """For each clause: whether it is `wanted`, `proved` by a tree that is not checked yet, or `given_up`."""
+    """For each clause: whether it is `wanted`, or `refuted`, and its finished node among the `cases`, or −1."""
 
     def __init__(
         self,
@@ -51,7 +52,11 @@ class Run:
     ) -> None:
         self.obligation, self.confirm, self.limits, self.progress = obligation, confirm, limits, progress
         self.attack, self.stops = Attack(obligation, seed), stop_at_counterexample
-        self.wanted, self.proved, self.given_up = wanted, torch.zeros_like(wanted), torch.zeros_like(wanted)
+        self.wanted, self.refuted, self.cases = (
+            wanted,
+            torch.zeros_like(wanted),
+            torch.full_like(wanted, -1, dtype=torch.int64),
+        )
         self.shares = torch.zeros_like(wanted, dtype=torch.float64)
         self.lowest = torch.full_like(self.shares, -math.inf)
         self.counterexamples: dict[int, Tensor] = {}
@@ -64,29 +69,19 @@ class Run:
         return spent or (self.stops and bool(self.counterexamples))
 
     @property
+    def settled(self) -> Tensor:
+        return self.refuted | (self.cases >= 0)
+
+    @property
     def share(self) -> float:
         return float(self.shares[self.wanted].mean())
 
     def spend(self, work: float, calls: float = 0) -> None:
         self.work += work + calls * self.call_work
 
-    def note(self, clauses: Tensor, frontier: Frontier) -> None:
-        """Take those clauses' standing from their open subproblems, and drop the ones that are given up."""
-        own, live = frontier.column("clause"), torch.zeros_like(self.wanted).index_fill_(0, clauses, True)
-        left = torch.zeros_like(self.shares).index_add_(0, own, 0.5 ** frontier.column("depth").double())
-        lowest = torch.full_like(left, math.inf).scatter_reduce_(
-            0, own, frontier.column("bound").double(), "amin"
-        )
-        live &= ~self.given_up
-        self.proved |= live & torch.ones_like(live).index_fill_(0, own, False)
-        self.shares = torch.where(live, self.shares.maximum(1 - left), self.shares)
-        self.lowest = torch.where(live, self.lowest.fmax(lowest), self.lowest)
-        frontier.drop(self.given_up)
-        self.progress("Splitting", self.share)
-
     def offer(self, points: Tensor, clauses: Tensor, excess: Tensor) -> None:
         """Have each clause's best point (B, inputs) confirmed, if it seems to satisfy the clause."""
-        if not len(rows := ((excess <= 0) & ~self.given_up[clauses]).nonzero()[:, 0]):
+        if not len(rows := ((excess <= 0) & ~self.settled[clauses]).nonzero()[:, 0]):
             return
         rows = rows[excess[rows].argsort()]
         best = dict(zip(clauses[rows].tolist()[::-1], rows.tolist()[::-1], strict=True))
@@ -96,14 +91,14 @@ class Run:
         )
         for clause, point in zip(best, found, strict=True):
             if point is not None:
-                self.counterexamples[clause], self.given_up[clause] = point, True
+                self.counterexamples[clause], self.refuted[clause] = point, True
 
     def attack_afresh(self, clauses: Tensor) -> None:
         """From random points. The more work is done, the more of them."""
         graph, attack = self.obligation.graph, self.attack
         calls = 8 * len(graph.nodes) + 60
         due = max(ATTACK_SHARE * self.work / ATTACK_STEPS, calls * self.call_work)
-        starts = min(max(int(due / (len(clauses) * self.pass_work)), LEAST_STARTS), MOST_STARTS)
+        starts = min(max(int(due / (len(clauses) * STEP_PASSES * self.pass_work)), LEAST_STARTS), MOST_STARTS)
         # Where inputs are few, random points find what no gradient leads to.
         tried = starts * (ATTACK_STEPS if graph.input.size <= ATTACK_STEPS else 1)
         for part in clauses.split(max(ATTACK_ENTRIES // (tried * max(node.size for node in graph.nodes)), 1)):
@@ -133,5 +128,7 @@ class Run:
 
     def _spend_on_attack(self, passes: float) -> None:
         before = self.work
-        self.spend(passes * self.pass_work, ATTACK_STEPS * (8 * len(self.obligation.graph.nodes) + 60))
+        self.spend(
+            passes * STEP_PASSES * self.pass_work, ATTACK_STEPS * (8 * len(self.obligation.graph.nodes) + 60)
+        )
         self._attack_work += self.work - before

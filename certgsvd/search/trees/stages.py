@@ -18,6 +18,10 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import rule_for
 from certgsvd.search.trees.relaxed import Relaxed, Stage, kept_op
 
+# A row's score is what the relaxation's solution loses there, plus this times the most that it could.
+GAP_WEIGHT = 1.0
+KINKS = {"leaky_relu": (0.0,), "hardswish": (-3.0, 3.0)}
+
 
 class Rule:
     """The stage's rows lie in [low, high] (B, rows). Its tuning t (B, outputs) lies in [−1, 1]."""
@@ -79,16 +83,11 @@ class Curve(Rule):
             - self.lines.lower.offset
         )
         lost = a * (activations.activate(self.op, p.clamp(self.low, self.high)) - z)
-        return (lost.relu() + K["gap"] * a.abs() * gap) * (gap > 1e-6 * (self.high - self.low))
+        return (lost.relu() + GAP_WEIGHT * a.abs() * gap) * (gap > 1e-6 * (self.high - self.low))
 
     def points(self) -> Tensor:
         points = super().points()
-        for kink in {
-            "relu": [0.0],
-            "leaky_relu": [0.0],
-            "hardswish": [-3.0, 3.0],
-            "clamp": self.op.parameters,
-        }.get(self.op.kind, []):
+        for kink in self.op.parameters if self.op.kind == "clamp" else KINKS.get(self.op.kind, ()):
             points = torch.where((self.low < kink) & (kink < self.high), kink, points)
         return points
 
@@ -112,10 +111,8 @@ class Relu(Rule):
         return torch.addcmul(self.offset, self.slope, p), self.a.relu().mul_(p).mul_(self.half)
 
     def scores(self, a: Tensor, p: Tensor, z: Tensor) -> Tensor:
-        if K["score"] == 0:
-            return ((-a).relu() + K["pos"] * a.relu()) * self.height + 1e-20 * self.half
-        lost = (-a).relu() * (z - p.relu()).relu()
-        return (lost + (K["gap"] * (-a).relu() + K["pos"] * a.relu()) * self.height + 1e-20) * 2 * self.half
+        lost = (z - p.relu()).relu_().add_(self.height, alpha=GAP_WEIGHT)
+        return lost.mul_((-a).relu_()).add_(a.abs() * self.height, alpha=0.01).add_(1e-20) * 2 * self.half
 
     def points(self) -> Tensor:
         return torch.zeros_like(self.low)
@@ -194,25 +191,3 @@ def rule_of(model: Relaxed, stage: Stage, low: Tensor, high: Tensor) -> Rule:
     op = stage.node.op
     rule = Other if not isinstance(op, ops.Activation) else Relu if op.kind == "relu" else Curve
     return rule(model, stage, low[:, stage.rows], high[:, stage.rows])
-
-
-K = dict(
-    score=1,
-    gap=0.4,
-    pos=0.01,
-    lt=0.6,
-    lm=0.5,
-    end=0.3,
-    b1=0.6,
-    b2=0.9,
-    ema=0.25,
-    soft=0.0,
-    steps=(3, 4),
-    strong=1,
-    sstep=1,
-    nsteps=30,
-    allm=0,
-    rounds=(0,),
-    batch=256,
-    tries=(float("inf"),),
-)
