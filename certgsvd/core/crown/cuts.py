@@ -46,7 +46,7 @@ class Cut:
         )
 
     def within(self, on_region: InputBound, box: Interval, reference: Tensor, rounding: float) -> InputBound:
-        """Lower bounds on a·(x − reference) on the part of the region, inside the `box`, that the cut leaves."""
+        """Lower bounds on a·(x − reference) where the cut holds in the region, which the `box` holds."""
         low, high, reference = (end.flatten(1) for end in (*box, reference))
         room = self.room(reference, 2 * (reference.abs() + torch.maximum(-low, high)), rounding)
         spread = (high - low) / 2

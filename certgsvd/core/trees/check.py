@@ -1,7 +1,7 @@
 """Checks a proof tree from its roots down, in batches (lemma `proof-tree`).
 
-Each node off the trunk must be closed by its bound, or have a rest, so that its children cover it. A case then
-shows that its clause never holds.
+Each node off the trunk must be closed by its bound, or have a rest, so that its children cover it. A case
+then shows that its clause never holds.
 """
 
 from dataclasses import dataclass, replace
@@ -31,7 +31,9 @@ def check_tree(obligation: Obligation, tree: Tree, progress: Progress = silent) 
     return torch.cat(in_chunks(obligation.graph, len(structure.regions), walk.from_roots)).unique().cpu()
 
 
-def bounded(roots: Roots, parts: Subproblems, steps: Steps, rows: Tensor | slice) -> tuple[Subproblems, Tensor]:
+def bounded(
+    roots: Roots, parts: Subproblems, steps: Steps, rows: Tensor | slice
+) -> tuple[Subproblems, Tensor]:
     """The subproblems after those rows of the steps, and their bounds (B,)."""
     if steps.refines:
         parts, state = roots.refined(parts)

@@ -2,8 +2,8 @@
 
 Each node but a root has a parent and a *kind*. A *side*, of kind ABOVE or BELOW, is the part of its parent in
 which one entry is at least, or at most, a value. The REST is the part in which each side's entry lies at or
-beyond its value the other way. So the sides and the rest cover the parent. A CASE is its parent with a clause.
-The *trunk* is the roots, their rests, the rests of those, and so on. Only it has cases.
+beyond its value the other way. So the sides and the rest cover the parent. A CASE is its parent with a
+clause. The *trunk* is the roots, their rests, the rests of those, and so on. Only it has cases.
 """
 
 from collections.abc import Mapping

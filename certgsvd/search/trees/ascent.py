@@ -1,8 +1,8 @@
 """Raises lower bounds on a batch of subproblems by Adam on their dual parameters, as β-CROWN does. Untrusted.
 
 The backward pass gives the bound. A forward pass along the same lines gives the relaxation's solution, and
-with it the gradient. A batch holds, for each subproblem: its rows' ranges `low` and `high`, the tuning `t`, the
-multipliers `m`, and either a `clause` with its `weights`, or a `target` row with its `sign`.
+with it the gradient. A batch holds, for each subproblem: its rows' ranges `low` and `high`, the tuning `t`,
+the multipliers `m`, and either a `clause` with its `weights`, or a `target` row with its `sign`.
 """
 
 import math
@@ -239,7 +239,7 @@ class Ascent:
 
 
 class _Adam:
-    """Only the ends that a split has `raised` or `lowered` take a multiplier: the relaxation implies the others."""
+    """Only ends that a split has `raised` or `lowered` take a multiplier: the lines imply the others."""
 
     def __init__(self, start: Batch, raised: Tensor, lowered: Tensor) -> None:
         self.now, self.steps = {name: value.clone() for name, value in start.items()}, 0

@@ -16,7 +16,7 @@ MOMENTUM = 0.6
 
 
 class Attack:
-    """Points are flat, in float32. The *excess* of a point is the most by which it misses a row of a clause."""
+    """Points are flat, in float32. A point's *excess* is the most by which it misses a row of a clause."""
 
     def __init__(self, obligation: Obligation, seed: int) -> None:
         self.graph, self.region = obligation.graph.to(dtype=torch.float32), obligation.region
@@ -27,7 +27,7 @@ class Attack:
         self.low, self.high = (end.flatten(1).float() for end in self.region.hull())
 
     def excess(self, points: Tensor, clauses: Tensor, outputs: Tensor | None = None) -> Tensor:
-        """For points (B, K, inputs) and clauses (B,): (B, K). `outputs` are the model's, if they are at hand."""
+        """For points (B, K, inputs) and clauses (B,): (B, K). `outputs` are the model's, if known."""
         own = self.clauses[clauses]
         if outputs is None:
             outputs = walk_to_output(self.graph, VALUE_RULES, points.reshape(-1, *self.graph.input.shape))
@@ -50,7 +50,7 @@ class Attack:
         return points
 
     def random(self, clauses: Tensor, count: int, keep: int) -> Tensor:
-        """The best `keep` of `count` random points for each clause. A third of their entries lie on a face."""
+        """The best `keep` of `count` random points for each clause. A third of the entries are extreme."""
         regions = self.clauses.regions[clauses]
         low, high = self.low[regions, None], self.high[regions, None]
         shares = torch.rand(

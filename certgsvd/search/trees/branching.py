@@ -52,7 +52,7 @@ def halved(ascent: Ascent, builder: Builder, batch: Batch) -> Batch:
 def checked(
     run: Run, ascent: Ascent, batch: Batch, rows: Tensor
 ) -> Iterator[tuple[Tensor, Steps, Subproblems, Tensor]]:
-    """Those rows in chunks, each with its steps, and with the subproblems and the bounds that the core finds."""
+    """Those rows in chunks, each with its steps, and the subproblems and bounds that the core finds."""
     roots = ascent.model.roots
     for part in rows.split(samples_at_once(roots.graph, full_chunk(roots.graph))) if len(rows) else ():
         parts, steps = ascent.as_proof(rows_in(batch, part))

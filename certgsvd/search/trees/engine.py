@@ -1,4 +1,4 @@
-"""Decides clauses by branch and bound: a counterexample, a checked proof tree, or neither within the limits."""
+"""Decides clauses by branch and bound: a counterexample, a checked proof tree, or neither."""
 
 import itertools
 import math
@@ -28,7 +28,8 @@ __all__ = ["WORK", "Confirm", "Limits", "Outcome", "decide"]
 
 # A core does about 2e10 in a second.
 WORK = {Effort.FAST: 4e10, Effort.BALANCED: 6e11, Effort.THOROUGH: 1.2e13}
-# Free inputs are split if they are at most FEW, and neurons if they are more than FEWEST. Between, the two race.
+# Free inputs are split if they are at most FEW, and neurons if they are more than FEWEST. Between, the two
+# race.
 FEWEST_INPUTS, FEW_INPUTS = 8, 24
 
 
@@ -36,8 +37,9 @@ FEWEST_INPUTS, FEW_INPUTS = 8, 24
 class Outcome:
     """`trees` have passed the check, and show that the clauses in the mask `proved` (C,) never hold.
 
-    `counterexamples` are by clause. The rest is unchecked: the `share` of the search that is done, and for each
-    clause the `lowest` bound on the most by which an input misses a row, which is infinite if it is proved.
+    `counterexamples` are by clause. The rest is unchecked: the `share` of the search that is done, and for
+    each clause the `lowest` bound on the most by which an input misses a row, which is infinite if it is
+    proved.
     """
 
     trees: list[Tree]
@@ -59,7 +61,7 @@ def decide(
     clauses: Tensor | None = None,
     stop_at_counterexample: bool = True,
 ) -> Outcome:
-    """Work on the `clauses` with those numbers, or on all. `confirm` says which candidates are counterexamples."""
+    """Work on the `clauses` with those numbers, or on all. `confirm` picks the real counterexamples."""
     graph, owners = obligation.graph, obligation.clauses.regions
     wanted = torch.full_like(owners, clauses is None, dtype=torch.bool)
     if clauses is not None:

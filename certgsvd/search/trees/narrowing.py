@@ -1,7 +1,7 @@
 """Narrows the ranges of a region's stages, first to last, each end by a small tree of its own.
 
-With no split, an end's bound is that of the linear program. The opposite of each new end is a side of the trunk,
-and the rest has them all.
+With no split, an end's bound is that of the linear program. The opposite of each new end is a side of the
+trunk, and the rest has them all.
 """
 
 import math

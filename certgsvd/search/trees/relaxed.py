@@ -1,8 +1,8 @@
 """A region's graph with all that is linear on it merged into matrices, in float32.
 
 Its *variables* are the free inputs less their reference, and the outputs of each *stage*. A
-stage is a nonlinear node, less the entries on whose range an activation is linear. A stage's inputs, its *rows*,
-are a matrix times the variables before it.
+stage is a nonlinear node, less the entries on whose range an activation is linear. A stage's inputs, its
+*rows*, are a matrix times the variables before it.
 """
 
 from dataclasses import dataclass, replace

@@ -18,7 +18,8 @@ Confirm = Callable[[Tensor, Tensor], list[Tensor | None]]
 
 # What a small tensor operation costs, in multiply-adds.
 CALL_WORK = {"cpu": 1e5, "cuda": 2e7}
-# A bound closes a subproblem if it passes 0 by this share of the margin's scale, so that it does so elsewhere too.
+# A bound closes a subproblem if it passes 0 by this share of the margin's scale, so that it does so elsewhere
+# too.
 RESERVE = 1e-9
 # The attack gets about this share of the work.
 ATTACK_SHARE = 0.1
@@ -30,7 +31,7 @@ ATTACK_ENTRIES = 2**22
 
 @dataclass(frozen=True)
 class Limits:
-    """`work` is in multiply-adds, `deadline` by `time.monotonic`, and `memory` in bytes of open subproblems."""
+    """`work` is in multiply-adds, `deadline` by `time.monotonic`, and the frontier's `memory` in bytes."""
 
     work: float = math.inf
     deadline: float = math.inf
@@ -38,7 +39,7 @@ class Limits:
 
 
 class Run:
-    """For each clause: whether it is `wanted`, or `refuted`, and its finished node among the `cases`, or −1."""
+    """For each clause: whether it is `wanted` or `refuted`, and in `cases` its finished case, or −1."""
 
     def __init__(
         self,
@@ -111,7 +112,7 @@ class Run:
     def attack_from(
         self, points: Tensor, clauses: Tensor, widths: Tensor | None = None, excess: Tensor | None = None
     ) -> None:
-        """From points (B, inputs) of open subproblems: at once, and by descent from the best when that is due."""
+        """From points (B, inputs) of open subproblems: at once, and by descent when that is due."""
         if not len(points):
             return
         points = self.attack.projected(points[:, None], clauses)

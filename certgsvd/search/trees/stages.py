@@ -18,8 +18,8 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import rule_for
 from certgsvd.search.trees.relaxed import Relaxed, Stage, kept_op
 
-# A row's score is what the relaxation's solution loses there, plus this times the most that it could.
-GAP_WEIGHT = 1.0
+# A curve's score is what the relaxation's solution loses there, plus this times the most that it could.
+GAP_WEIGHT = 0.5
 KINKS = {"leaky_relu": (0.0,), "hardswish": (-3.0, 3.0)}
 
 
@@ -111,8 +111,8 @@ class Relu(Rule):
         return torch.addcmul(self.offset, self.slope, p), self.a.relu().mul_(p).mul_(self.half)
 
     def scores(self, a: Tensor, p: Tensor, z: Tensor) -> Tensor:
-        lost = (z - p.relu()).relu_().add_(self.height, alpha=GAP_WEIGHT)
-        return lost.mul_((-a).relu_()).add_(a.abs() * self.height, alpha=0.01).add_(1e-20) * 2 * self.half
+        """The chord's share of the bound, as in BaBSR (Bunel et al., 2020)."""
+        return (torch.maximum(-a, 0.01 * a) * self.height + 1e-20) * self.half
 
     def points(self) -> Tensor:
         return torch.zeros_like(self.low)
