@@ -41,8 +41,8 @@ class Cut:
         reach = up(self.room(corner, corner.abs(), rounding)[:, None] / self.normal.abs())
         reach = torch.where(reach.isfinite(), reach, torch.inf)
         return (
-            torch.where(self.normal < 0, low.maximum(down(high - reach)), low),
-            torch.where(self.normal > 0, high.minimum(up(low + reach)), high),
+            torch.where(self.normal < 0, low.fmax(down(high - reach)), low),
+            torch.where(self.normal > 0, high.fmin(up(low + reach)), high),
         )
 
     def within(self, on_region: InputBound, box: Interval, reference: Tensor, rounding: float) -> InputBound:
@@ -51,21 +51,22 @@ class Cut:
         room = self.room(reference, 2 * (reference.abs() + torch.maximum(-low, high)), rounding)
         spread = (high - low) / 2
         leading = (self.normal.abs() * spread).argsort(dim=1, descending=True, stable=True)[:, :LEADING]
-        steps = (self.normal * spread).gather(1, leading)
+        steps, widths = (self.normal * spread).gather(1, leading), spread.gather(1, leading)
         inside = self.level - (self.normal * (low + spread)).sum(1)
         useful = (inside < steps.abs().sum(1)) & room.isfinite()
+        room = room.where(useful, 0)
 
         def bound(a: Tensor, rows: Rows, part: Part) -> Tensor:
             if part is not None:
-                return on_region(a, rows, part)
+                # The cut reaches every input. Leaving it out here would make a bound depend on the chunks.
+                size = low.shape[1]
+                pieces = a.split(max(a[0].numel() // size, 1), 1)
+                return torch.cat([bound(rows.widened(p, part, None, size), rows, None) for p in pieces], 1)
             own = rows.samples
-            moves = (
-                a.gather(2, leading[own, None].expand(-1, a.shape[1], -1))
-                * spread.gather(1, leading)[own, None]
-            )
+            moves = a.gather(2, leading[own, None].expand(-1, a.shape[1], -1)) * widths[own, None]
             weight = _multiplier(moves, steps[own, None], inside[own, None]) * useful[own, None]
             moved = torch.addcmul(a, weight[..., None], self.normal[own, None])
-            return on_region(moved, rows, part) - weight * room[own, None].nan_to_num(0, 0, 0)
+            return on_region(moved, rows, None) - weight * room[own, None]
 
         return bound if useful.any() else on_region
 

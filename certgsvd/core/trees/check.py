@@ -19,8 +19,8 @@ from certgsvd.core.trees.tree import ABOVE, BELOW, CASE, NO_STEP, REST, Steps, S
 
 __all__ = ["Tree", "bounded", "check_tree", "leaf_count"]
 
-# The batches that may wait at once, which limits the memory that a deep tree can take.
-MOST_WAITING = 2**10
+# Batches shrink by half whenever so many more are waiting, so that a deep tree takes little more memory.
+WAITING_PER_HALVING = 32
 
 
 @torch.no_grad()
@@ -65,10 +65,9 @@ class _Walk:
         waiting = [_Waiting(*tree.children(nodes), roots.whole(), torch.ones_like(nodes, dtype=torch.bool))]
         cases, size = [nodes[:0]], samples_at_once(graph, entries)
         while waiting:
-            if len(waiting) > MOST_WAITING:
-                raise ProofFailure("a tree is too deep")
             self.progress("Checking the proof tree", self.visited / len(tree.parent))
-            nodes, parts, on_trunk = self._next(roots, waiting, size)
+            halvings = len(waiting) // WAITING_PER_HALVING
+            nodes, parts, on_trunk = self._next(roots, waiting, max(size >> halvings, 1))
             cases.append(tree.entry[nodes][tree.kind[nodes] == CASE])
             nodes, parts, on_trunk = self._still_open(roots, nodes, parts, on_trunk)
             if not (on_trunk | (tree.rests[nodes] == 1)).all():
@@ -87,12 +86,8 @@ class _Walk:
             taken.append((last.nodes[:size], last.parents[last.rows[:size]], last.on_trunk[last.rows[:size]]))
             size -= len(taken[-1][0])
         numbers, parents, trunks = zip(*taken, strict=True)
-        tree, nodes, parts, on_trunk = (
-            self.tree,
-            torch.cat(numbers),
-            Subproblems.joined(parents),
-            torch.cat(trunks),
-        )
+        tree, nodes = self.tree, torch.cat(numbers)
+        parts, on_trunk = Subproblems.joined(parents), torch.cat(trunks)
         kinds, self.visited = tree.kind[nodes], self.visited + len(nodes)
         clauses = tree.entry[nodes].where(kinds == CASE, 0)
         fits = on_trunk & (self.obligation.clauses.regions[clauses] == roots.regions[parts.root])
@@ -116,6 +111,7 @@ class _Walk:
     def _still_open(
         self, roots: Roots, nodes: Tensor, parts: Subproblems, on_trunk: Tensor
     ) -> tuple[Tensor, Subproblems, Tensor]:
+        """The same, less the nodes that are empty or that their steps close."""
         parts = roots.clipped(parts)
         steps, alive = self.tree.step[nodes], ~parts.empty
         places = [(alive & (steps == NO_STEP)).nonzero()[:, 0]]

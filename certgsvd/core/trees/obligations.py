@@ -53,7 +53,10 @@ class Obligation:
     clauses: Clauses
 
     def __post_init__(self) -> None:
-        clauses, rows = self.clauses, self.clauses.limits.shape
+        centers, clauses, rows = self.region.centers, self.clauses, self.clauses.limits.shape
+        exact = centers.dtype == self.region.radii.dtype == torch.float64
+        if not exact or centers.shape[1:] != self.graph.input.shape:
+            raise ProofFailure("the regions do not fit this model")
         parts = [(clauses.outputs, self.graph.output.size), (clauses.limits[..., None], 1)]
         parts += [] if clauses.inputs is None else [(clauses.inputs, self.graph.input.size)]
         formed = len(rows) == 2 and all(rows) and clauses.regions.shape == rows[:1]

@@ -99,9 +99,8 @@ class Roots:
     def whole(self) -> Subproblems:
         low, high = self._ranges(self.state)
         roots, inputs = torch.arange(len(low), device=low.device), low[:, : self.graph.input.size]
-        return Subproblems(
-            roots, torch.full_like(roots, NO_CLAUSE), low, high, torch.zeros_like(inputs), 0 * low[:, 0]
-        )
+        normal, level = torch.zeros_like(inputs), torch.zeros_like(low[:, 0])
+        return Subproblems(roots, torch.full_like(roots, NO_CLAUSE), low, high, normal, level)
 
     def clipped(self, parts: Subproblems) -> Subproblems:
         size, cut = self.graph.input.size, Cut(parts.normal, parts.level)
@@ -121,7 +120,7 @@ class Roots:
         return replace(parts, low=low, high=high), state
 
     def inherited(self, parts: Subproblems) -> State:
-        """The roots' pass, with each subproblem's ranges in place of its own."""
+        """The roots' pass, with each subproblem's ranges of nodes. The input keeps its whole region."""
         state, rows, known = self.state, parts.root, {}
         for index in {0, self.graph.output.index, *self.graph.nonlinear, *self.places}:
             x = state.known[index]
@@ -144,37 +143,39 @@ class Roots:
         A sum is at most 0 in a counterexample, so a positive bound closes the subproblem.
         """
         specs, direct, constant = self._combined(parts, state, duals.weights)
-        normal, rounding = specs.new_zeros(*specs.shape[:2], self.graph.input.size), state.rounding
-
-        def record(a: Tensor, rows: Rows, part: Part) -> Tensor:
-            normal[rows.samples[:, None], rows.ids] = a
-            return torch.zeros_like(a[..., 0])
-
-        slopes = {f"{MARGINS}/{index}": value for index, value in duals.slopes.items()}
-        given = duals.multipliers
-        multipliers = (
-            {} if given is None else {index: given[:, place] for index, place in self.places.items()}
-        )
-        tuned = replace(state, slopes=slopes, multipliers=multipliers, at_input=record)
-        offset, reference = by_substitution(tuned, specs), state.known[0].reference.flatten(1)[:, None]
+        normal, offset = self._substituted(state, specs, duals)
+        rounding, reference = state.rounding, state.known[0].reference.flatten(1)[:, None]
         by_box = torch.full_like(offset, -torch.inf)
         if direct is not None:
             normal, constant = normal + direct, constant + (direct * reference).sum(2)
-        elif given is None:
+        elif duals.multipliers is None:
+            # With multipliers, a search needs the bound that they give, even where it is the worse one.
             by_box = by_output_box(state, specs)
             by_box = by_box + constant - rounding * by_box.abs()
+        # From here on, the weighted sum is at least offset + normal·(x − reference).
         offset = offset + constant - rounding * offset.abs()
-        level = (normal * reference).sum(2) - offset
-        level = (
-            level + rounding * ((normal * reference).abs() + normal.abs() * self._sizes(state)).sum(2) + TINY
-        )
-        every = torch.arange(specs.shape[1], device=specs.device).expand(len(specs), -1)
-        lowest = state.at_input(
-            normal.clone(), Rows(torch.arange(len(specs)).to(every), every, every.shape[1], {}), None
-        )
-        usable = level.isfinite() & normal.isfinite().all(2)
+        pad = rounding * (normal.abs() * self._sizes(state)).sum(2) + TINY
+        level = (normal * reference).sum(2) - offset + pad
+        usable = level.isfinite()
         cut = Cut(normal.where(usable[..., None], 0), level.where(usable, 0))
+        samples, ids = (torch.arange(count, device=specs.device) for count in specs.shape[:2])
+        lowest = state.at_input(normal, Rows(samples, ids.expand(len(samples), -1), len(ids), {}), None)
         return known_below(offset + lowest).maximum(known_below(by_box)), cut
+
+    def _substituted(self, state: State, specs: Tensor, duals: Duals) -> tuple[Tensor, Tensor]:
+        """A normal (B, K, inputs) and an offset (B, K) with specs·y ≥ offset + normal·(x − reference)."""
+        size = self.graph.input.size
+        normal = specs.new_zeros(*specs.shape[:2], size)
+
+        def record(a: Tensor, rows: Rows, part: Part) -> Tensor:
+            normal[rows.samples[:, None], rows.ids] = rows.widened(a, part, None, size)
+            return torch.zeros_like(a[..., 0])
+
+        slopes = {f"{MARGINS}/{index}": value for index, value in duals.slopes.items()}
+        state = replace(state, slopes=slopes, at_input=record)
+        if duals.multipliers is not None:
+            state.multipliers = {index: duals.multipliers[:, place] for index, place in self.places.items()}
+        return normal, by_substitution(state, specs)
 
     def _combined(
         self, parts: Subproblems, state: State, weights: Tensor
@@ -183,13 +184,11 @@ class Roots:
         clauses = self.obligation.clauses[parts.clause]
         weights = weights.double().relu() * (parts.clause != NO_CLAUSE)[:, None, None]
         outputs = state.known[self.graph.output.index].size.reshape(len(parts), 1, -1)
-        sizes, direct = clauses.limits.abs() + (clauses.outputs.abs() * outputs).sum(2), None
-        underflow = TINY * (1 + outputs.sum(2) + self._sizes(state).sum(2))
+        inputs, direct = self._sizes(state), None
+        sizes = clauses.limits.abs() + (clauses.outputs.abs() * outputs).sum(2)
         if clauses.inputs is not None:
-            sizes, direct = (
-                sizes + (clauses.inputs.abs() * self._sizes(state)).sum(2),
-                weights @ clauses.inputs,
-            )
+            sizes, direct = sizes + (clauses.inputs.abs() * inputs).sum(2), weights @ clauses.inputs
+        underflow = TINY * (1 + outputs.sum(2) + inputs.sum(2))
         rounding = state.rounding + gamma(4 * weights.shape[2])
         constant = -(weights @ (clauses.limits + rounding * sizes + TINY)[..., None])[..., 0] - underflow
         return weights @ clauses.outputs, direct, constant

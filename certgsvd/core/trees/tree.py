@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from certgsvd.core.certificate.file import group
 from certgsvd.core.crown.slopes import TUNABLE
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.trees.obligations import Obligation
@@ -22,6 +21,8 @@ Tree = Mapping[str, Tensor]
 
 ABOVE, BELOW, REST, CASE = range(4)
 NO_STEP = -1
+# No node lies more than 2¹² below its root, which limits the memory that a check can take.
+DEPTH_BITS = 12
 
 
 def leaf_count(tree: Tree) -> int:
@@ -51,13 +52,19 @@ class _Reader:
             raise ProofFailure(f"a tree's '{key}' names something that is not there")
         return found
 
+    def distinct(self, key: str, count: int) -> Tensor:
+        found = self.indices(key, count, None)
+        if len(found.unique()) < len(found):
+            raise ProofFailure(f"a tree's '{key}' names something twice")
+        return found
+
 
 @dataclass(frozen=True, eq=False)
 class Steps:
     """The bounds of n nodes. With `refines`, each has a pass of its own, and otherwise its root's.
 
     `slopes` has, for some nonlinear nodes, their size, some of their entries (u,), and slopes (n, u).
-    `multipliers` has entries (n, k) and their values (n, k).
+    `multipliers` has entries (n, k) and their values (n, k), which add up where an entry repeats.
     """
 
     nodes: Tensor
@@ -72,7 +79,9 @@ class Steps:
             slopes[index] = values.new_zeros(len(weights), 1, size).index_copy_(2, places, values[rows, None])
         if self.multipliers is not None:
             places, values = (part[rows] for part in self.multipliers)
-            multipliers = values.new_zeros(len(weights), entries).scatter_(1, places, values).double()
+            multipliers = (
+                values.double().new_zeros(len(weights), entries).scatter_add_(1, places, values.double())
+            )
         return Duals(weights, slopes, multipliers)
 
 
@@ -96,7 +105,7 @@ class Structure:
         self.step, self.row = torch.full_like(self.parent, NO_STEP), torch.zeros_like(self.parent)
         while f"steps/{len(self.steps)}/node" in tree:
             steps = self._read_steps(reader, obligation, f"steps/{len(self.steps)}/")
-            if (self.step[steps.nodes] != NO_STEP).any() or len(steps.nodes.unique()) < len(steps.nodes):
+            if (self.step[steps.nodes] != NO_STEP).any():
                 raise ProofFailure("a tree bounds a node twice")
             self.step[steps.nodes] = len(self.steps)
             self.row[steps.nodes] = torch.arange(len(steps.nodes), device=graph.device)
@@ -114,40 +123,40 @@ class Structure:
     def _read_nodes(self, reader: _Reader, clauses: int) -> None:
         parent, roots = reader.indices("parent", 2**31, None), len(self.regions)
         kind = reader.take("kind", torch.uint8, len(parent)).long()
-        entry, value = (
-            reader.indices("entry", 2**31, len(parent)),
-            reader.take("value", torch.float64, len(parent)),
-        )
+        entry = reader.indices("entry", 2**31, len(parent))
+        value = reader.take("value", torch.float64, len(parent))
         numbers = torch.arange(roots, roots + len(parent), device=parent.device)
-        if not (
-            (parent < numbers) & (kind <= CASE) & (entry < torch.where(kind == CASE, clauses, self.entries))
-        ).all():
+        counts = torch.where(kind == CASE, clauses, self.entries)
+        if not ((parent < numbers) & (kind <= CASE) & (entry < counts)).all():
             raise ProofFailure("a tree's node names something that is not there")
         self.parent, self.kind, self.entry, self.value = (
             torch.cat([part.new_zeros(roots), part]) for part in (parent, kind, entry, value)
         )
-        self._counts, self._order = (
-            parent.bincount(minlength=len(self.parent)),
-            numbers[parent.argsort(stable=True)],
-        )
+        ancestor = self.parent
+        for _ in range(DEPTH_BITS):
+            ancestor = ancestor[ancestor]
+        if (ancestor >= roots).any():
+            raise ProofFailure("a tree is too deep")
+        self._counts = parent.bincount(minlength=len(self.parent))
+        self._order = numbers[parent.argsort(stable=True)]
         self._first = self._counts.cumsum(0) - self._counts
         self.rests = parent[kind == REST].bincount(minlength=len(self.parent))
         if (self.rests > 1).any():
             raise ProofFailure("a tree's node has two rests")
 
     def _read_steps(self, reader: _Reader, obligation: Obligation, prefix: str) -> Steps:
-        nodes, own = reader.indices(f"{prefix}node", len(self.parent), None), group(reader.left, prefix)
+        nodes = reader.distinct(f"{prefix}node", len(self.parent))
         weights = reader.take(
             f"{prefix}weights", torch.float32, len(nodes), obligation.clauses.limits.shape[1]
         )
-        refines = "refines" in own and bool(reader.indices(f"{prefix}refines", 2, 1))
+        refines = f"{prefix}refines" in reader.left and bool(reader.indices(f"{prefix}refines", 2, 1))
         slopes, multipliers = {}, None
         for node in obligation.graph.nodes:
-            if f"slopes/{node.index}" in own and isinstance(node.op, TUNABLE):
-                places = reader.indices(f"{prefix}tuned/{node.index}", node.size, None)
+            if f"{prefix}slopes/{node.index}" in reader.left and isinstance(node.op, TUNABLE):
+                places = reader.distinct(f"{prefix}tuned/{node.index}", node.size)
                 values = reader.take(f"{prefix}slopes/{node.index}", torch.int8, len(nodes), len(places))
                 slopes[node.index] = node.size, places, values
-        if "multipliers" in own:
+        if f"{prefix}multipliers" in reader.left:
             values = reader.take(f"{prefix}multipliers", torch.float32, len(nodes), None)
             multipliers = reader.indices(f"{prefix}weighed", self.entries, *values.shape), values
         return Steps(nodes, refines, weights, slopes, multipliers)
