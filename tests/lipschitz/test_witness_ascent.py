@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
+import certgsvd
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
 from certgsvd.search.witness.ascent import Candidates, aligned
@@ -50,3 +52,11 @@ def test_lanczos_steps_find_the_top_singular_vector(outputs, dtype):
     top = float(torch.linalg.matrix_norm(weight, 2))
     assert float((found.directions @ weight.T).norm()) == pytest.approx(top, rel=1e-7)
     assert float(found.gains) == pytest.approx(top, rel=1e-5)
+
+
+def test_a_pooled_image_gets_its_top_singular_value():
+    """The gradient through a pool is not contiguous."""
+    layers = nn.AvgPool2d(4), nn.Flatten(), nn.Linear(128, 10)
+    found = certgsvd.lipschitz(certgsvd.trace(nn.Sequential(*layers), torch.zeros(1, 8, 16, 16)))
+    exact = float(torch.linalg.matrix_norm(layers[-1].weight.detach().double(), 2)) / 4
+    assert 0.999 * exact <= found.lower <= exact <= found.upper

@@ -69,8 +69,8 @@ def aligned(graph: Graph, dtype: torch.dtype, domain: Domain, start: Candidates,
 
     def multiply(v: Tensor) -> Tensor:
         """JᵀJv, over the squared gain so that it stays in range."""
-        _, in_v = gradients(graph, start.points.to(dtype), v.view_as(start.directions).to(dtype), 1.0)
-        pulled = (in_v * free_axes(domain) / start.gains).view_as(v)
+        _, in_v = gradients(graph, start.points.to(dtype), v.reshape_as(start.directions).to(dtype), 1.0)
+        pulled = (in_v * free_axes(domain) / start.gains).reshape_as(v)
         return (pulled * (pulled @ v.T)).nan_to_num(0, 0, 0)
 
     basis = []
