@@ -11,6 +11,7 @@ from torch import Tensor
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
+from certgsvd.core.radii.centres import AtSamples
 from certgsvd.core.radii.classifier import same
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
@@ -19,7 +20,7 @@ from certgsvd.runs.findings import Findings
 from certgsvd.runs.workload import chunk_size
 from certgsvd.search.attack.rounds import attack
 from certgsvd.search.radii.proofs import RadiusProof
-from certgsvd.search.radii.search import ROUNDS, Search
+from certgsvd.search.radii.search import ROUNDS, Search, shared_pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,20 +83,21 @@ class Job:
             for first in range(0, len(x), size)
         ]
 
-    def classified(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor]:
-        """The samples, their labels and their predicted classes, on the graph's device."""
-        x = chunk.x.to(self.query.graph.device, torch.float64)
-        predicted = self.query.classifier.predict(x)
-        return x, predicted if chunk.labels is None else chunk.labels.to(x.device), predicted
+    def classified(self, chunk: Chunk) -> tuple[Tensor, Tensor, Tensor, AtSamples | None]:
+        """The samples, their labels, their predicted classes and any `shared_pass`, on the graph's device."""
+        x, classifier = chunk.x.to(self.query.graph.device, torch.float64), self.query.classifier
+        at = shared_pass(self.query, x)
+        predicted = classifier.predict_from_logits(at.logits) if at else classifier.predict(x)
+        return x, predicted if chunk.labels is None else chunk.labels.to(x.device), predicted, at
 
     @torch.no_grad()
     def run(self, chunk: Chunk, progress: Progress = silent) -> Findings:
-        x, labels, predicted = self.classified(chunk)
+        x, labels, predicted, at = self.classified(chunk)
         correct = same(labels, predicted).nonzero()[:, 0]
         radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
         proofs: list[list[RadiusProof]] = [[] for _ in x]
         if len(correct):
-            search = Search(self.query, x[correct], labels[correct], self.eps)
+            search = Search(self.query, x[correct], labels[correct], self.eps, at and at[correct])
             points[correct], distance[correct] = self._work(search, chunk.first + correct, progress)
             radius[correct] = search.best.radii
             for row, sample in enumerate(correct.tolist()):

@@ -151,7 +151,7 @@ def _read(file: Path, chunk: Chunk) -> Findings:
 @torch.no_grad()
 def _proved_again(job: Job, chunk: Chunk, found: Findings) -> Findings:
     query = job.query
-    x, labels, predicted = job.classified(chunk)
+    x, labels, predicted, _ = job.classified(chunk)
     radii = proved_radii(query, x, labels, batched(found.proofs)).cpu()
     distances = distances_to(
         query.classifier, x, labels, found.counterexamples, query.norm, query.domain

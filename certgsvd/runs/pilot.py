@@ -11,13 +11,11 @@ from certgsvd.options import Effort, Engine
 from certgsvd.runs.job import Chunk, Job
 from certgsvd.search.attack.rounds import attack
 from certgsvd.search.radii.form import form_applies
-from certgsvd.search.radii.prospects import hoped_by_crown
+from certgsvd.search.radii.prospects import crown_may_gain
 from certgsvd.search.radii.search import ROUNDS, Search, crown_is_affordable
 
 # The pilot takes so many correctly classified samples from among the first.
 SAMPLES, AMONG = 6, 64
-# CROWN is run if it might raise the radii of the constants by this factor.
-LEAST_GAIN = 1.02
 # Where the form proves this share of the attack's radii, routes that fit each sample add about 1%.
 CLOSE = 0.7
 # With so many samples to come, it pays to run every route on the pilot's, and to keep the winners.
@@ -32,15 +30,14 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
         routes.discard(FORM)
     if job.engine is not Engine.NATIVE or query.norm != 2 or query.constants is None:
         return replace(job, routes=tuple(sorted(routes)))
-    first, own, predicted = job.classified(Chunk(0, x[:AMONG], None if labels is None else labels[:AMONG]))
+    head = Chunk(0, x[:SAMPLES], None) if labels is None else Chunk(0, x[:AMONG], labels[:AMONG])
+    first, own, predicted, at = job.classified(head)
     numbers = same(own, predicted).nonzero()[:SAMPLES, 0]
-    search = Search(query, first[numbers], own[numbers], None) if len(numbers) else None
+    search = Search(query, first[numbers], own[numbers], None, at and at[numbers]) if len(numbers) else None
     if search is not None:
         search.by_constants()
-        radii = search.best.radii
         # Every effort decides this alike, so that more effort never finds less.
-        estimable = radii.all() and crown_is_affordable(query)
-        if estimable and hoped_by_crown(search.best, job.seed).sum() < LEAST_GAIN * radii.sum():
+        if crown_is_affordable(query) and not crown_may_gain(search.best, job.seed):
             routes.discard(CROWN)
         if job.effort is Effort.BALANCED and FORM in routes and _form_is_close(job, search, numbers):
             routes -= {OPTIMISED, ANCHORED}

@@ -7,13 +7,22 @@ import mpmath
 import pytest
 import torch
 
+from certgsvd.core.crown import batching
+from certgsvd.core.graph.enclose import enclose_at
 from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.core.graph.execution import execution_error
-from certgsvd.core.graph.fusion import fused_roundings
+from certgsvd.core.graph.execution import CURVE_ERRORS, execution_error
+from certgsvd.core.graph.fusion import fused_roundings, product_roundings
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.precision import PRECISIONS
 from certgsvd.core.options import Arithmetic
-from certgsvd.core.radii.centres import LARGEST, centres_of, error_shares, norms_apply
+from certgsvd.core.radii.centres import (
+    LARGEST,
+    LINEAR_ERRORS,
+    at_samples,
+    centres_of,
+    error_shares,
+    norms_apply,
+)
 from certgsvd.core.radii.constants import constant_radii
 from tests.graph import oracles
 from tests.lipschitz.test_distances import GRAPHS, lengths, run, steepest_errors
@@ -126,6 +135,54 @@ def test_what_cancels_in_a_folded_layer_is_still_paid_for(radius):
     assert 0.7 <= share_of_loss(query, centres_at(query, x, radius), x + radius, floats([[1.0]])) <= 1
 
 
+PARAMETERS = {"leaky_relu": [floats([1e-3, 1e-3, 1e-3, -2.0])], "clamp": [-500.0, 500.0], "elu": [1.0]}
+NONLINEAR = {
+    kind: lambda b, x, kind=kind: b.activation(x, kind, *PARAMETERS.get(kind, ())) for kind in CURVE_ERRORS
+} | {
+    "length": lambda b, x: b.length(b.reshape(x, (2, 2)), 0.0),
+    "padded length": lambda b, x: b.length(x, 9.0),
+    "softmax": lambda b, x: b.softmax(b.reshape(x, (2, 2)), -1, log=True),
+}
+
+
+@pytest.mark.parametrize("name", NONLINEAR)
+@pytest.mark.parametrize(("centre", "radius"), [(0.0, 0.0), (300.0, 0.0), (0.0, 300.0)])
+def test_a_nonlinear_node_is_charged_about_its_error_at_the_region_s_edge(name, centre, radius):
+    query = query_of(build((4,), NONLINEAR[name]), 2)
+    node, last = query.graph.nodes[query.graph.nonlinear[0]], floats([[0.0, 0.0, 0.0, 1.0]])
+    edge = ((centre + radius) * last).view(1, *node.input_shapes[0])
+    error = lengths(execution_error(query.graph, node, {node.inputs[0]: (edge, edge)}, query.arithmetic))
+    drift = centres_at(query, centre * last, radius).drift
+    assert error <= drift <= 5 * error + 4 * UNIT * (centre + radius) + 1e-15
+
+
+@pytest.mark.parametrize("name", ["leaky_relu", "length", "padded length"])
+@pytest.mark.parametrize("size", [1.0, 1e-170])
+def test_values_with_a_formula_for_their_error_keep_to_it(name, size):
+    graph = build((4,), NONLINEAR[name]).graph
+    node, x = graph.output, -size * randn(16, *graph.output.input_shapes[0]).abs()
+    value, error = map(rational, enclose_at(node, x))
+    if name == "leaky_relu":
+        assert (abs(value - rational(x) * rational(node.op.parameters[0])) <= error).all()
+    else:
+        squares = (rational(x) ** 2).sum(-1, keepdims=True) + Fraction(node.op.eps)
+        assert ((value - error).clip(min=0) ** 2 <= squares).all() and (squares <= (value + error) ** 2).all()
+
+
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_shared_pass_gives_the_same_logits_and_radii(graph, monkeypatch):
+    monkeypatch.setitem(batching.CHUNK_ENTRIES, "cpu", 1)
+    query, x, rows = query_for(graph, "float32"), randn(3, *graph.input.shape), torch.tensor([2, 0])
+    at, region = at_samples(query, x), query.region(x[rows], floats([0.1, 0.2]))
+    if at is None:
+        assert any(not isinstance(graph.nodes[i].op, LINEAR_ERRORS) for i in graph.nonlinear)
+        return
+    assert torch.equal(at.logits, torch.cat([evaluate(query.graph, one[None]) for one in x]))
+    shared, alone = centres_of(query, region, at[rows]), centres_of(query, region)
+    for name in ("doubt", "drift", "last_error"):
+        torch.testing.assert_close(getattr(shared, name), getattr(alone, name), rtol=1e-6, atol=0)
+
+
 def test_negative_inputs_count_by_their_magnitudes():
     query, x = query_of(build((4,), spread), 2, "tf32"), -torch.ones(1, 4).double()
     assert 0.99 <= share_of_loss(query, centres_at(query, x), x, -x) <= 1
@@ -168,6 +225,29 @@ def test_a_float32_sum_can_lose_nearly_all_of_the_halved_bound_far_from_the_cent
     centres = centres_at(query, 0 * weight[None], float(weight.sum().sqrt()))
     loss = centres.execution_loss(floats([[[1.0]]]))
     assert 0.75 <= (float(weight.sum()) - in_order(weight)) / loss <= 1
+
+
+@pytest.mark.parametrize(("after", "least"), [({"scale": 2.0}, 0.9), ({"scale": 2.0, "shift": 2.0}, 0.9)])
+def test_a_sum_with_a_folded_layer_is_paid_for_once(after, least):
+    """The sum starts from the shift, if there is one, and each small term is rounded away."""
+    x = floats([0.0 if "shift" in after else 1.0, *[UNIT] * 1023])
+    query = query_of(build((1024,), lambda b, x: b.affine(b.dense(x, torch.ones(1, 1024)), **after)), 2)
+    terms = torch.cat([floats([after.get("shift", 0.0)]), 2 * x])
+    share = (float(terms.sum()) - in_order(terms)) / centres_at(query, x[None]).execution_loss(
+        floats([[[1.0]]])
+    )
+    assert least <= share <= 1
+
+
+def test_products_are_rounded_by_what_is_folded_in_and_by_what_follows():
+    def body(b, x):
+        skip = b.add(b.affine(x, scale=2.0), x)
+        branch = b.affine(b.dense(b.affine(skip, scale=3.0), torch.ones(4, 4)), scale=2.0)
+        return b.affine(b.activation(b.add(branch, skip), "relu"), scale=2.0)
+
+    graph = build((4,), body).graph
+    (dense,) = (node for node in graph.nodes if hasattr(node.op, "weight"))
+    assert product_roundings(graph, dense) == 4 + 12 + 12 + 1
 
 
 def test_the_halved_shares_are_the_lemma_s():

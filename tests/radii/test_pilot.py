@@ -10,6 +10,7 @@ from certgsvd.analyses.radius import analysis
 from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
 from certgsvd.reporting import documents
 from certgsvd.runs import job, pilot
+from certgsvd.search.radii import prospects
 from tests.nets import mlp, random_layers
 from tests.random_graphs import randn
 
@@ -49,6 +50,23 @@ def test_local_routes_are_kept_where_the_global_constant_is_loose(monkeypatch):
     found, routes = routes_kept(mostly_dead_net(), randn(3, 4) / 4, monkeypatch)
     assert routes >= {CROWN, OPTIMISED, ANCHORED}
     assert (found.radius > 0.7 * found.attack_radius).all()
+
+
+@pytest.mark.parametrize("effort", ["fast", "balanced"])
+def test_a_costly_crown_is_kept_only_if_a_trial_comes_near(effort, monkeypatch):
+    monkeypatch.setattr(prospects, "refinement_cost", lambda graph: math.inf)
+    options = {"effort": effort, "attack": False, "eps": 1e-9, "eps_only": True}
+    network, x = mostly_dead_net(), randn(3, 4) / 4
+    assert CROWN in routes_kept(network, x, monkeypatch, **options)[1]
+    monkeypatch.setattr(prospects, "estimated_margins", lambda _, specs, slopes: specs.sum(2) - 1e6)
+    assert CROWN not in routes_kept(network, x, monkeypatch, **options)[1]
+
+
+def test_one_tied_sample_does_not_keep_a_costly_crown(monkeypatch):
+    monkeypatch.setattr(prospects, "refinement_cost", lambda graph: math.inf)
+    x = torch.cat([torch.zeros(1, 4).double(), randn(2, 4)])
+    found, routes = routes_kept(mlp([randn(2, 4)]), x, monkeypatch, effort="fast", attack=False)
+    assert CROWN not in routes and found.radius[0] == 0 and found.radius[1:].all()
 
 
 def test_a_long_run_keeps_the_routes_that_won_on_its_first_samples(monkeypatch):

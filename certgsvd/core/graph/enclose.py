@@ -23,7 +23,7 @@ from certgsvd.core.graph.ops import (
     Softmax,
 )
 from certgsvd.core.rigor.ball import Ball
-from certgsvd.core.rigor.rounding import LIBM_ERROR, TINY, down, gamma, norm_down, norm_up, up
+from certgsvd.core.rigor.rounding import LIBM_ERROR, TINY, down, gamma, inflate, norm_down, norm_up, up
 
 
 def _activation(node: Node[Activation], x: Ball) -> Ball:
@@ -86,11 +86,16 @@ ENCLOSURE_RULES: dict[type, Callable[..., Ball]] = {
 
 
 def enclose_at(node: Node[Any], x: Tensor) -> tuple[Tensor, Tensor]:
-    """A nonlinear node's value at the points x, and a bound on each entry's error."""
-    if isinstance(node.op, MaxPool) or getattr(node.op, "kind", None) == "relu":
-        return rule_for(node, VALUE_RULES)(node, x), x.new_zeros(len(x), 1)
+    """A nonlinear node's value at the points x, as `evaluate` gives it, and a bound on each entry's error."""
+    value, kind = rule_for(node, VALUE_RULES)(node, x), getattr(node.op, "kind", None)
+    if isinstance(node.op, MaxPool) or kind == "relu":
+        return value, x.new_zeros(len(x), 1)
+    if kind == "leaky_relu":
+        return value, value.abs().mul_(gamma(2)).add_(TINY)
+    if isinstance(node.op, Length):
+        return value, value * gamma(2 * x.shape[-1] + 8) + math.sqrt(TINY)
     ball = rule_for(node, ENCLOSURE_RULES)(node, Ball.exact(x))
-    return ball.mid, ball.rad
+    return value, inflate((value - ball.mid).abs() + ball.rad, 2)
 
 
 def enclose(graph: Graph, x: Ball) -> Ball:

@@ -52,6 +52,17 @@ def fused_roundings(graph: Graph, node: Node[Any], precision: Precision) -> tupl
     return known[half][node.index]
 
 
+def product_roundings(graph: Graph, node: Node[Any]) -> int:
+    """That second count for a weighted node's products alone, which no earlier Add rounds (`halved-sums`)."""
+    met, waiting = {other.index for other in folded_run(graph, node)}, list(graph.consumers[node.index])
+    while waiting:
+        if (index := waiting.pop()) not in met and isinstance(graph.nodes[index].op, FUSABLE):
+            met.add(index)
+            waiting += graph.consumers[index]
+    kinds = [type(graph.nodes[index].op) for index in met]
+    return 4 + AFFINE_ROUNDINGS * kinds.count(ops.Affine) + kinds.count(ops.Add)
+
+
 def _count(graph: Graph, half: bool) -> list[tuple[int, int]]:
     before = _reached(graph, graph.nodes, lambda node: node.inputs)
     after = _reached(graph, reversed(graph.nodes), lambda node: graph.consumers[node.index])

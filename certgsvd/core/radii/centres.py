@@ -5,19 +5,20 @@ node's unsigned matrix times a distance. No box is carried (lemma `norm-errors`)
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.core.crown.batching import in_chunks
 from certgsvd.core.crown.region import Region
 from certgsvd.core.graph import linear, ops
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.enclose import enclose_at
 from certgsvd.core.graph.execution import FLOOR, execution_error
-from certgsvd.core.graph.fusion import WEIGHTED, folded_run, fused_roundings
+from certgsvd.core.graph.fusion import WEIGHTED, folded_run, fused_roundings, product_roundings
 from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.precision import PRECISIONS
 from certgsvd.core.lipschitz.distances import length_up, sum_over
@@ -32,6 +33,8 @@ LARGEST = 2.0**24
 NEGLIGIBLE = 2.0**-40
 # Covers the 2⁻²⁰ that `execution_error` adds, and the float64 rounding of an error's bound.
 SPARE = 1 + 2.0**-19
+# An entry of these errs by at most a constant plus a multiple of the length of what it reads.
+LINEAR_ERRORS = (ops.Activation, ops.Length)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,34 @@ class Centres:
         return inflate(entrywise + self.drift[:, None] * norm_up(specs), specs.shape[2] + 2)
 
 
+@dataclass(frozen=True)
+class AtSamples:
+    """What the pass finds at B samples, whatever their regions. The dictionaries are by node.
+
+    `values` has the output, and any nodes that were kept. `lengths` (B,) bound the computed values'.
+    `errors` (B,) bound the length of our error at a nonlinear node, and of an execution's at a linear one.
+    The last node that computes has the latter entry by entry instead, in `last_error` (B, outputs).
+    """
+
+    values: Mapping[int, Tensor]
+    lengths: Mapping[int, Tensor]
+    errors: Mapping[int, Tensor]
+    last_error: Tensor
+
+    @property
+    def logits(self) -> Tensor:
+        return self.values[max(self.values)].reshape(self.last_error.shape)
+
+    def __getitem__(self, rows: Tensor) -> "AtSamples":
+        return _joined([self], lambda tensors: tensors[0][rows])
+
+
+def _joined(parts: list[AtSamples], join: Callable[[list[Tensor]], Tensor]) -> AtSamples:
+    tables = zip(*((part.values, part.lengths, part.errors) for part in parts), strict=True)
+    values, lengths, errors = ({key: join([one[key] for one in own]) for key in own[0]} for own in tables)
+    return AtSamples(values, lengths, errors, join([part.last_error for part in parts]))
+
+
 def largest_errors(query: Query) -> Tensor:
     """For each node, a bound on the length of its execution error while no value passes LARGEST."""
     if "largest errors" not in query.shared:
@@ -79,100 +110,162 @@ def norms_apply(query: Query) -> bool:
     )
 
 
-def centres_of(query: Query, region: Region) -> Centres:
+def at_samples(query: Query, x: Tensor) -> AtSamples | None:
+    """For many samples, with the output's values alone. None if some node's error depends on other values."""
+    graph = query.graph
+    if not all(
+        isinstance(graph.nodes[i].op, LINEAR_ERRORS) or _is_negligible(query, graph.nodes[i])
+        for i in graph.nonlinear
+    ):
+        return None
+    return _joined(in_chunks(graph, len(x), lambda part, _: _forward(query, x[part], ())), torch.cat)
+
+
+def _forward(query: Query, x: Tensor, kept: Container[int]) -> AtSamples:
+    graph, last = query.graph, last_computed(query.graph).index
+    values, lengths, errors = {0: x}, {0: length_up(x)}, {}
+    last_error = x.new_zeros(len(x), graph.output.size)
+    totals: dict[int, Tensor | None] = {}
+    for node in graph.nodes[1:]:
+        inputs, total = [values[source] for source in node.inputs], None
+        if node.is_linear:
+            value = linear.apply(node, *inputs)
+            total = _total(query, node, inputs, totals.get(node.inputs[0])) if query.rounds else None
+        else:
+            value, ours = enclose_at(node, *inputs)
+            errors[node.index] = length_up(ours)
+        if total is not None and not _is_negligible(query, node):
+            on_total, on_sum = error_shares(graph, node, query.arithmetic)
+            error = (total * (on_total * SPARE)).add_(value.abs(), alpha=on_sum * SPARE)
+            if node.index == last:
+                last_error = error.reshape(len(x), -1)
+            else:
+                errors[node.index] = length_up(error)
+        values[node.index], lengths[node.index], totals[node.index] = value, length_up(value), total
+        for source in {source for source in node.inputs if graph.consumers[source][-1] == node.index}:
+            totals.pop(source, None)
+            if source not in kept:
+                del values[source]
+    return AtSamples(values, lengths, errors, last_error)
+
+
+def _total(query: Query, node: Node[Any], inputs: list[Tensor], earlier: Tensor | None) -> Tensor | None:
+    """The sum of a linear node's terms' magnitudes, given its first input's. None if it only moves values."""
     assert query.constants is not None
-    graph, run = query.graph, _Pass(query, region.centers)
+    unsigned = query.constants.distances.unsigned[node.index].node
+    if earlier is not None and _folds(query.graph, node):
+        return linear.apply(unsigned, earlier)
+    moves = isinstance(node.op, ops.Reshape | ops.Gather)
+    return None if moves else linear.apply(unsigned, *(x.abs() for x in inputs))
+
+
+def centres_of(query: Query, region: Region, at: AtSamples | None = None) -> Centres:
+    """`at` saves the pass at the region's centres. The result then has its `values` alone."""
+    assert query.constants is not None
+    graph = query.graph
+    at = at or _forward(query, region.centers, {graph.nodes[index].inputs[0] for index in graph.nonlinear})
     reach = inflate(region.radii * query.euclidean, 1)
     rounded = torch.zeros_like(reach)
     if query.rounds:
-        relative = PRECISIONS[query.arithmetic].unit * (run.lengths[0] + reach)
+        relative = PRECISIONS[query.arithmetic].unit * (at.lengths[0] + reach)
         rounded = (relative + FLOOR * math.sqrt(graph.input.size)) * SPARE
     # The distances that our own rounding, an execution's and the region each cause.
     distances = query.constants.distances.carry(
-        torch.stack([torch.zeros_like(reach), rounded, reach]), run.add
+        torch.stack([torch.zeros_like(reach), rounded, reach]), _Pass(query, at).add
     )
     moved = {index: inflate(own[0] + own[2], 1) for index, own in distances.items()}
-    sizes = {index: inflate(run.lengths[index] + own, 1) for index, own in moved.items()}
+    sizes = {index: inflate(at.lengths[index] + own, 1) for index, own in moved.items()}
     doubt, drift, _ = distances[graph.output.index]
     if query.rounds:
         largest = torch.stack([sizes[index] + own[1] for index, own in distances.items()]).amax(0)
         drift = torch.where((largest * SPARE <= LARGEST) & norms_apply(query), drift, math.inf)
-    return Centres(run.values, moved, sizes, doubt, drift, run.last_error)
+    return Centres(at.values, moved, sizes, doubt, drift, at.last_error)
 
 
 class _Pass:
-    """Computes the nodes as `Distances.carry` asks for their errors.
+    """Gives `Distances.carry` each node's errors in the regions, from those at the samples.
 
-    `_linear` and `_nonlinear` return a node's value and the lengths of our error and of an execution's.
+    `_linear` and `_nonlinear` return the lengths of our error and of an execution's.
     Their `reach` bounds how far the executed inputs are from the computed ones, anywhere in the region.
     """
 
-    def __init__(self, query: Query, x: Tensor) -> None:
+    def __init__(self, query: Query, at: AtSamples) -> None:
         assert query.constants is not None
-        self.query, self.graph, self.unsigned = query, query.graph, query.constants.distances.unsigned
-        self.values, self.lengths = {0: x}, {0: length_up(x)}
-        self.kept = {self.graph.output.index, *(self.graph.nodes[i].inputs[0] for i in self.graph.nonlinear)}
-        self.readers = [len(readers) for readers in self.graph.consumers]
-        # For a node that may be folded into the next: its terms' magnitudes, and how far they can move.
-        self.terms: dict[int, tuple[Tensor, Tensor]] = {}
-        self.last_error = x.new_zeros(len(x), self.graph.output.size)
+        self.query, self.graph, self.at = query, query.graph, at
+        self.unsigned = query.constants.distances.unsigned
+        # For each linear node, how far its terms' magnitudes can move.
+        self.spreads: dict[int, Tensor] = {}
 
     def add(self, node: Node[Any], distances: Tensor) -> Tensor:
-        """Compute the node. Return the lengths of our error and of an execution's, and 0 for the region."""
+        """The lengths of our error and of an execution's, and 0 for the region."""
         reach = inflate(distances.sum(0), 2)
-        value, ours, executed = (self._linear if node.is_linear else self._nonlinear)(node, reach)
-        self.values[node.index], self.lengths[node.index] = value, length_up(value)
-        for source in node.inputs:
-            self.readers[source] -= 1
-            if not self.readers[source]:
-                self.terms.pop(source, None)
-                if source not in self.kept:
-                    del self.values[source]
+        ours, executed = (self._linear if node.is_linear else self._nonlinear)(node, reach)
         return torch.stack([ours, executed, torch.zeros_like(ours)])
 
-    def _nonlinear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x = self.values[node.inputs[0]]
-        (value, ours), largest = enclose_at(node, x), float(largest_errors(self.query)[node.index])
-        executed = torch.full_like(reach, largest)
-        if not largest <= NEGLIGIBLE:
-            side = per_sample(reach, x)
-            ranges = {node.inputs[0]: (down(x - side), up(x + side))}
-            executed = length_up(execution_error(self.graph, node, ranges, self.query.arithmetic))
-        return value, length_up(ours), executed
+    def _nonlinear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor]:
+        ours, (source,) = self.at.errors[node.index], node.inputs
+        if _is_negligible(self.query, node):
+            return ours, torch.full_like(reach, float(largest_errors(self.query)[node.index]))
+        if isinstance(node.op, LINEAR_ERRORS):
+            at_zero, slope = _error_line(self.query, node)
+            return ours, (at_zero + slope * (self.at.lengths[source] + reach)) * SPARE
+        x = self.at.values[source]
+        side = per_sample(reach, x)
+        ranges = {source: (down(x - side), up(x + side))}
+        return ours, length_up(execution_error(self.graph, node, ranges, self.query.arithmetic))
 
-    def _linear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        inputs, unsigned = [self.values[source] for source in node.inputs], self.unsigned[node.index]
-        value, largest = linear.apply(node, *inputs), float(largest_errors(self.query)[node.index])
-        size = inflate(sum_over(node, self.lengths) * unsigned.norm + unsigned.offset, 3)
+    def _linear(self, node: Node[Any], reach: Tensor) -> tuple[Tensor, Tensor]:
+        unsigned = self.unsigned[node.index]
+        size = inflate(sum_over(node, self.at.lengths) * unsigned.norm + unsigned.offset, 3)
         ours = inflate(gamma(linear.roundings(node)) * size, 1)
         if not self.query.rounds:
-            return value, ours, torch.zeros_like(ours)
-        if len(node.inputs) == 1 and len(folded_run(self.graph, node)) > 1:
-            earlier, spread = self.terms[node.inputs[0]]
-            magnitudes, reach = [earlier], reach + spread
-        else:
-            magnitudes = [x.abs() for x in inputs]
-        total, spread = linear.apply(unsigned.node, *magnitudes), reach * unsigned.norm
-        self.terms[node.index] = total, spread
-        if largest <= NEGLIGIBLE:
-            return value, ours, torch.full_like(ours, largest)
+            return ours, torch.zeros_like(ours)
+        if _folds(self.graph, node):
+            reach = reach + self.spreads[node.inputs[0]]
+        spread = self.spreads[node.index] = reach * unsigned.norm
+        if _is_negligible(self.query, node):
+            return ours, torch.full_like(ours, float(largest_errors(self.query)[node.index]))
         on_total, on_sum = error_shares(self.graph, node, self.query.arithmetic)
-        # The error at the sample, entry by entry, and the length of what the rest of the region adds.
-        error = (total * (on_total * SPARE)).add_(value.abs(), alpha=on_sum * SPARE)
         elsewhere = ((on_total + on_sum) * spread + on_sum * ours + FLOOR * math.sqrt(node.size)) * SPARE
-        if node.index == last_computed(self.graph).index:
-            self.last_error = error.reshape(len(value), -1)
-            return value, ours, elsewhere
-        return value, ours, length_up(error) + elsewhere
+        return ours, elsewhere + self.at.errors.get(node.index, 0.0)
+
+
+def _is_negligible(query: Query, node: Node[Any]) -> bool:
+    return bool(largest_errors(query)[node.index] <= NEGLIGIBLE)
+
+
+def _folds(graph: Graph, node: Node[Any]) -> bool:
+    """Whether a runtime may fold the node before into this one."""
+    return len(node.inputs) == 1 and len(folded_run(graph, node)) > 1
+
+
+def _error_line(query: Query, node: Node[Any]) -> Tensor:
+    """For LINEAR_ERRORS, the length of the error at 0, and what each unit of the input's length adds."""
+    if (key := f"error line {node.index}") not in query.shared:
+        source = query.graph.nodes[node.inputs[0]]
+        # A Length would overflow on the whole cube. Its range depends on its input's length alone.
+        end = LARGEST * SPARE / math.sqrt(source.size) if isinstance(node.op, ops.Length) else LARGEST
+        ends = torch.tensor([0.0, end], dtype=torch.float64, device=query.graph.device)
+        high = ends[:, None].expand(2, source.size).reshape(2, *source.shape)
+        errors = execution_error(query.graph, node, {source.index: (-high, high)}, query.arithmetic)
+        slope = errors[1].max() / (end * math.sqrt(source.size / node.size))
+        if getattr(node.op, "kind", None) == "clamp":  # its error levels off, so the chord is too flat
+            slope = slope.clamp(min=PRECISIONS[query.arithmetic].relative(2))
+        query.shared[key] = torch.stack([length_up(errors)[0], slope])
+    return query.shared[key]
 
 
 def error_shares(graph: Graph, node: Node[Any], arithmetic: Arithmetic) -> tuple[float, float]:
     """An entry of a linear node errs by at most these shares of its terms' total magnitude and of its own."""
     precision = PRECISIONS[arithmetic]
     terms, roundings = fused_roundings(graph, node, precision)
+    if arithmetic != Arithmetic.FLOAT32:
+        return precision.in_sum(terms, roundings), 0.0
+    if not _is_one_sum(graph, node):
+        # A scaling has no term of its own in a sum that it is fused with (lemma `scaled-sums`).
+        return precision.in_sum(0 if _only_scales(node) else terms, roundings), 0.0
+    roundings = product_roundings(graph, node)
     plain = precision.in_sum(terms, roundings)
-    if arithmetic != Arithmetic.FLOAT32 or not _is_one_sum(graph, node):
-        return plain, 0.0
     # No partial sum exceeds both the positive terms' sum and the negative terms' (lemma `halved-sums`).
     steps = terms * precision.unit
     on_total = precision.in_sum(1, roundings) + steps * (0.5 + plain)
@@ -183,5 +276,8 @@ def _is_one_sum(graph: Graph, node: Node[Any]) -> bool:
     """Whether no folding can split the node's sum of products into several."""
     if not isinstance(node.op, WEIGHTED) or getattr(node.op, "executed_terms", False):
         return False
-    affines = [other.op for other in folded_run(graph, node) if isinstance(other.op, ops.Affine)]
-    return not any(op.center.any() or op.shift.any() for op in affines)
+    return all(_only_scales(other) for other in folded_run(graph, node) if isinstance(other.op, ops.Affine))
+
+
+def _only_scales(node: Node[Any]) -> bool:
+    return isinstance(node.op, ops.Affine) and not (node.op.center.any() or node.op.shift.any())

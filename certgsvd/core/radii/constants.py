@@ -13,7 +13,7 @@ from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Graph, rule_for
 from certgsvd.core.lipschitz.blocks import Unit, compose
-from certgsvd.core.radii.centres import centres_of
+from certgsvd.core.radii.centres import AtSamples, centres_of
 from certgsvd.core.radii.classifier import Regressor
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
@@ -34,22 +34,25 @@ def margin_constants(query: Query, labels: Tensor) -> Tensor:
     return up(constants * query.euclidean)
 
 
-def constant_radii(query: Query, region: Region, labels: Tensor, by_norms: bool) -> Tensor:
+def constant_radii(
+    query: Query, region: Region, labels: Tensor, by_norms: bool, at: AtSamples | None = None
+) -> Tensor:
     """For each sample and rival class, a proved radius no larger than the region's.
 
     Rounding errors are bounded `by_norms` (see `centres`), or else from a box around each tensor.
+    `at` is the former's pass at the centres, if it is at hand.
     """
     specs = query.classifier.margins(labels)
-    logits, loss = (_by_norms if by_norms else _by_boxes)(query, region, specs)
+    logits, loss = _by_norms(query, region, specs, at) if by_norms else _by_boxes(query, region, specs)
     margins = Ball.exact(specs) @ Ball.exact(logits.reshape(len(specs), -1, 1))
     room = down(down(margins.low[..., 0] - loss) - query.least_margins(labels))
     radii = down(room / margin_constants(query, labels))
     return torch.where(radii > 0, radii.minimum(region.radii[:, None]), 0)
 
 
-def _by_norms(query: Query, region: Region, specs: Tensor) -> tuple[Tensor, Tensor]:
+def _by_norms(query: Query, region: Region, specs: Tensor, at: AtSamples | None) -> tuple[Tensor, Tensor]:
     """The logits at the centres, and what rounding can take from each margin."""
-    centres = centres_of(query, region)
+    centres = centres_of(query, region, at)
     loss = centres.execution_loss(specs) + centres.doubt[:, None] * norm_up(specs)
     return centres.values[query.graph.output.index], inflate(loss, 2)
 

@@ -20,10 +20,11 @@ class BestRadii:
     before it falls to its `least`.
     """
 
-    def __init__(self, query: Query, x: Tensor, labels: Tensor) -> None:
+    def __init__(self, query: Query, x: Tensor, labels: Tensor, logits: Tensor | None = None) -> None:
         self.query, self.x, self.specs = query, x, query.classifier.margins(labels)
+        logits = evaluate(query.graph, x) if logits is None else logits
         self.least = query.least_margins(labels)
-        self.room = (self.specs @ evaluate(query.graph, x)[..., None])[..., 0] - self.least
+        self.room = (self.specs @ logits[..., None])[..., 0] - self.least
         self.table = torch.zeros_like(self.room)
         # What the global constants would prove, rounding aside.
         self.by_constants = torch.zeros_like(self.room)

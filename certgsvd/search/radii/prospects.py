@@ -1,4 +1,4 @@
-"""A cheap, hopeful estimate of what CROWN could prove in L2. It says whether CROWN is worth running."""
+"""Whether CROWN is worth running in L2, mostly by a cheap and hopeful estimate of what it could prove."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,12 +13,36 @@ from certgsvd.core.crown.refinement import Choose, Refiner
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Graph, Node, walk
+from certgsvd.search.crown.estimates import estimated_margins, in_float32
+from certgsvd.search.crown.refining import SAMPLE_WORK, refinement_cost
 from certgsvd.search.radii.best import BestRadii
 
 # Random directions that estimate how steep each neuron is.
 DIRECTIONS = 8
 # A neuron's range is taken as this share of its estimate, so that noise errs on the hopeful side.
 HOPE = 0.8
+# CROWN is run if it might raise the radii so far by this factor.
+LEAST_GAIN = 1.02
+# A trial that gives up this many times a margin is no near miss.
+CLEAR_LOSS = 2.0
+
+
+def crown_may_gain(best: BestRadii, seed: int) -> bool:
+    radii, costly = best.radii, refinement_cost(best.query.graph) > SAMPLE_WORK
+    # The estimate says nothing of a sample without a radius. Where CROWN is costly, the others decide.
+    if not (radii.any() if costly else radii.all()):
+        return True
+    hoped = hoped_by_crown(best, seed).where(radii > 0, 0)
+    if hoped.sum() < LEAST_GAIN * radii.sum():
+        return False
+    # A costly pass may leave ranges unrefined, and far wider than hoped. So the likeliest sample is tried.
+    return not (costly and _fails_clearly(best, (hoped / radii).nan_to_num(0).argmax()[None]))
+
+
+def _fails_clearly(best: BestRadii, sample: Tensor) -> bool:
+    radius, specs = LEAST_GAIN * best.radii[sample], best.specs[sample]
+    light, resolved = in_float32(best.query.problem(best.x[sample], radius), specs, best.least[sample])
+    return bool(resolved and best.loss(sample, radius, estimated_margins(light, specs, {})) > CLEAR_LOSS)
 
 
 def hoped_by_crown(best: BestRadii, seed: int) -> Tensor:

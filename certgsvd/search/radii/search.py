@@ -9,7 +9,8 @@ from torch import Tensor
 
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.activations import SMOOTH
-from certgsvd.core.radii.centres import norms_apply
+from certgsvd.core.radii.centres import AtSamples, at_samples, norms_apply
+from certgsvd.core.radii.constants import constant_radii
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, CROWN, OPTIMISED, ROUTES, Proofs
 from certgsvd.options import Effort
@@ -64,12 +65,24 @@ def ellipsoid_cost(query: Query) -> Cost | None:
         return None
 
 
+def shared_pass(query: Query, x: Tensor) -> AtSamples | None:
+    """The one pass that gives both the logits and the rounding errors by norms, where those serve."""
+    return at_samples(query, x) if _norms_serve(query) else None
+
+
+def _norms_serve(query: Query) -> bool:
+    return query.constants is not None and query.norm == 2 and norms_apply(query)
+
+
 class Search:
     """For correctly classified samples. With `eps`, costly routes serve only undecided ones."""
 
-    def __init__(self, query: Query, x: Tensor, labels: Tensor, eps: float | None) -> None:
+    def __init__(
+        self, query: Query, x: Tensor, labels: Tensor, eps: float | None, at: AtSamples | None = None
+    ) -> None:
         self.query, self.x, self.labels, self.eps = query, x, labels, eps
-        self.best = BestRadii(query, x, labels)
+        self.at = at or shared_pass(query, x)
+        self.best = BestRadii(query, x, labels, self.at.logits if self.at else None)
         # A counterexample's distance, where one is known.
         self.ceiling = x.new_full((len(x),), math.inf)
 
@@ -90,10 +103,17 @@ class Search:
         tried = ideal.amax(1).minimum(4 * ideal.amin(1))
         samples = self._everyone
         # Boxes cost several times more, and serve where norms do not apply or lose much.
-        for by_norms in (True, False) if self.query.norm == 2 and norms_apply(self.query) else (False,):
+        for by_norms in (True, False) if _norms_serve(self.query) else (False,):
             decisions = {"norms": torch.ones_like(samples, dtype=torch.uint8)} if by_norms else {}
-            batch = Proofs(CONSTANTS, samples, tried[samples], decisions)
-            radii = ROUTES[CONSTANTS].check(self.query, self.x[samples], self.labels[samples], batch)
+            batch, x, labels = (
+                Proofs(CONSTANTS, samples, tried[samples], decisions),
+                self.x[samples],
+                self.labels[samples],
+            )
+            if by_norms and self.at:
+                radii = constant_radii(self.query, self.query.region(x, tried), labels, True, self.at)
+            else:
+                radii = ROUTES[CONSTANTS].check(self.query, x, labels, batch)
             self.best.record_radii(samples, rows_of(CONSTANTS, batch.radii, decisions, None), radii)
             if not by_norms or not len(samples := self._lost_to_norms()):
                 return
