@@ -103,8 +103,8 @@ def violated_where(unsafe: Formula, network: Network, name: str, notes: tuple[st
     low, high, least, greatest = box_ends(form.boxes, size)
     # A model of several types is given float32, which its runtime may round further.
     dtype = next(iter(network.dtypes)) if len(network.dtypes) == 1 else torch.float32
-    reach = torch.maximum(low.abs(), high.abs()).amax(0).tolist()
-    covering = functools.cache(lambda row: covering_rows(row, reach))
+    floor = low.amin(0).tolist()
+    covering = functools.cache(lambda row: covering_rows(row, floor))
     choices = [[covering(row) for row in rows] for _, rows in form.clauses]
     counts = [math.prod(map(len, rows)) for rows in choices]
     check_count(sum(counts), sum(count * len(rows) for count, rows in zip(counts, choices, strict=True)))

@@ -68,8 +68,8 @@ class FloatRow(NamedTuple):
     limit: float
 
 
-def covering_rows(row: Inequality, reach: Sequence[float]) -> list[FloatRow]:
-    """Rows of which one holds wherever the given one does, if each |input i| is at most `reach[i]`.
+def covering_rows(row: Inequality, floor: Sequence[float]) -> list[FloatRow]:
+    """Rows of which one holds wherever the given one does, if each input i is at least `floor[i]`.
 
     A coefficient that no scaling makes a float is rounded down. For inputs, the limit then makes room. For
     outputs, that raises the sum only if one of them is negative, and by at most E·|y_j|, where y_j is the
@@ -83,7 +83,7 @@ def covering_rows(row: Inequality, reach: Sequence[float]) -> list[FloatRow]:
         terms[variable] = enclosure(value * scale)[0]
         error = value * scale - Fraction(terms[variable])
         if variable >= 0:
-            limit += error * Fraction(reach[variable])
+            limit -= error * Fraction(floor[variable])
         elif error:
             errors[variable] = error
     most, slack = enclosure(limit)[1], sum(errors.values())

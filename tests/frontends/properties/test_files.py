@@ -72,7 +72,7 @@ REFUSALS = [
     (second(y="X float32 [2]"), "both called X"),
     (second(more='(declare-hidden H float32 [2] "h")'), "hidden nodes"),
     (second(rest="(declare-network g (equal-to f))"), "one network"),
-    (second(rest="(assert (<= Y[2] 0.0))"), "Y[2] is neither"),
+    (second(y="Y real [2,1]", rest="(assert (<= Y[0,1] 0.0))"), "Y[0,1] is neither"),
     (second(rest="(assert (<= X[0] Y[0]))"), "X[0] is neither"),
 ]
 
