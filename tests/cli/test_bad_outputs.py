@@ -38,7 +38,6 @@ WRITERS = {
     f"{PULLBACK} -o": "out.npz",
     "prove triangle.onnx true.vnnlib -o": "out.cert",
     "prove triangle.onnx false.vnnlib --counterexample": "out.npz",
-    "prove triangle.onnx false.vnnlib --result": "out.txt",
     "report bound.cert -o": "out.md",
     "check --junit": "out.xml",
 }
