@@ -157,7 +157,7 @@ def test_a_nonlinear_node_is_charged_about_its_error_at_the_region_s_edge(name, 
 
 
 @pytest.mark.parametrize("name", ["leaky_relu", "length", "padded length"])
-@pytest.mark.parametrize("size", [1.0, 1e-170])
+@pytest.mark.parametrize("size", [1.0, 1e-170, 1e-315])
 def test_values_with_a_formula_for_their_error_keep_to_it(name, size):
     graph = build((4,), NONLINEAR[name]).graph
     node, x = graph.output, -size * randn(16, *graph.output.input_shapes[0]).abs()
