@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from certgsvd.analyses.prove.result import Answer as Answer
     from certgsvd.analyses.radius.analysis import radius as radius
     from certgsvd.analyses.radius.result import Radii as Radii
+    from certgsvd.analyses.ranges.analysis import output_range as output_range
+    from certgsvd.analyses.ranges.result import Ranges as Ranges
     from certgsvd.analyses.verification import load_gsvd as load_gsvd
     from certgsvd.analyses.verification import verify as verify
     from certgsvd.blackbox.detector import Detector as Detector
@@ -78,6 +80,8 @@ _HOMES = {
     "Radii": "analyses.radius.result",
     "prove": "analyses.prove.analysis",
     "Answer": "analyses.prove.result",
+    "output_range": "analyses.ranges.analysis",
+    "Ranges": "analyses.ranges.result",
     "report": "reporting.report",
     "verify": "analyses.verification",
     "load_gsvd": "analyses.verification",

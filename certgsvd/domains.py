@@ -21,6 +21,16 @@ def project(domain: Domain, points: Tensor) -> Tensor:
     return points if domain.low is None else points.clamp(domain.low.to(points), domain.high.to(points))
 
 
+def representable(points: Tensor, domain: Domain) -> Tensor:
+    """The points rounded to float32, into the box. An entry stays if no float32 in the box is next to it."""
+    single = points.float()
+    if domain.low is None:
+        return single.double().where(single.isfinite(), points)
+    inward = torch.where(single < domain.low, math.inf, -math.inf).to(single)
+    single = single.where((single >= domain.low) & (single <= domain.high), single.nextafter(inward))
+    return single.double().where((single >= domain.low) & (single <= domain.high), points)
+
+
 def anchor_in(domain: Domain, given: Any, shape: Shape) -> Tensor:
     """A decomposition's x₀: the given sample, or else the domain's middle."""
     anchor = domain.middle(shape) if given is None else as_sample(given, shape, "the anchor")

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SLACK = 0.1
 DEFAULT_HELD_OUT = 0.2
+DEFAULT_GAP = 0.001
 # Default budgets: for the whole ascent of `estimate`, and for each sample of `guided_attack`.
 ASCENT_QUERIES, ATTACK_QUERIES = 100_000, 20_000
 

@@ -47,6 +47,11 @@ def assert_property(network: Network, claim: Property | str | Path, **options: A
     return _assert(network, None, None, options, property=str(claim) if isinstance(claim, Path) else claim)
 
 
+def assert_output_range(network: Network, low: float, high: float, **options: Any) -> Decision:
+    """On the `domain`, every output, or the one numbered `output`, lies between those limits."""
+    return _assert(network, None, None, options, output_range=[float(low), float(high)])
+
+
 def assert_no_regression(
     network: Network, baseline: str | Path, x: Any = None, y: Any = None, **options: Any
 ) -> Decision:

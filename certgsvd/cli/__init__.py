@@ -15,6 +15,7 @@ from certgsvd.cli import (
     prove,
     pullback,
     radius,
+    ranges,
     report,
     verify,
 )
@@ -35,6 +36,7 @@ for run in (
     gsvd.gsvd,
     radius.radius,
     prove.prove,
+    ranges.output_range,
     verify.verify,
     report.report,
     check.check,
@@ -43,7 +45,7 @@ for run in (
     bias.bias,
     pullback.pullback,
 ):
-    app.command()(command(run))
+    app.command(run.__name__.removeprefix("output_"))(command(run))
 
 
 def main() -> None:

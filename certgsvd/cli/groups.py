@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 import certgsvd
 from certgsvd.core.errors import InputError
+from certgsvd.core.options import Arithmetic
 from certgsvd.frontends.sources import model_files
 from certgsvd.options import Effort
 
@@ -29,6 +30,13 @@ Box = Annotated[
 ]
 Device = Annotated[str, Option(metavar="[auto|cpu|cuda]")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="Seeds all random choices.")]
+Timeout = Annotated[
+    float | None, Option(metavar="S", help="Work for this many seconds, in place of the effort's limit.")
+]
+Rounding = Annotated[
+    Arithmetic | None,
+    Option(help="Whose rounding a proof covers. Default: that of the model's dtype. GPUs often use tf32."),
+]
 Slack = Annotated[float, Option(metavar="EPS", help="Trades σ against distortion.")]
 
 

@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import certgsvd
-from certgsvd.cli.groups import Model, Work
+from certgsvd.cli.groups import Model, Rounding, Timeout, Work
 from certgsvd.cli.outputs import FILE, CertificatePath
 from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
-from certgsvd.core.options import Arithmetic, Progress
+from certgsvd.core.options import Progress
 from certgsvd.files import write_whole
 
 
@@ -19,15 +19,8 @@ def prove(
     property: Annotated[Path, Argument(help="A VNN-LIB file, which may be gzipped.")],
     work: Work,
     progress: Progress,
-    timeout: Annotated[
-        float | None, Option(metavar="S", help="Work for this many seconds, in place of the effort's limit.")
-    ] = None,
-    arithmetic: Annotated[
-        Arithmetic | None,
-        Option(
-            help="Whose rounding a proof covers. Default: that of the model's dtype. GPUs often use tf32."
-        ),
-    ] = None,
+    timeout: Timeout = None,
+    arithmetic: Rounding = None,
     counterexample: Annotated[
         Path | None, FILE, Option(metavar="FILE.npz", help="Save the counterexample here, if there is one.")
     ] = None,

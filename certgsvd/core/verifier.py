@@ -17,10 +17,12 @@ from certgsvd.core.certificate.schema import (
     LipschitzClaim,
     PropertyClaim,
     RadiusClaim,
+    RangeClaim,
     RefutationClaim,
     TreeClaim,
 )
 from certgsvd.core.claims.properties import STATEMENT, check_property, check_refutation
+from certgsvd.core.claims.ranges import check_range
 from certgsvd.core.claims.trees import TREES
 from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
@@ -51,6 +53,7 @@ TENSORS = {
     "gsvd": ("U", "sigma", "anchor"),
     "radius": ("samples", "counterexamples"),
     "property": STATEMENT,
+    "range": ("points",),
     "refutation": (*STATEMENT, "counterexample"),
 }
 UNUSED = "it holds evidence that no step uses"
@@ -241,5 +244,6 @@ CHECKS: dict[type, Callable[..., Any]] = {
     GSVDClaim: _gsvd,
     RadiusClaim: _radius,
     PropertyClaim: check_property,
+    RangeClaim: check_range,
     RefutationClaim: check_refutation,
 }

@@ -11,6 +11,7 @@ from certgsvd.core.options import Progress, Task, silent
 from certgsvd.frontends.data import read_data, read_domain
 from certgsvd.frontends.load import load
 from certgsvd.gate.config import Entry
+from certgsvd.gate.requirements import KINDS, OnRadii, Table
 from certgsvd.options import Effort, Method, choose
 
 
@@ -77,5 +78,7 @@ class Candidate:
 
 def _only_regresses(entry: Entry) -> bool:
     """Whether no requirement reads the data's `y`, which may then be targets and not classes."""
-    on_radii = [table for table in entry.require if not any("lipschitz" in key for key in table)]
+    on_radii = [
+        table for table in entry.require if any(issubclass(KINDS.get(key, Table), OnRadii) for key in table)
+    ]
     return all(table.get("task", entry.task) == Task.REGRESSION for table in on_radii)

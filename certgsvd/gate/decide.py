@@ -12,6 +12,8 @@ from certgsvd.analyses.prove.analysis import prove
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.analysis import radius
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.analyses.ranges.analysis import output_range
+from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.errors import InputError
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
@@ -21,6 +23,7 @@ from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
 from certgsvd.reporting import properties
 from certgsvd.reporting.advice import Advice
+from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, diameter
 from certgsvd.runs.findings import Findings
 
@@ -32,7 +35,7 @@ TIGHT = 1.01
 class Decision:
     """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
 
-    `finding` gives the figures, and `scope` what they are about. A property has no quantity.
+    `finding` gives the figures, and `scope` what they are about. A property or a range has no quantity.
     """
 
     verdict: Verdict
@@ -42,7 +45,7 @@ class Decision:
     upper: float | None
     limit: float | None
     effort: Effort
-    evidence: LipschitzBound | Radii | Answer
+    evidence: LipschitzBound | Radii | Answer | Ranges
 
     @property
     def message(self) -> str:
@@ -226,6 +229,35 @@ def _property(wanted: requirements.HoldsProperty, candidate: Candidate) -> Decis
     return Decision(verdict, said, about, None, None, None, effort, answer)
 
 
+def _output_range(wanted: requirements.OutputRange, candidate: Candidate) -> Decision:
+    network, effort = candidate.network, candidate.efforts[-1]
+    if (wanted.output or 0) >= network.output_size:
+        raise InputError(f"there is no output {wanted.output}: they are 0 to {network.output_size - 1}")
+    chosen = range(network.output_size) if wanted.output is None else [wanted.output]
+    low, high = (
+        [limit if output in chosen else none for output in range(network.output_size)]
+        for limit, none in zip(wanted.output_range, (-math.inf, math.inf), strict=True)
+    )
+    options: dict[str, Any] = {"effort": effort, "timeout": wanted.timeout, "arithmetic": wanted.arithmetic}
+    ranges = output_range(network, required=(low, high), **options, **candidate.options)
+    table = RangeTable.of(ranges)
+
+    def excess(output: int) -> tuple[float, float]:
+        """By how much its values, and then its bounds, pass the limits. The worst output is the one named."""
+        lowest, least, most, highest = table.ends[output]
+        seen = max(low[output] - least, most - high[output], 0)
+        return seen, max(
+            filter(lambda by: not math.isnan(by), (low[output] - lowest, highest - high[output]))
+        )
+
+    output, lowest, least, most, highest = table.rows[max(chosen, key=excess)]
+    finding = (
+        f"Output {output} takes values from {least} to {most}, and is proved within [{lowest}, {highest}]."
+    )
+    scope = f"The range is for {table.scope}."
+    return Decision(ranges.verdict(low, high), finding, scope, None, None, None, effort, ranges)
+
+
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), candidate),
     requirements.MinCertified: lambda r, candidate: _radii_at_least(
@@ -240,4 +272,5 @@ RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.LipschitzBaseline: _lipschitz_baseline,
     requirements.RadiusBaseline: _radius_baseline,
     requirements.HoldsProperty: _property,
+    requirements.OutputRange: _output_range,
 }

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
+    AllowInfNan,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -129,6 +130,21 @@ class HoldsProperty(Table):
         return f"property = {name}" + f" ({self.arithmetic} arithmetic)" * bool(self.arithmetic)
 
 
+class OutputRange(Table):
+    """The lower and the upper limit, of which one may be infinite: of the one `output`, or else of all."""
+
+    output_range: Annotated[list[Annotated[float, AllowInfNan()]], Field(min_length=2, max_length=2)]
+    output: Annotated[int, Field(ge=0)] | None = None
+    arithmetic: ArithmeticName | None = None
+    timeout: Positive | None = None
+
+    def __str__(self) -> str:
+        which = "" if self.output is None else f" of output {self.output}"
+        return f"output_range = {self.output_range}{which}" + f" ({self.arithmetic} arithmetic)" * bool(
+            self.arithmetic
+        )
+
+
 # A requirement's kind is given by the one of these keys that it holds.
 KINDS: dict[str, type[Table]] = {
     "max_lipschitz": MaxLipschitz,
@@ -138,6 +154,7 @@ KINDS: dict[str, type[Table]] = {
     "lipschitz_baseline": LipschitzBaseline,
     "radius_baseline": RadiusBaseline,
     "property": HoldsProperty,
+    "output_range": OutputRange,
 }
 REQUIREMENT_KEYS = {key for kind in KINDS.values() for key in kind.model_fields}
 

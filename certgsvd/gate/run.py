@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress, silent
 from certgsvd.domains import in_words
@@ -33,7 +34,8 @@ FAILURES = (Exception, SystemExit)
 class Result:
     """One requirement's outcome. `own_fault` marks an error that is a bug in certgsvd.
 
-    `arithmetic`, `rule` and `labelled` are those of a requirement on radii. A property has the first.
+    `arithmetic`, `rule` and `labelled` are those of a requirement on radii. A property or a range has
+    the first.
     """
 
     model: str
@@ -151,6 +153,8 @@ def _of_requirement(
         scope["arithmetic"], message = evidence.arithmetic, _with_keys(message)
     else:
         scope["domain"] = in_words(evidence.domain)
+    if isinstance(evidence, Ranges):
+        scope["arithmetic"] = evidence.arithmetic
     if isinstance(evidence, Radii):
         scope |= {
             "arithmetic": evidence.arithmetic,

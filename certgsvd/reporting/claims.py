@@ -6,10 +6,17 @@ from decimal import Decimal
 
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import GSVDClaim, LipschitzClaim, PropertyClaim, RefutationClaim
+from certgsvd.core.certificate.schema import (
+    GSVDClaim,
+    LipschitzClaim,
+    PropertyClaim,
+    RangeClaim,
+    RefutationClaim,
+)
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.reporting.properties import stored_verdict
+from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import clipped
 
@@ -49,6 +56,8 @@ def statement(certificate: Certificate) -> str:
         said = f"On {where}, f(x) = f(x₀) + UΣv(x) with ‖v(x)‖ = ‖x − x₀‖ and σ₁ = {largest}."
     elif isinstance(claim, PropertyClaim | RefutationClaim):
         said = stored_verdict(claim)
+    elif isinstance(claim, RangeClaim):
+        said = str(RangeTable.stored(certificate, claim))
     else:
         radii, scope = [sample.radius for sample in claim.samples], Scope.stored(certificate, claim)
         said = (

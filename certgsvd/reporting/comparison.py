@@ -59,7 +59,7 @@ def _caveats(entries: Entries) -> list[str]:
         scopes = [(label, str(stored.scope)) for label, stored in entries]
         shared = len({scope for _, scope in scopes}) == 1
         notes += [scopes[0][1]] if shared else [f"{label}: {scope}" for label, scope in scopes]
-    if len(entries) > MOST_CURVES and entries[0][1].claim.kind != "lipschitz":
+    if len(entries) > MOST_CURVES and entries[0][1].claim.kind in ("gsvd", "radius"):
         notes.append(f"The plot shows the first {MOST_CURVES} of {len(entries)} certificates.")
     return notes
 
@@ -139,8 +139,16 @@ def _radius(entries: Entries) -> Section:
     return Section(title, plot=accuracy_plot(curves), table=Table("Radii", headings, rows, 1))
 
 
+def _range(entries: Entries) -> Section:
+    rows = [(label, s.ranges.scope, s.ranges.hull, s.ranges.gap_text) for label, s in entries]
+    return Section(
+        "Output ranges", table=Table("Ranges", ("Checkpoint", "On", "All outputs", "Gap"), rows, 2)
+    )
+
+
 COMPARISONS: dict[str, Callable[[Entries], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
     "radius": _radius,
+    "range": _range,
 }

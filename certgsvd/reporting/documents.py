@@ -10,6 +10,7 @@ from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.graph.network import Network
 from certgsvd.domains import in_words
 from certgsvd.reporting.claims import norm_key
@@ -148,4 +149,17 @@ def of_answer(answer: Answer) -> dict[str, Any]:
         "remedies": list(answer.remedies),
         "notes": list(answer.notes),
         "assumptions": list(answer.network.graph.assumptions),
+    }
+
+
+def of_ranges(ranges: Ranges) -> dict[str, Any]:
+    return {
+        **_model(ranges.network),
+        **{name: listed(vars(ranges)[name]) for name in ("low", "high", "attained_low", "attained_high")},
+        "gap": finite(ranges.gap),
+        "arithmetic": str(ranges.arithmetic),
+        "leaves": ranges.leaves,
+        "domain": in_words(ranges.domain),
+        "notes": list(ranges.notes),
+        "assumptions": list(ranges.network.graph.assumptions),
     }

@@ -13,10 +13,11 @@ from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import FOUND, PROVED, accuracy_plot, growth_plot, spectrum_plot, spectrum_series
 from certgsvd.reporting.property_sections import property_section, refutation_section
+from certgsvd.reporting.ranges import HEADINGS
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
 from certgsvd.reporting.text import ROWS_SHOWN, clipped
 
-EXHIBITS_SHOWN, NOTES_SHOWN = 6, 20
+EXHIBITS_SHOWN, NOTES_SHOWN, OUTPUTS_SHOWN = 6, 20, 100
 FORMULA_SHOWN, NOTE_SHOWN = 4000, 1000
 
 
@@ -159,10 +160,26 @@ def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> lis
     return exhibits
 
 
+def _range(stored: Stored) -> Section:
+    ranges, rows = stored.ranges, stored.ranges.rows
+    caption = f"The first {OUTPUTS_SHOWN} of {len(rows):,} outputs. " * (len(rows) > OUTPUTS_SHOWN)
+    caption += "Each output's least and greatest value lie between the proved and the attained one."
+    return Section(
+        "Output ranges",
+        figures=[
+            Figure("All outputs", ranges.hull, "proved"),
+            Figure("Gap", ranges.gap_text, "proved width over attained, at most"),
+        ],
+        advice=ranges.advice,
+        table=Table("Ranges", HEADINGS, rows[:OUTPUTS_SHOWN], caption=caption),
+    )
+
+
 SECTIONS: dict[str, Callable[[Stored], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
     "radius": _radius,
+    "range": _range,
     "property": property_section,
     "refutation": refutation_section,
 }

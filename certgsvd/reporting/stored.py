@@ -15,6 +15,7 @@ from certgsvd.core.certificate.schema import (
     GSVDClaim,
     LipschitzClaim,
     PropertyClaim,
+    RangeClaim,
     RefutationClaim,
     SampleClaim,
 )
@@ -24,6 +25,7 @@ from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum
 from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
 from certgsvd.reporting.claims import statement
+from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.text import clipped, percent
 from certgsvd.storage.certificates import read_certificate
@@ -75,6 +77,10 @@ class Stored:
     @property
     def spectrum(self) -> Spectrum:
         return Spectrum(self.certificate.tensors["sigma"].tolist(), self.claim.construction)
+
+    @cached_property
+    def ranges(self) -> RangeTable:
+        return RangeTable.stored(self.certificate, self.claim)
 
     @cached_property
     def scope(self) -> Scope:
@@ -148,6 +154,12 @@ def _checked_statement(certificate: Certificate) -> str:
         if isinstance(claim, RefutationClaim):
             certificate.tensor("counterexample", *subject.input_shape)
         consistent = isinstance(claim, PropertyClaim) or claim.clause < claim.clauses
+    elif isinstance(claim, RangeClaim):
+        lists = claim.low, claim.attained_low, claim.attained_high, claim.high
+        consistent = all(len(own) == subject.outputs for own in lists) and all(
+            low <= high and least <= most
+            for low, least, most, high in RangeTable.stored(certificate, claim).ends
+        )
     else:
         certificate.tensor("samples", len(claim.samples), *subject.input_shape)
         certificate.counterexamples(claim.samples)

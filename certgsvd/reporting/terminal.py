@@ -12,12 +12,14 @@ from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
 from certgsvd.reporting.properties import counted, finding, values
+from certgsvd.reporting.ranges import HEADINGS, RangeTable
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import ROWS_SHOWN, printable
 
@@ -137,6 +139,17 @@ def of_answer(answer: Answer) -> RenderableType:
             line(more),
         ],
         _remarks_on(answer.network, answer.notes),
+    )
+
+
+def of_ranges(ranges: Ranges) -> RenderableType:
+    shown = RangeTable.of(ranges)
+    width = f"A proved range is at most {shown.gap_text} as wide as the attained one."
+    return paragraphs(
+        [line(f"{ranges.network.name}: {shown}", "bold"), *[line(width)] * math.isfinite(ranges.gap)],
+        _advice(shown.advice),
+        first_rows(HEADINGS, shown.rows),
+        _remarks_on(ranges.network, ranges.notes),
     )
 
 

@@ -36,6 +36,7 @@ WRITERS = {
     "estimate net.onnx data.npz --queries 20 --no-compare --plot": "out.svg",
     "bias svdnet.safetensors data.npz --plot": "out.svg",
     f"{PULLBACK} -o": "out.npz",
+    "range triangle.onnx --box 0 1 --gap 9 -o": "out.cert",
     "prove triangle.onnx true.vnnlib -o": "out.cert",
     "prove triangle.onnx false.vnnlib --counterexample": "out.npz",
     "report bound.cert -o": "out.md",

@@ -46,6 +46,7 @@ CASES = {
     "regression": f"radius conv.onnx conv.npz --limit 1 --task regression --tolerance 0.1 {FAST} -o d.cert",
     "prove": "prove triangle.onnx true.vnnlib -o property.cert",
     "verify a property": "verify property.cert triangle.onnx",
+    "range": "range conv.onnx --box 0.4 0.5 --gap 0.1 -o range.cert",
     "verify a bound": "verify box.cert mixed.onnx",
     "verify a GSVD": "verify gsvd.cert conv.onnx",
     "verify radii": "verify slopes.cert conv.onnx",

@@ -24,6 +24,7 @@ LIMITS = {
     "regression": (70, 460),
     "prove": (45, 860),
     "verify a property": (32, 340),
+    "range": (70, 460),
     "verify a bound": (75, 2_400),
     "verify a GSVD": (40, 190),
     "verify radii": (20, 30),

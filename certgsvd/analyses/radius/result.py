@@ -103,7 +103,7 @@ class Radii(Findings):
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
         found = (self.attack_radius.isfinite() & self.correct).nonzero()[:, 0]
-        points = _narrowest(self.counterexamples[found])
+        points = narrowest(self.counterexamples[found])
         write_arrays(path, x=points, y=self.label[found], index=found, distance=self.attack_radius[found])
 
     def certificate(self) -> Certificate:
@@ -132,9 +132,9 @@ class Radii(Findings):
             eps=self.eps,
         )
         evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
-        inputs = {"samples": _narrowest(self.x)}
+        inputs = {"samples": narrowest(self.x)}
         if attacked := [row for row, sample in enumerate(samples) if sample.attacked]:
-            inputs["counterexamples"] = _narrowest(self.counterexamples[attacked])
+            inputs["counterexamples"] = narrowest(self.counterexamples[attacked])
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
     def save(self, path: str | Path) -> None:
@@ -147,6 +147,6 @@ def mean_down(radii: Sequence[float]) -> float:
     return float(exact) if float(exact) <= exact else math.nextafter(float(exact), 0)
 
 
-def _narrowest(values: Tensor) -> Tensor:
+def narrowest(values: Tensor) -> Tensor:
     exact = all(torch.equal(part.float().double(), part) for part in values.split(256))
     return values.float() if exact else values

@@ -162,7 +162,21 @@ class RefutationClaim(PropertyShape):
     executed: bool
 
 
-Claim = LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim
+class RangeClaim(TreeClaim):
+    """Each output lies between its `low` and `high`, where None claims nothing.
+
+    The attained values are the outputs at some of the stored inputs, of which there are `points`.
+    """
+
+    kind: Literal["range"] = "range"
+    low: list[float | None]
+    high: list[float | None]
+    attained_low: list[float]
+    attained_high: list[float]
+    points: Annotated[Count, Field(ge=1)]
+
+
+Claim = LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim | RangeClaim
 
 
 class Document(Record):

@@ -14,7 +14,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.counterexamples import distances_to, replay_batches
 from certgsvd.core.rigor.rounding import FLOAT32_UNIT, UNIT
-from certgsvd.domains import project
+from certgsvd.domains import project, representable
 
 BISECTIONS = 18
 # How far past the boundary to replay, over the distance. The first allows for another runtime's rounding.
@@ -69,7 +69,7 @@ class Record:
 
     def offer(self, rows: Tensor, points: Tensor) -> Tensor:
         """Keep the points that are nearer counterexamples, and say which are counterexamples at all."""
-        points = _representable(points, self.domain) if self.unit else points
+        points = representable(points, self.domain) if self.unit else points
         x, labels = self.x[rows], self.labels[rows]
         found = confirmed(self.network, self.classifier, x, labels, points, self.norm, self.domain)
         nearer = found < self.distances[rows]
@@ -96,13 +96,3 @@ class Record:
             rows, offsets = rows[pending], offsets[pending]
             if not len(rows):
                 return
-
-
-def _representable(points: Tensor, domain: Domain) -> Tensor:
-    """The points rounded to float32, into the box. An entry stays if no float32 in the box is next to it."""
-    single = points.float()
-    if domain.low is None:
-        return single.double().where(single.isfinite(), points)
-    inward = torch.where(single < domain.low, math.inf, -math.inf).to(single)
-    single = single.where((single >= domain.low) & (single <= domain.high), single.nextafter(inward))
-    return single.double().where((single >= domain.low) & (single <= domain.high), points)

@@ -108,7 +108,7 @@ class Relu(Rule):
         return a * self.slope, (a * self.offset).sum(1)
 
     def forward(self, p: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.addcmul(self.offset, self.slope, p), self.a.relu().mul_(p).mul_(self.half)
+        return torch.addcmul(self.offset, self.slope, p), (self.a.relu() * p).mul_(self.half)
 
     def scores(self, a: Tensor, p: Tensor, z: Tensor) -> Tensor:
         """The chord's share of the bound, as in BaBSR (Bunel et al., 2020)."""

@@ -1,0 +1,1 @@
+"""`certgsvd.output_range`."""
