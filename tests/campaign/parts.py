@@ -37,7 +37,7 @@ from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import batched
 from certgsvd.search.witness.digits import Witness, proved_witness
-from tests.campaign import exact, questions, radii, slopes
+from tests.campaign import exact, questions, radii, ranges, slopes
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
 from tests.radii.forms import constants_with, perturbed, short_attempt
@@ -315,6 +315,10 @@ def _decomposes(s):
     return s.proof is not None and s.network.output_size <= MOST_GSVD_OUTPUTS
 
 
+def _has_ranges(s):
+    return s.case.domain.is_bounded and s.network.output_size <= MOST_GSVD_OUTPUTS
+
+
 def _classifies(s):
     return s.case.spec.logits is not None
 
@@ -349,4 +353,5 @@ PARTS = {
     "regression": Part(0.1, _decomposes, questions.regression),
     "radius()": Part(0.015, _classifies, _public_radius),
     "radius by the form": Part(0.3, _classifies, _by_form),
+    "output_range()": Part(0.03, _has_ranges, ranges.output_range),
 }

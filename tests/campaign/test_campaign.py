@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.campaign import radii, slopes
+from tests.campaign import radii, ranges, slopes
 from tests.campaign.__main__ import campaign, main
 from tests.campaign.case import Case, Tally
 from tests.campaign.draft import Draft
@@ -90,6 +90,14 @@ def test_a_radius_slightly_too_large_is_noticed(norm, distance):
     assert objectors(case) == set()
     radii.hold(case, replace(claim, radius=distance * (1 + 1e-12)))
     assert objectors(case) == {"exact value at the ball's edge", "activation patterns"}
+
+
+def test_a_range_slightly_too_narrow_is_noticed():
+    case, attained = hinge(), torch.tensor([[1.0, 1.0]]).double()
+    ranges.hold(case, [-5.0], [math.inf], attained)
+    assert objectors(case) == set()
+    ranges.hold(case, [math.nextafter(-5, 0)], [math.inf], attained)
+    assert objectors(case) == {"activation patterns"}
 
 
 @pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
