@@ -40,6 +40,13 @@ class Question:
     tolerance: Annotated[
         float | None, Option(metavar="D", help="The most that a regression's outputs may move.")
     ] = None
+    splitting: Annotated[
+        float,
+        Option(metavar="FACTOR", help="Multiply the effort's work on branch and bound. 0 leaves it out."),
+    ] = 1.0
+    timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="After the effort's work, go on splitting until then.")
+    ] = None
     engine: Annotated[Engine, Option(help="auto-lirpa has no rounding control.")] = Engine.NATIVE
 
 

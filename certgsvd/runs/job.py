@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import math
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +15,15 @@ from certgsvd.core.options import Progress, silent
 from certgsvd.core.radii.centres import AtSamples
 from certgsvd.core.radii.classifier import same
 from certgsvd.core.radii.query import Query
-from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
+from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED, SPLITTING
 from certgsvd.options import Effort, Engine
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.workload import chunk_size
+from certgsvd.search.attack.record import Record
 from certgsvd.search.attack.rounds import attack
 from certgsvd.search.radii.proofs import RadiusProof
 from certgsvd.search.radii.search import ROUNDS, Search, shared_pass
+from certgsvd.search.trees.engine import Limits
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,7 @@ class Job:
 
     `device_type` is that of the process that runs the chunks. `attack` is the attack's effort, or None for no
     attack. `routes` are those to try after the global constants, where the effort and the model allow them.
+    `splitting` multiplies the work on branch and bound. With `seconds` for each sample, that goes by the clock.
     """
 
     network: Network
@@ -53,7 +57,9 @@ class Job:
     seed: int
     device_type: str
     attack: Effort | None
-    routes: tuple[str, ...] = (FORM, CROWN, OPTIMISED, ANCHORED)
+    splitting: float = 1.0
+    seconds: float | None = None
+    routes: tuple[str, ...] = (FORM, CROWN, OPTIMISED, ANCHORED, SPLITTING)
 
     @property
     def choices(self) -> dict[str, Any]:
@@ -108,21 +114,35 @@ class Job:
 
     def _work(self, search: Search, numbers: Tensor, progress: Progress) -> tuple[Tensor, Tensor]:
         """Fill the search's best radii, and return the counterexamples with their distances."""
-        points, distances = search.x.clone(), torch.full_like(search.ceiling, math.inf)
+        query, started = self.query, time.monotonic()
+        points, distances = search.x.clone(), search.ceiling
+        record = Record(
+            self.network,
+            query.classifier,
+            search.x,
+            search.labels,
+            query.norm,
+            query.domain,
+            points,
+            distances,
+        )
         rungs = self.effort.rungs[1:] if self.engine is Engine.NATIVE else []
 
-        def run_attack(samples: Tensor, effort: Effort, again: bool) -> None:
-            if self.attack and len(samples):
-                task = self.network, self.query.classifier, search.x[samples], search.labels[samples]
+        def run_attack(samples: Tensor, effort: Effort) -> None:
+            if self.attack and effort in self.attack.rungs and len(samples):
+                task = self.network, query.classifier, search.x[samples], search.labels[samples]
                 points[samples], distances[samples] = attack(
                     *task,
-                    norm=self.query.norm,
-                    domain=self.query.domain,
+                    norm=query.norm,
+                    domain=query.domain,
                     effort=effort,
                     seed=self.seed,
                     indices=numbers[samples],
-                    quick=(points[samples], distances[samples]) if again else None,
+                    earlier=(points[samples], distances[samples]),
                 )
+
+        def split(limits: Limits) -> None:
+            search.by_splitting(record, limits, self.seed, lambda done: progress("splitting", done))
 
         progress("bounds", 0.0)
         if self.engine is Engine.NATIVE:
@@ -133,17 +153,19 @@ class Job:
         bounds_first = self.eps_only and (ANCHORED in self.routes or FORM not in self.routes)
         if bounds_first:
             self._by_crown(search)
-        # The routes see the quick attack at every effort, so that more effort repeats their work exactly.
-        everyone = torch.arange(len(numbers), device=numbers.device)
-        run_attack(search.undecided if self.eps_only else everyone, Effort.FAST, again=False)
-        search.ceiling = distances.clone()
+        run_attack(search.undecided if self.eps_only else torch.arange(len(numbers)).to(numbers), Effort.FAST)
         if not bounds_first:
             self._by_crown(search)
-        for rung in rungs:
-            self._costly_routes(search, rung, progress)
-        if self.attack not in (None, Effort.FAST):
-            run_attack(search.undecided, self.effort, again=True)
-        return points, distances
+        # Each effort repeats the work of those below it exactly.
+        for rung in self.effort.rungs[1:]:
+            if rungs:
+                self._costly_routes(search, rung, progress)
+            run_attack(search.undecided, rung)
+            if SPLITTING in self.routes:
+                split(Limits(ROUNDS[rung].splitting_work * self.splitting))
+        if self.seconds is not None:
+            split(Limits(deadline=started + self.seconds * len(numbers)))
+        return (points, distances) if self.attack else (search.x, torch.full_like(distances, math.inf))
 
     def _costly_routes(self, search: Search, rung: Effort, progress: Progress) -> None:
         plan = ROUNDS[rung]

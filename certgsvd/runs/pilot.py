@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.radii.classifier import same
-from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
+from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED, SPLITTING
 from certgsvd.options import Effort, Engine
 from certgsvd.runs.job import Chunk, Job
 from certgsvd.search.attack.rounds import attack
@@ -28,6 +28,8 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
     query, routes = job.query, set(job.routes)
     if job.effort is Effort.FAST or not form_applies(query):
         routes.discard(FORM)
+    if job.engine is not Engine.NATIVE or not job.splitting:
+        routes.discard(SPLITTING)
     if job.engine is not Engine.NATIVE or query.norm != 2 or query.constants is None:
         return replace(job, routes=tuple(sorted(routes)))
     head = Chunk(0, x[:SAMPLES], None) if labels is None else Chunk(0, x[:AMONG], labels[:AMONG])
@@ -40,13 +42,15 @@ def with_routes(job: Job, x: Tensor, labels: Tensor | None) -> Job:
         if crown_is_affordable(query) and not crown_may_gain(search.best, job.seed):
             routes.discard(CROWN)
         if job.effort is Effort.BALANCED and FORM in routes and _form_is_close(job, search, numbers):
-            routes -= {OPTIMISED, ANCHORED}
+            routes -= {OPTIMISED, ANCHORED, *([SPLITTING] if job.splitting <= 1 else [])}
             # On such a net a longer attack gains about 0.1%, which matters only for a verdict.
             job = replace(job, attack=Effort.FAST) if job.attack and job.eps is None else job
         elif job.effort is Effort.BALANCED and len(x) >= MANY and not job.eps_only:
-            trial = replace(job, routes=tuple(sorted(routes)), eps=None, attack=None)
+            trial = replace(
+                job, routes=tuple(sorted(routes - {SPLITTING})), eps=None, attack=None, seconds=None
+            )
             proofs = trial.run(Chunk(0, search.x, None)).proofs
-            routes &= {CROWN, *(proof.route for own in proofs for proof in own)}
+            routes &= {CROWN, SPLITTING, *(proof.route for own in proofs for proof in own)}
     return replace(job, routes=tuple(sorted(routes)))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from certgsvd.core.radii.query import Query
-from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED
+from certgsvd.core.radii.routes import ANCHORED, CROWN, FORM, OPTIMISED, SPLITTING
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack
 from certgsvd.search.cost import pass_cost
@@ -35,6 +35,7 @@ def sample_work(query: Query, effort: Effort, routes: Container[str]) -> float:
     if search.crown_is_affordable(query):
         margins, refinement = (query.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
         work += (CROWN in routes) * MOST_TRIALS * (margins + min(refinement, SAMPLE_WORK))
+        work += (SPLITTING in routes) * sum(plan.splitting_work for plan in rounds)
         for plan in rounds if OPTIMISED in routes else ():
             deep = plan.slope_steps * refinement <= plan.deep_work
             work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)

@@ -2,13 +2,16 @@
 
 import contextlib
 import math
+import numbers
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.errors import InputError
@@ -54,6 +57,8 @@ def radius(
     raw_pixels: bool = False,
     engine: str = Engine.NATIVE,
     effort: str = Effort.BALANCED,
+    splitting: float = 1.0,
+    timeout: float | None = None,
     device: str = "auto",
     seed: int = 0,
     progress: Progress = silent,
@@ -69,7 +74,8 @@ def radius(
     With `task="regression"`, no output moves by more than `tolerance` from its value at the sample.
     `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
-    Without `attack`, no counterexample is looked for.
+    Without `attack`, no counterexample is looked for. `splitting` multiplies the effort's work on branch and
+    bound. With `timeout`, that goes on after the effort's work until about so many seconds have passed.
     `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
     Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
     Ray cluster that does the work, or "local".
@@ -81,6 +87,14 @@ def radius(
     if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
         raise InputError("--eps must be a positive number, and --eps-only needs it")
     eps = None if eps is None else float(eps)
+    if (
+        isinstance(splitting, bool)
+        or not isinstance(splitting, numbers.Real)
+        or not 0 <= splitting < math.inf
+    ):
+        raise InputError(f"--splitting must be a number that is 0 or more, not {splitting!r}")
+    if timeout is not None and deadline_after(timeout) and engine is not Engine.NATIVE:
+        raise InputError("--timeout is for branch and bound, which --engine auto-lirpa does not do")
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     x = checked_samples(x, network, domain).clone()  # The caller may reuse the tensor.
@@ -95,7 +109,8 @@ def radius(
         job = Job(
             network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None
         )
-        job = with_routes(job, x, labels)
+        seconds = None if timeout is None else float(timeout) / len(x)
+        job = with_routes(replace(job, splitting=float(splitting), seconds=seconds), x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
         **vars(found),

@@ -74,7 +74,9 @@ class GSVDClaim(Record):
 class ProofBatch(Record):
     """Proofs of radii by one route. Their rows are among the tensors."""
 
-    route: Literal["lipschitz", "quadratic-form", "crown", "crown-optimized", "anchored-ellipsoid"]
+    route: Literal[
+        "lipschitz", "quadratic-form", "crown", "crown-optimized", "anchored-ellipsoid", "branch-and-bound"
+    ]
     lookback: Lookback
 
 

@@ -87,12 +87,13 @@ def _on_grid(
     reach = 0.25 if cells > 1 else 0.499
     shares = (0.5, 0.5 - reach, 0.5 + reach) if tunable else (0.5,)
     pivots = torch.stack([low.new_full((), share) for share in shares]) - LEAN
-    columns = [tensor.expand_as(low).reshape(-1).split(BLOCK) for tensor in (low, high, *op.parameters)]
+    fresh, places = _distinct(low, high)
+    columns = [tensor.expand_as(low).reshape(-1)[fresh].split(BLOCK) for tensor in (low, high, *op.parameters)]
     blocks = []
     for start, stop, *parameters in zip(*columns, strict=True):
         points = _grid(start, stop, bent(*parameters), cells)
         blocks.append(_grid_lines(replace(op, parameters=tuple(parameters)), points, pivots))
-    found = torch.cat(blocks, -1).view(4, len(pivots), *low.shape)
+    found = torch.cat(blocks, -1)[..., places].view(4, len(pivots), *low.shape)
     lower, upper = list(map(Line, found[0], found[1])), list(map(Line, found[2], found[3]))
     tilts = [
         Tilt(side is lower, line, share)
@@ -100,6 +101,19 @@ def _on_grid(
         for line, share in zip(side[1:], (_leftwards, _rightwards), strict=False)
     ]
     return Lines(lower[0], upper[0], tuple(tilts))
+
+
+def _distinct(low: Tensor, high: Tensor) -> tuple[Tensor | slice, Tensor | slice]:
+    """The flat entries that need lines of their own, and where each entry's lines are among those.
+
+    The subproblems of one root share most of their ranges, so most can take the first sample's lines.
+    """
+    if low.ndim < 2 or len(low) < 2 or low.requires_grad or high.requires_grad:
+        return slice(None), slice(None)
+    own = ((low != low[:1]) | (high != high[:1])).flatten(1)
+    own[0] = True
+    places = own.flatten().cumsum(0).view_as(own) - 1
+    return own.flatten(), places.where(own, places[:1]).flatten()
 
 
 def _grid(low: Tensor, high: Tensor, bent: tuple[Tensor | float, Tensor | float], cells: int) -> Tensor:

@@ -21,9 +21,11 @@ from certgsvd.core.radii.anchored import Anchored
 from certgsvd.core.radii.constants import constant_radii
 from certgsvd.core.radii.form import form_radii
 from certgsvd.core.radii.query import Query
+from certgsvd.core.trees.check import check_tree
+from certgsvd.core.trees.obligations import Clauses, Obligation
 
 CONSTANTS, CROWN, OPTIMISED, ANCHORED = "lipschitz", "crown", "crown-optimized", "anchored-ellipsoid"
-FORM = "quadratic-form"
+FORM, SPLITTING = "quadratic-form", "branch-and-bound"
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,12 +139,28 @@ def _by_ellipsoid(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Te
     return torch.stack([radii(row) for row in range(len(x))])
 
 
+def obligation_of(query: Query, x: Tensor, labels: Tensor, radius: float) -> Obligation:
+    """For one sample x (1, *shape), a clause for each rival: that its margin is lost on the ball."""
+    margins, least = query.classifier.margins(labels)[0], query.least_margins(labels)[0]
+    clauses = Clauses(torch.zeros_like(least, dtype=torch.int64), margins[:, None], least[:, None])
+    return Obligation(query.graph, query.region(x, x.new_full((1,), radius)), query.arithmetic, clauses)
+
+
+def _by_tree(query: Query, x: Tensor, labels: Tensor, proofs: Proofs) -> Tensor:
+    radii = x.new_zeros(len(x), query.classifier.margin_count)
+    for row, radius in enumerate(proofs.radii.tolist()):
+        tree = {key: value[row] for key, value in group(proofs.decisions, "tree/").items()}
+        radii[row, check_tree(obligation_of(query, x[row, None], labels[row, None], radius), tree)] = radius
+    return radii
+
+
 ROUTES: dict[str, Route] = {
     CONSTANTS: Route("constant-radius", _by_constants, ("norms",)),
     FORM: Route("form-radius", _by_form, ("rival", "scale", "slopes/", "shares/", "coefficients/")),
     CROWN: Route("crown-radius", _by_crown, ("refined", "slopes/")),
     OPTIMISED: Route("crown-radius", _by_crown, ("refined", "slopes/")),
     ANCHORED: Route("anchored-radius", _by_ellipsoid, ("refined", "least_share", "multipliers/")),
+    SPLITTING: Route("proof-tree", _by_tree, ("tree/",)),
 }
 
 
@@ -154,7 +172,7 @@ def proved_radii(
     best = x.new_zeros(len(x), query.classifier.margin_count)
     for proofs in batches:
         route = ROUTES[proofs.route]
-        # A later release may store splits, which this one must not take for a proof of the whole ball.
+        # A later release may store decisions that narrow a proof's ball, which this one must not pass over.
         if unknown := [
             key for key in proofs.decisions if "".join(key.partition("/")[:2]) not in route.decisions
         ]:

@@ -62,22 +62,22 @@ def attack(
     effort: Effort,
     seed: int,
     indices: Tensor | Sequence[int],
-    quick: tuple[Tensor, Tensor] | None = None,
+    earlier: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """For each sample, the nearest confirmed counterexample found and an upper bound on its distance.
 
     Where none is found, these are the sample itself and inf. `domain` is fitted, and `indices` are the
-    samples' numbers in their data set, on which (with `seed`) their random starts depend. `quick` is the
-    result at the least effort, if that is at hand.
+    samples' numbers in their data set, on which (with `seed`) their random starts depend. `earlier` is the
+    result at the effort below, if that is at hand.
     """
-    start = quick or (x.clone(), x.new_full((len(x),), math.inf))
+    start = earlier or (x.clone(), x.new_full((len(x),), math.inf))
     record = Record(network, classifier, x, labels, norm, domain, *start)
     if not len(x):
         return record.points, record.distances
     everyone = torch.arange(len(x), device=x.device)
     standing = everyone[~record.offer(everyone, x)]
     numbers, single = torch.as_tensor(indices).to(x.device), classifier.graph.to(dtype=torch.float32)
-    for number, full in list(enumerate(ROUNDS))[quick is not None : len(effort.rungs)]:
+    for number, full in list(enumerate(ROUNDS))[len(effort.rungs) - 1 if earlier else 0 : len(effort.rungs)]:
         plan = _affordable(full, classifier)
         size = max(CHUNK_ENTRIES[x.device.type] // (_entries(single) * plan.rivals * plan.starts), 1)
         for first in range(0, len(standing), size):

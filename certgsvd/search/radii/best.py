@@ -8,6 +8,7 @@ from torch import Tensor
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.radii.constants import margin_constants
 from certgsvd.core.radii.query import Query
+from certgsvd.core.radii.routes import FORM
 from certgsvd.search.radii.bisection import LARGEST_RADIUS
 from certgsvd.search.radii.proofs import RadiusProof
 
@@ -26,6 +27,8 @@ class BestRadii:
         self.least = query.least_margins(labels)
         self.room = (self.specs @ logits[..., None])[..., 0] - self.least
         self.table = torch.zeros_like(self.room)
+        # The radii without the form's. The searches that fit a sample do better from these.
+        self.without_form = torch.zeros_like(self.room)
         # What the global constants would prove, rounding aside.
         self.by_constants = torch.zeros_like(self.room)
         if query.constants is not None:
@@ -47,17 +50,20 @@ class BestRadii:
         radii = margins.new_tensor([proof.radius for proof in proofs])
         loss = self.loss(samples, radii, margins)
         holds = (self._shares(samples, margins) < 1) & (margins > self.least[samples])
-        self._record(samples, proofs, torch.where(holds, radii[:, None], 0))
+        self.record_exactly(samples, proofs, torch.where(holds, radii[:, None], 0))
         return loss
 
     def record_radii(self, samples: Tensor, proofs: Sequence[RadiusProof], radii: Tensor) -> None:
         """Note that each proof gives a row of `radii` for its sample."""
-        self._record(samples, proofs, radii * (1 - 10 * RESERVE))
+        self.record_exactly(samples, proofs, radii * (1 - 10 * RESERVE))
 
     def _shares(self, samples: Tensor, margins: Tensor) -> Tensor:
         return 1 + RESERVE - (margins - self.least[samples]) / self.room[samples]
 
-    def _record(self, samples: Tensor, proofs: Sequence[RadiusProof], radii: Tensor) -> None:
+    def record_exactly(self, samples: Tensor, proofs: Sequence[RadiusProof], radii: Tensor) -> None:
+        """As `record_radii`, for proofs that have a reserve of their own."""
+        if proofs and proofs[0].route != FORM:
+            self.without_form.scatter_reduce_(0, samples[:, None].expand_as(radii), radii, "amax")
         improves = (radii > self.table[samples]).any(1).tolist()
         self.table.scatter_reduce_(0, samples[:, None].expand_as(radii), radii, "amax")
         for sample, proof, row, better in zip(samples.tolist(), proofs, radii.cpu(), improves, strict=True):

@@ -1,8 +1,9 @@
 """Tries the routes on a chunk of samples, cheapest first. Untrusted: only `routes` proves anything."""
 
 import math
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from certgsvd.core.radii.constants import constant_radii
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, CROWN, OPTIMISED, ROUTES, Proofs
 from certgsvd.options import Effort
+from certgsvd.search.attack.record import Record
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown import refining
 from certgsvd.search.crown.slopes import optimise_slopes
@@ -23,6 +25,8 @@ from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.bisection import LARGEST_RADIUS, largest_radii
 from certgsvd.search.radii.crown import Crown
 from certgsvd.search.radii.proofs import rows_of
+from certgsvd.search.radii.splitting import Splitting
+from certgsvd.search.trees.engine import Limits
 
 # Where plain CROWN gives up less than this share of a margin, a few steps on its slopes mostly save it.
 NEAR_MISS, NEAR_MISS_STEPS = 1.03, 3
@@ -43,11 +47,12 @@ class Round:
     deep_work: float
     ellipsoid_passes: int
     ellipsoid_cost: Cost
+    splitting_work: float
 
 
 ROUNDS = {
-    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 3, Cost(2e11, 2**25)),
-    Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26)),
+    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 3, Cost(2e11, 2**25), 6e9),
+    Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26), 6e11),
 }
 
 
@@ -170,7 +175,7 @@ class Search:
         samples = self.undecided
         for done, sample in enumerate(samples.tolist()):
             report(done / len(samples))
-            known = self.best.table[sample].clamp(min=(self.eps or 0) / 2)
+            known = self.best.without_form[sample].clamp(min=(self.eps or 0) / 2)
             if not known.min() > 0:
                 continue
             task = self.query, self.x[sample], self.labels[sample], known
@@ -178,6 +183,23 @@ class Search:
                 self.best.record_radii(samples[done, None], [proof], radii[None])
                 if self.eps is not None and self.best.radii[sample] >= self.eps:
                     break
+
+    def by_splitting(
+        self, record: Record, limits: Limits, seed: int, report: Callable[[float], None]
+    ) -> None:
+        """With that much work for each sample, and an equal share of the time that is left."""
+        samples = self.undecided.tolist() if crown_is_affordable(self.query) else []
+        for done, sample in enumerate(samples):
+            report(done / len(samples))
+            share = (limits.deadline - time.monotonic()) / (len(samples) - done)
+            own, splitting = (
+                replace(limits, deadline=time.monotonic() + share),
+                Splitting(self.best, record, sample, seed),
+            )
+            if self.eps is None:
+                splitting.widen(own)
+            else:
+                splitting.at(self.eps, own)
 
     def _by_slopes(self, route: str, samples: Tensor, steps: int, deep: bool) -> None:
         if not len(samples):

@@ -31,7 +31,7 @@ def split_neurons(run: Run, roots: Roots, builder: Builder, cases: Batch) -> Ite
     """
     node, clauses = cases["root"][:1], cases["clause"]
     model = Relaxed(roots, roots.whole()[node])
-    if not model.affordable:
+    if not model.affordable or run.work + FIRST_STEPS * len(clauses) * model.size > run.limits.work:
         return
     model, splits, patience = model.build(), 0, FIRST_PATIENCE
     run.spend(len(model.entries) * run.pass_work)

@@ -69,7 +69,8 @@ class Relaxed:
             if index and len(kept)
         }
         rows = sum(len(kept) for sources in self._read.values() for _, kept in sources)
-        self.affordable = (rows + graph.output.size) * first <= MOST_ENTRIES
+        self.size = (rows + graph.output.size) * first
+        self.affordable = self.size <= MOST_ENTRIES
 
     def build(self) -> "Relaxed":
         graph, self.stages, first = self.roots.graph, list[Stage](), 0
