@@ -14,8 +14,8 @@ from certgsvd.core.crown.windows import Part
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.rigor.rounding import TINY, down, up
 
-# A cut's multiplier is chosen by so many inputs: those along which the cut varies most.
-LEADING = 8
+# An input along which a cut varies by less than this share has no say in the cut's multiplier.
+NEGLIGIBLE = 2.0**-30
 
 InputBound = Callable[[Tensor, Rows, Part], Tensor]
 
@@ -50,10 +50,11 @@ class Cut:
         low, high, reference = (end.flatten(1) for end in (*box, reference))
         room = self.room(reference, 2 * (reference.abs() + torch.maximum(-low, high)), rounding)
         spread = (high - low) / 2
-        leading = (self.normal.abs() * spread).argsort(dim=1, descending=True, stable=True)[:, :LEADING]
-        steps, widths = (self.normal * spread).gather(1, leading), spread.gather(1, leading)
+        steps = (self.normal * spread).abs()
+        leading = (steps > NEGLIGIBLE * steps.amax(1, keepdim=True)).any(0).nonzero()[:, 0]
+        steps, normal = steps[:, leading], self.normal[:, leading]
         inside = self.level - (self.normal * (low + spread)).sum(1)
-        useful = (inside < steps.abs().sum(1)) & room.isfinite()
+        useful = (inside < steps.sum(1)) & room.isfinite()
         room = room.where(useful, 0)
 
         def bound(a: Tensor, rows: Rows, part: Part) -> Tensor:
@@ -63,18 +64,17 @@ class Cut:
                 pieces = a.split(max(a[0].numel() // size, 1), 1)
                 return torch.cat([bound(rows.widened(p, part, None, size), rows, None) for p in pieces], 1)
             own = rows.samples
-            moves = a.gather(2, leading[own, None].expand(-1, a.shape[1], -1)) * widths[own, None]
-            weight = _multiplier(moves, steps[own, None], inside[own, None]) * useful[own, None]
+            kinks = (a if len(leading) == a.shape[2] else a[..., leading]) / -normal[own, None]
+            weight = _multiplier(kinks, steps[own, None], inside[own, None]) * useful[own, None]
             moved = torch.addcmul(a, weight[..., None], self.normal[own, None])
             return on_region(moved, rows, None) - weight * room[own, None]
 
-        return bound if useful.any() else on_region
+        return bound if len(leading) and useful.any() else on_region
 
 
-def _multiplier(moves: Tensor, steps: Tensor, inside: Tensor) -> Tensor:
-    """The λ ≥ 0 at which −‖moves + λ·steps‖₁ − λ·inside is largest: 0, or a kink. Any would be sound."""
-    best, most = torch.zeros_like(moves[..., 0]), -moves.abs().sum(2)
-    for kink in (-moves / steps).nan_to_num(0, 0, 0).relu().unbind(2):
-        value = -torch.addcmul(moves, kink[..., None], steps).abs_().sum(2) - kink * inside
-        best, most = torch.where(value > most, kink, best), most.fmax(value)
-    return best
+def _multiplier(kinks: Tensor, steps: Tensor, inside: Tensor) -> Tensor:
+    """The λ ≥ 0 at which −Σ steps·|λ − kinks| − λ·inside is largest: a weighted median. Any would be sound."""
+    kinks, order = kinks.nan_to_num(0, 0, 0).sort(2)
+    passed = steps.expand_as(order).gather(2, order).cumsum(2)
+    rising = passed[..., :-1] < (passed[..., -1:] - inside[..., None]) / 2
+    return kinks.gather(2, rising.sum(2, keepdim=True))[..., 0].relu()
