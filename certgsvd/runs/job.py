@@ -45,7 +45,8 @@ class Job:
 
     `device_type` is that of the process that runs the chunks. `attack` is the attack's effort, or None for no
     attack. `routes` are those to try after the global constants, where the effort and the model allow them.
-    `splitting` multiplies the work on branch and bound. With `seconds` for each sample, that goes by the clock.
+    `splitting` multiplies the work on branch and bound. With `seconds` for each sample, that goes by the
+    clock.
     """
 
     network: Network

@@ -88,7 +88,9 @@ def _on_grid(
     shares = (0.5, 0.5 - reach, 0.5 + reach) if tunable else (0.5,)
     pivots = torch.stack([low.new_full((), share) for share in shares]) - LEAN
     fresh, places = _distinct(low, high)
-    columns = [tensor.expand_as(low).reshape(-1)[fresh].split(BLOCK) for tensor in (low, high, *op.parameters)]
+    columns = [
+        tensor.expand_as(low).reshape(-1)[fresh].split(BLOCK) for tensor in (low, high, *op.parameters)
+    ]
     blocks = []
     for start, stop, *parameters in zip(*columns, strict=True):
         points = _grid(start, stop, bent(*parameters), cells)

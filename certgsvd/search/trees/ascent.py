@@ -6,6 +6,7 @@ the multipliers `m`, and either a `clause` with its `weights`, or a `target` row
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ from certgsvd.search.trees.stages import Rule, rule_of
 
 # What a step costs for each row, in multiply-adds; and its tensor operations, for each stage and besides.
 ROW_WORK, STAGE_CALLS, STEP_CALLS = 300, 16, 45
+# What a step costs more for each output of a stage that is no ReLU.
+CURVE_WORK = 1000
 # Adam's first steps in a tuning, and in a multiplier over its stage's coefficients. They shrink by SLOWING.
 TUNING_RATE, MULTIPLIER_RATE, SLOWING = 0.6, 0.8, 0.3
 BETAS = (0.6, 0.9)
@@ -50,12 +53,21 @@ class Ascent:
         self.boxed = region.has_box
         matrices = sum(stage.inputs.matrix.numel() for stage in self.stages) + self.last.matrix.numel()
         self.step_work = matrices + ROW_WORK * self.rows + ROW_WORK / 10 * self.inputs
+        self.step_work += CURVE_WORK * sum(
+            len(s.kept) for s in self.stages if getattr(s.node.op, "kind", "") != "relu"
+        )
         self.step_calls = STAGE_CALLS * len(self.stages) + STEP_CALLS
 
     def start(self, count: int) -> Batch:
         low, high = self.low.repeat(count, 1), self.high.repeat(count, 1)
         t = low.new_zeros(count, self.variables - self.inputs)
-        return {"low": low, "high": high, "t": t, "m": torch.zeros_like(low)}
+        return {
+            "low": low,
+            "high": high,
+            "t": t,
+            "m": torch.zeros_like(low),
+            "base": self.entries.new_zeros(count),
+        }
 
     def batch_size(self, call_work: float) -> int:
         """Large enough that the arithmetic outweighs the calls."""
@@ -207,12 +219,15 @@ class Ascent:
         both["high"][len(rows) :] = torch.where(chosen, points[:, None], batch["high"])
         return both
 
-    def as_proof(self, batch: Batch) -> tuple[Subproblems, Steps]:
-        """The batch's subproblems and steps, as the core takes them."""
-        base, count = self.model.base, len(batch["low"])
-        parts = base[base.root.new_zeros(count)]
-        for own, ends, mine in ((parts.low, batch["low"], self.low), (parts.high, batch["high"], self.high)):
-            own[:, self.entries] = torch.where(ends != mine, ends.double(), own[:, self.entries])
+    def subproblems(self, batch: Batch, bases: Subproblems) -> Subproblems:
+        """The batch as the core takes it: each row's `base` among those, with the ends that splits have moved."""
+        parts = bases[batch["base"]]
+        for own, ends in ((parts.low, batch["low"]), (parts.high, batch["high"])):
+            exact = own[:, self.entries]
+            own[:, self.entries] = torch.where(ends != exact.float(), ends.double(), exact)
+        return replace(parts, clause=batch.get("clause", parts.clause))
+
+    def steps(self, batch: Batch) -> Steps:
         rounded = (batch["t"] * STEPS).round().to(torch.int8)
         slopes = {
             stage.node.index: (stage.node.size, stage.kept, rounded[:, self._tuned(stage.outputs)])
@@ -223,7 +238,6 @@ class Ascent:
         places = m.abs().topk(int((m != 0).sum(1).max())).indices
         places, values = self.entries[places], m.gather(1, places)
         if self.target_stage is None:
-            parts.clause.copy_(batch["clause"])
             weights = batch["weights"]
         else:
             # The side's own end takes the multiplier that makes the target the objective.
@@ -232,10 +246,8 @@ class Ascent:
                 torch.cat([places, target[:, None]], 1),
                 torch.cat([values, batch["sign"][:, None]], 1),
             )
-            weights = m.new_zeros(count, self.model.roots.obligation.clauses.limits.shape[1])
-        return parts, Steps(
-            batch["node"], False, weights, slopes, (places, values) if places.numel() else None
-        )
+            weights = m.new_zeros(len(m), self.model.roots.obligation.clauses.limits.shape[1])
+        return Steps(batch["node"], False, weights, slopes, (places, values) if places.numel() else None)
 
 
 class _Adam:

@@ -50,11 +50,12 @@ def halved(ascent: Ascent, builder: Builder, batch: Batch) -> Batch:
 
 
 def checked(
-    run: Run, ascent: Ascent, batch: Batch, rows: Tensor
+    run: Run, ascent: Ascent, batch: Batch, bases: Subproblems, rows: Tensor
 ) -> Iterator[tuple[Tensor, Steps, Subproblems, Tensor]]:
     """Those rows in chunks, each with its steps, and the subproblems and bounds that the core finds."""
     roots = ascent.model.roots
     for part in rows.split(samples_at_once(roots.graph, full_chunk(roots.graph))) if len(rows) else ():
-        parts, steps = ascent.as_proof(rows_in(batch, part))
+        own = rows_in(batch, part)
+        parts, steps = ascent.subproblems(own, bases), ascent.steps(own)
         run.spend(CHECK_PASSES * len(part) * run.pass_work, CHECK_CALLS * len(roots.graph.nodes))
         yield part, steps, *bounded(roots, parts, steps, slice(None))

@@ -31,9 +31,10 @@ class Builder:
     def split(self, parents: Tensor, entries: Tensor, values: Tensor) -> Tensor:
         """The nodes (2B,) of the halves above the values, and then of those below."""
         above = self.add(parents, ABOVE, entries, values)
-        return torch.cat(
-            [above, self.add(parents, REST, torch.zeros_like(entries), torch.zeros_like(values))]
-        )
+        return torch.cat([above, self.rests(parents)])
+
+    def rests(self, parents: Tensor) -> Tensor:
+        return self.add(parents, REST, 0 * parents, torch.zeros_like(parents, dtype=torch.float64))
 
     def record(self, steps: Steps) -> None:
         if len(steps.nodes):

@@ -30,7 +30,7 @@ __all__ = ["WORK", "Confirm", "Limits", "Outcome", "decide"]
 WORK = {Effort.FAST: 4e10, Effort.BALANCED: 6e11, Effort.THOROUGH: 1.2e13}
 # Free inputs are split if they are at most FEW, and neurons if they are more than FEWEST. Between, the two
 # race.
-FEWEST_INPUTS, FEW_INPUTS = 8, 24
+FEWEST_INPUTS, FEW_INPUTS = 8, 64
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,8 @@ MOST_TRIED = 8
 # A pass takes about so many tensor operations for each node. Its intervals cost so many plain passes, and the
 # two ends of an entry so many float32 rows.
 CALLS, OTHER_PASSES, ROW_COST = 150, 30, 5
+# What the cut adds to them for each input, in multiply-adds.
+CUT_COST = 2000
 # A batch takes at most about this much work, so that a deadline is kept.
 BATCH_WORK = 1e10
 # A small batch is split up to this many times before it is bounded again.
@@ -65,16 +67,26 @@ def weigh(
     return after, tried[rows, best], bounds.amax(1)
 
 
+def pass_work(run: Run, roots: Roots, state: State) -> float:
+    """About what one subproblem's own pass costs, if it is like those of the state."""
+    graph, work = roots.graph, OTHER_PASSES * run.pass_work
+    for (index, projections), cost in row_costs(graph, roots.lookback).items():
+        if not projections:
+            wanted = unsettled(graph, graph.nodes[index], state.known[index])
+            work += (ROW_COST * cost + CUT_COST * graph.input.size) * float(wanted.sum()) / len(wanted)
+    return work
+
+
 class InputSplitting:
     def __init__(self, run: Run, roots: Roots, builder: Builder, first: Batch) -> None:
         """`first` has the open cases: their subproblems, `weights` and `bound`."""
         self.run, self.roots, self.builder = run, roots, builder
         graph = roots.graph
-        self.costs = {index: cost for (index, _), cost in row_costs(graph, roots.lookback).items()}
         self.free = free_inputs(parts_of(first), graph.input.size).any(0).nonzero()[:, 0]
         self.overhead = CALLS * len(graph.nodes) * run.call_work
         parts = parts_of(first)
-        scores, self.each = self._survey(parts, roots.inherited(parts))[::3]
+        state = roots.inherited(parts)
+        scores, self.each = self._survey(parts, state)[0], self._work(state)
         start = {
             "depth": torch.zeros_like(first["clause"]),
             "scores": scores,
@@ -119,7 +131,7 @@ class InputSplitting:
         parts, state = self.roots.refined(parts_of(batch))
         parts, weights, bounds = weigh(self.roots, parts, state, batch["weights"])
         self.builder.record(Steps(batch["node"], True, weights, {}, None))
-        scores, points, excess, self.each = self._survey(parts, state)
+        (scores, points, excess), self.each = self._survey(parts, state), self._work(state)
         self.run.spend(self.each * len(parts) + self.overhead)
         still = ~((bounds > 0) | parts.empty)
         found = {
@@ -132,10 +144,13 @@ class InputSplitting:
         widths = (parts.high - parts.low)[still, : points.shape[1]].float()
         self.run.attack_from(points[still], parts.clause[still], widths, excess[still])
 
-    def _survey(self, parts: Subproblems, state: State) -> tuple[Tensor, Tensor, Tensor, float]:
+    def _work(self, state: State) -> float:
+        return pass_work(self.run, self.roots, state) + 2 * len(self.free) * self.run.pass_work
+
+    def _survey(self, parts: Subproblems, state: State) -> tuple[Tensor, Tensor, Tensor]:
         """Run the model at the middle of each face of each box, and at the corner that the cut points to.
 
-        Returns each free input's score, the best point and its excess, and the work for one subproblem. The
+        Returns each free input's score, and the best point with its excess. The
         score is the input's share in the movement of the entries whose ranges matter.
         """
         graph, attack, count = self.roots.graph, self.run.attack, len(self.free)
@@ -147,7 +162,7 @@ class InputSplitting:
             high[:, self.free],
         )
         points[:, -1] = torch.where(parts.normal > 0, low, high)
-        scores, work = torch.zeros_like(low[:, self.free]), (2 * count + OTHER_PASSES) * self.run.pass_work
+        scores = torch.zeros_like(low[:, self.free])
         for node, value in walk(attack.graph, VALUE_RULES, points.view(-1, *graph.input.shape)):
             if node.index in self.roots.places:
                 wanted, value = (
@@ -156,11 +171,10 @@ class InputSplitting:
                 )
                 moves = (value[:, :-2] - value[:, -2, None]).abs_().unflatten(1, (2, count)).sum(1)
                 scores += (moves @ (wanted / moves.sum(1).clamp(min=1e-30))[..., None])[..., 0]
-                work += ROW_COST * self.costs.get(node.index, 0) * float(wanted.sum()) / len(wanted)
         for extra, weight in (((parts.normal * (high - low)).abs().float(), 0.1), (high - low, 1e-3)):
             scores += weight * torch.nn.functional.normalize(extra[:, self.free], p=1, eps=1e-30)
         least, best = attack.excess(points, parts.clause, value).min(1)
-        return scores, points[torch.arange(len(best), device=best.device), best], least, work
+        return scores, points[torch.arange(len(best), device=best.device), best], least
 
 
 def free_inputs(parts: Subproblems, size: int) -> Tensor:

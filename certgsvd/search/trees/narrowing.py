@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.trees.subproblems import Subproblems
-from certgsvd.core.trees.tree import ABOVE, BELOW, REST
+from certgsvd.core.trees.tree import ABOVE, BELOW
 from certgsvd.search.trees.ascent import Ascent
 from certgsvd.search.trees.branching import (
     CHECK_PASSES,
@@ -69,14 +69,14 @@ def _narrow_stage(
     far = torch.where(lower, base.high[0, entries], base.low[0, entries])
     gains = torch.full_like(old, math.inf)
     for rows, steps, _, bounds in checked(
-        run, ascent, leaves, torch.arange(len(leaves["end"]), device=node.device)
+        run, ascent, leaves, base, torch.arange(len(leaves["end"]), device=node.device)
     ):
         gains.scatter_reduce_(0, leaves["end"][rows], bounds, "amin")
         builder.record(steps)
     # Where nothing is gained, the side lies beyond the old end, and is empty.
     gains = gains.fmax(signs * (old - far))
     values.copy_(far + signs * (gains - RESERVE * (old.abs() + far.abs())))
-    rest = builder.add(node, REST, 0 * node, values.new_zeros(1))
+    rest = builder.rests(node)
     return base.narrowed(0 * ends, entries, values, lower), rest
 
 

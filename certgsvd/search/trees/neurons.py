@@ -15,6 +15,7 @@ from certgsvd.search.trees.frontier import Batch, joined, rows_in
 from certgsvd.search.trees.programs import solved
 from certgsvd.search.trees.relaxed import Relaxed
 from certgsvd.search.trees.run import RESERVE, Run
+from certgsvd.search.trees.tightening import tightened
 
 # Before the ranges are narrowed, splitting gets this share of what that would cost; later, this one.
 FIRST_PATIENCE, PATIENCE = 0.3, 1.5
@@ -66,6 +67,7 @@ class NeuronSplitting:
         first = improved(run, self.ascent, first, FIRST_STEPS)
         self.cases = Cases(run, _stored(first))
         self.cases.frontier.take(len(clauses))
+        first, self.bases = tightened(run, builder, self.ascent, first)
         self._keep_open(first)
 
     def advance(self) -> None:
@@ -101,7 +103,9 @@ class NeuronSplitting:
     def _unclosed(self, batch: Batch, hopeful: Tensor) -> Batch:
         """Less those of the hopeful subproblems that the core closes."""
         closed, size = torch.zeros_like(hopeful), self.ascent.model.reference.abs()
-        for rows, steps, after, bounds in checked(self.run, self.ascent, batch, hopeful.nonzero()[:, 0]):
+        for rows, steps, after, bounds in checked(
+            self.run, self.ascent, batch, self.bases, hopeful.nonzero()[:, 0]
+        ):
             closed[rows] = bounds > RESERVE * (after.level.abs() + after.normal.abs() @ size)
             self.builder.record(rows_of(steps, closed[rows]))
             self.allowance = max(float((batch["bound"][rows] - bounds).nan_to_num(0, 0, 0).median()), 0.0)
