@@ -21,7 +21,7 @@ from certgsvd import Domain, InputError, InvalidCertificate
 from certgsvd.analyses.radius import analysis
 from certgsvd.cli import app
 from certgsvd.core.certificate.schema import RadiusClaim, SampleClaim
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, FORM, OPTIMISED, ROUTES
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, FORM, OPTIMISED, ROUTES, SPLITTING
 from certgsvd.reporting.claims import statement
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import RadiusProof, as_stored, batched
@@ -33,6 +33,7 @@ from tests.nets import build, mlp
 SAMPLES = Path(__file__).parent / "fixtures" / "format-1"
 MODEL = SAMPLES / "model.onnx"
 KINDS = ["lipschitz", "gsvd", "gains", "radius"]
+NEW_ROUTES = {FORM, SPLITTING}
 FAST = {"effort": "fast", "device": "cpu"}
 BALL_IN_BOX = Domain(0.0, 1.0, [0.5] * 4, 0.75)
 X = torch.tensor([[0.25, 0.5, 0.5, 0.75], [0.75, 0.25, 0.5, 0.25]])
@@ -49,19 +50,21 @@ def converted(kind):
 
 
 @functools.cache
-def by_form():
-    """One sample, proved by the route that format 1 lacks."""
+def by_new(route):
+    """One sample, proved by a route that format 1 lacks."""
     network = certgsvd.load(MODEL, mean=[0.5], std=[0.25])
-    with mock.patch.object(analysis, "with_routes", lambda job, *_: dataclasses.replace(job, routes=(FORM,))):
+    with mock.patch.object(
+        analysis, "with_routes", lambda job, *_: dataclasses.replace(job, routes=(route,))
+    ):
         return certgsvd.radius(network, X[:1], domain=Domain(0.0, 1.0)).certificate()
 
 
 def contents(name):
     """A sample certificate's fields and tensors. A route's name gives the one sample that it proves."""
     kind, _, route = name.partition(":")
-    stored = by_form() if route == FORM else converted(kind)
+    stored = by_new(route) if route in NEW_ROUTES else converted(kind)
     fields, tensors = stored.document.model_dump(), dict(stored.tensors)
-    if route not in ("", FORM):
+    if route not in ("", *NEW_ROUTES):
         claim = fields["claim"]
         row, batch = ([each["route"] for each in claim[key]].index(route) for key in ("samples", "proofs"))
         claim["samples"], claim["proofs"] = [claim["samples"][row]], [claim["proofs"][batch]]
@@ -88,8 +91,8 @@ def test_format_1_still_verifies(kind, network):
 
 
 def test_the_samples_cover_every_route_and_both_forms():
-    assert {s["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES) - {FORM}
-    assert by_form().document.claim.samples[0].route == FORM
+    assert {s["route"] for s in contents("radius")[0]["claim"]["samples"]} == set(ROUTES) - NEW_ROUTES
+    assert all(by_new(route).document.claim.samples[0].route == route for route in NEW_ROUTES)
     [(start, handover, stop)] = contents("lipschitz")[0]["sections"]
     assert start < handover < stop
 

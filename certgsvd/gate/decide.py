@@ -26,9 +26,13 @@ from certgsvd.reporting.advice import Advice
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, diameter
 from certgsvd.runs.findings import Findings
+from certgsvd.search.radii.search import ROUNDS
+from certgsvd.search.trees.engine import WORK
 
 # A bracket whose ends are within this ratio leaves more effort nothing to gain.
 TIGHT = 1.01
+# Undecided samples are split this many times further, while that takes at most so many properties' work.
+MORE_SPLITTING, SPLITTING_SHARE = 8, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +150,8 @@ def _bound_at_most(limit: Decimal, candidate: Candidate) -> Decision:
 def _radii_at_least(least: Fraction, eps: float | None, question: Question, candidate: Candidate) -> Decision:
     x, domain, norm = question.x, candidate.fitted_domain, float(question.norm)
     vacuity.require_room(eps or float(least), domain, norm)
-    for effort in candidate.efforts:
+    tries = [(effort, 1.0) for effort in candidate.efforts]
+    for effort, splitting in tries:
         tally = Tally(len(x), eps, least, diameter(domain, norm), question.labels is not None)
         radii = radius(
             candidate.network,
@@ -155,6 +160,7 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
             eps=eps,
             eps_only=bool(eps),
             effort=effort,
+            splitting=splitting,
             enough=tally.add,
             raw_pixels=candidate.raw_pixels,
             **question.options,
@@ -162,6 +168,10 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
         )
         if tally.verdict != "not proved":
             break
+        if eps and effort is candidate.effort and effort in ROUNDS:
+            undecided, more = tally.possible - tally.proved, MORE_SPLITTING * splitting
+            if undecided * more * ROUNDS[effort].splitting_work <= SPLITTING_SHARE * WORK[effort]:
+                tries.append((effort, more))
     if tally.seen < len(x):
         note = f"These are the first {tally.seen} of {len(x)} samples, which decided a requirement."
         radii = replace(radii, notes=(*radii.notes, note))

@@ -84,7 +84,7 @@ class Job:
         ]
 
     def chunks(self, x: Tensor, labels: Tensor | None) -> list[Chunk]:
-        size = chunk_size(self.query, self.effort, self.device_type, self.routes)
+        size = chunk_size(self.query, self.effort, self.device_type, self.routes, self.splitting)
         return [
             Chunk(first, x[first : first + size], None if labels is None else labels[first : first + size])
             for first in range(0, len(x), size)

@@ -20,12 +20,14 @@ SEARCH_CHECKS = 4
 FORM_PASSES = 4
 
 
-def chunk_size(query: Query, effort: Effort, device_type: str, routes: Container[str]) -> int:
-    affordable = int(MINUTE[device_type] / sample_work(query, effort, routes))
+def chunk_size(
+    query: Query, effort: Effort, device_type: str, routes: Container[str], splitting: float = 1
+) -> int:
+    affordable = int(MINUTE[device_type] / sample_work(query, effort, routes, splitting))
     return max(min(affordable, query.chunk_size_on(device_type)), 1)
 
 
-def sample_work(query: Query, effort: Effort, routes: Container[str]) -> float:
+def sample_work(query: Query, effort: Effort, routes: Container[str], splitting: float = 1) -> float:
     """About the multiply-adds for a sample that each of the routes has to serve."""
     graph = query.graph
     rounds = [search.ROUNDS[rung] for rung in effort.rungs[1:]]
@@ -35,7 +37,7 @@ def sample_work(query: Query, effort: Effort, routes: Container[str]) -> float:
     if search.crown_is_affordable(query):
         margins, refinement = (query.classifier.margin_count + 1) * pass_cost(graph), refinement_cost(graph)
         work += (CROWN in routes) * MOST_TRIALS * (margins + min(refinement, SAMPLE_WORK))
-        work += (SPLITTING in routes) * sum(plan.splitting_work for plan in rounds)
+        work += (SPLITTING in routes) * splitting * sum(plan.splitting_work for plan in rounds)
         for plan in rounds if OPTIMISED in routes else ():
             deep = plan.slope_steps * refinement <= plan.deep_work
             work += GRADIENT_PASSES * plan.slope_steps * (margins + deep * refinement)

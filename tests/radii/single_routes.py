@@ -6,7 +6,16 @@ from certgsvd.core.crown.propagation import margin_bounds
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.options import silent
 from certgsvd.core.radii.query import Constants, Query
-from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, OPTIMISED, proved_radii
+from certgsvd.core.radii.routes import (
+    ANCHORED,
+    CONSTANTS,
+    CROWN,
+    FORM,
+    OPTIMISED,
+    SPLITTING,
+    obligation_of,
+    proved_radii,
+)
 from certgsvd.options import Effort, Method
 from certgsvd.search.crown.recording import Recording
 from certgsvd.search.crown.slopes import optimise_slopes
@@ -15,7 +24,8 @@ from certgsvd.search.ellipsoids.methods import upper_bound
 from certgsvd.search.radii.anchored import Relaxed, proof_of
 from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.form_iteration import Iteration
-from certgsvd.search.radii.proofs import batched, rows_of
+from certgsvd.search.radii.proofs import RadiusProof, batched, rows_of
+from certgsvd.search.trees.engine import Limits, decide
 from tests.crown.passes import refiner_of
 from tests.nets import classifier_of
 
@@ -40,6 +50,8 @@ def proofs_at(query, route, x, labels, radii):
     """A proof of that route for each sample, which refines every range that matters."""
     if route == ANCHORED:
         return [_anchored(query, *case) for case in zip(x, labels, radii.tolist(), strict=True)]
+    if route == SPLITTING:
+        return [_tree(query, *case) for case in zip(x, labels, radii.tolist(), strict=True)]
     if route == CONSTANTS:
         return rows_of(route, radii, {}, None)
     problem, specs = query.problem(x, radii, with_balls=route == OPTIMISED), query.classifier.margins(labels)
@@ -53,6 +65,15 @@ def proofs_at(query, route, x, labels, radii):
     recording = Recording(problem.graph, refiner)
     margin_bounds(problem, specs, recording.refiner, slopes)
     return rows_of(route, radii, {"refined": recording.marks, **decisions}, refiner.lookback)
+
+
+def _tree(query, x, label, radius):
+    """The search's tree, where the attack is not heeded. Without one, a proof that gives nothing."""
+    obligation = obligation_of(query, x[None], label[None], radius)
+    trees = decide(obligation, lambda points, _: [None] * len(points), Limits(work=3e8)).trees
+    if not trees:
+        return RadiusProof(CROWN, 0.0)
+    return RadiusProof(SPLITTING, radius, {f"tree/{key}": value for key, value in trees[0].items()})
 
 
 def _anchored(query, x, label, radius):

@@ -73,7 +73,7 @@ class Cut:
 
 
 def _multiplier(kinks: Tensor, steps: Tensor, inside: Tensor) -> Tensor:
-    """The λ ≥ 0 at which −Σ steps·|λ − kinks| − λ·inside is largest: a weighted median. Any would be sound."""
+    """The λ ≥ 0 at which −Σ steps·|λ − kinks| − λ·inside is largest: a weighted median. Any is sound."""
     kinks, order = kinks.nan_to_num(0, 0, 0).sort(2)
     passed = steps.expand_as(order).gather(2, order).cumsum(2)
     rising = passed[..., :-1] < (passed[..., -1:] - inside[..., None]) / 2

@@ -20,7 +20,9 @@ from certgsvd.search.trees.engine import Limits, Outcome, decide
 # The first radius lies this share of the way to the counterexample, or beyond the proved one by this share.
 FIRST_SHARE, FIRST_GAIN = 0.3, 0.15
 # The next tree should cost at most this many times the last. One tree may take this share of what is left.
-GROWTH, STAKE = 6.0, 0.7
+GROWTH, STAKE = 6.0, 0.6
+# Where trees reach less than this share of the proved radius, another route is too far ahead of them.
+HOPELESS = 0.7
 # The search ends where a step would gain less than this share, or less than this share of its work is left.
 LEAST_GAIN, LEAST_LEFT = 0.004, 0.1
 
@@ -63,9 +65,11 @@ class Splitting:
             outcome = self.at(radius, replace(stake, memory=limits.memory))
             left, high = left - outcome.work, min(high, float(self.record.distances[self.sample]))
             if float(self.best.radii[self.sample]) < radius:
-                high, step = min(high, radius), min(step, high - low) / 2.5
-                if self._is_hopeless(outcome):
+                reached = self._within_reach(radius, outcome)
+                if reached < HOPELESS * low:
                     return
+                high = min(high, radius)
+                step = min(max(0.7 * (reached - low), 0.15 * step), 0.5 * (high - low))
                 continue
             wanted = min(GROWTH, STAKE * left / 1.5 / outcome.work)
             # Costs are mostly overhead at first, so that they say too little of the next.
@@ -73,8 +77,7 @@ class Splitting:
             step *= min(max(math.log(max(wanted, 1.3)) / math.log(grew), 0.2), 1.5)
             low, last, step = radius, outcome.work, min(step, 0.7 * (high - radius))
 
-    def _is_hopeless(self, outcome: Outcome) -> bool:
-        """Whether the bounds give up more than twice a margin: another route is then far ahead of them."""
-        return not outcome.counterexamples and bool(
-            (outcome.lowest < -self.best.room[self.sample].cpu()).any()
-        )
+    def _within_reach(self, radius: float, outcome: Outcome) -> float:
+        """About the radius that the work of a failed try would prove, if losses go with its square."""
+        lost = 1 - (outcome.lowest / self.best.room[self.sample].cpu()).nan_to_num(-1e30).min()
+        return radius if outcome.counterexamples else radius / max(float(lost), 1.0) ** 0.5

@@ -220,7 +220,7 @@ class Ascent:
         return both
 
     def subproblems(self, batch: Batch, bases: Subproblems) -> Subproblems:
-        """The batch as the core takes it: each row's `base` among those, with the ends that splits have moved."""
+        """For the core: each row's `base` among those, with the ends that splits have moved."""
         parts = bases[batch["base"]]
         for own, ends in ((parts.low, batch["low"]), (parts.high, batch["high"])):
             exact = own[:, self.entries]
