@@ -97,7 +97,7 @@ def perturbed(tree, size):
     return {key: moved(part) for key, part in tree.items()}
 
 
-def decided(obligation, splits, work, confirm=None):
+def decided(obligation, splits, work, confirm=None, clauses=None):
     """The engine's outcome, and its trees that failed the check. Without `confirm`, no attack succeeds."""
     failed = []
 
@@ -111,5 +111,7 @@ def decided(obligation, splits, work, confirm=None):
     confirm = confirm or (lambda points, clauses: [None] * len(points))
     few = SPLITS[splits]
     with mock.patch.multiple(engine, FEWEST_INPUTS=few, FEW_INPUTS=few, check_tree=check):
-        outcome = engine.decide(obligation, confirm, engine.Limits(work), stop_at_counterexample=False)
+        outcome = engine.decide(
+            obligation, confirm, engine.Limits(work), clauses=clauses, stop_at_counterexample=False
+        )
     return outcome, failed

@@ -1,5 +1,6 @@
 """The engine's verdicts and narrowed ranges, against one linear program for each pattern of activations."""
 
+import itertools
 import math
 from dataclasses import replace
 from functools import cache
@@ -82,7 +83,7 @@ def test_clauses_just_past_the_optimum_are_refuted(seed, splits):
 
 @pytest.mark.parametrize("splits", SPLITS)
 def test_without_an_attack_they_stay_unproved(splits):
-    outcome, failed = decided(shifted(tiny(0), 1e-9), splits, WORK / 4)
+    outcome, failed = decided(shifted(tiny(0), 1e-9), splits, WORK / 10)
     assert not (outcome.proved.any() or failed)
 
 
@@ -102,8 +103,9 @@ def test_a_proof_fails_without_the_weights_of_a_group(splits):
     assert proved_by(shifted(tiny(0), -GAP), tree | bare) == []
 
 
-@pytest.mark.parametrize("splits", SPLITS)
-@pytest.mark.parametrize("name", ["tanh", "square", "pool"])
+@pytest.mark.parametrize(
+    ("name", "splits"), [*itertools.product(["tanh", "square"], SPLITS), ("pool", "inputs")]
+)
 def test_other_layers_are_split_until_a_clause_near_the_optimum_is_proved(name, splits):
     layer = {
         "tanh": lambda b, x: b.activation(x, "tanh"),

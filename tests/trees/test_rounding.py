@@ -71,7 +71,8 @@ def test_a_bound_within_a_cut_is_that_of_the_linear_program():
     level = (normal * low.lerp(high, torch.rand_like(low))).sum(1) + 9 * (torch.arange(20) < 3)
     found = lowest_within(Cut(normal, level), low, high, a[:, None])
     for i in range(20):
-        least = linprog(a[i], normal[i, None], level[i, None], bounds=torch.stack([low[i], high[i]], 1)).fun
+        cost, row, limit, box = (part[i].tolist() for part in (a, normal, level, torch.stack([low, high], 2)))
+        least = linprog(cost, [row], [limit], bounds=box).fun
         assert least - 1e-9 < found[i] <= least
 
 
