@@ -18,7 +18,7 @@ from tests.trees.made import SPLITS, decided, perturbed, proved_by, random_tree
 WORK = 3e9
 POINTS, DESCENTS = 24, 6
 # The true clauses beside each planted one miss it by these shares of the output's spread.
-GAPS = (0.02, 0.2)
+GAPS = (0.005, 0.1)
 
 
 def planted(s):
@@ -67,10 +67,10 @@ def planted(s):
 
 def _region(case):
     """A box with some inputs pinned, or a ball. It holds any spike."""
-    centre, reach = case.points(3)[-1].float().double(), case.pick(0, 1e-5, 1e-2, 0.2, 0.2, 1.0)
+    centre, reach = case.points(3)[-1].float().double(), case.pick(0, 1e-5, 0.3, 1.0, 1.0, 2.0)
     free = torch.tensor(case.rng.random(len(centre)) < 4 / len(centre))
     if case.spec.planted:
-        reach, free = case.pick(0.01, 0.2), torch.ones_like(free)
+        reach, free = case.pick(0.1, 1.0), torch.ones_like(free)
         centre = (
             (torch.tensor(case.spec.planted[0]) + 0.3 * reach * case.normal(1)[0].tanh()).float().double()
         )
