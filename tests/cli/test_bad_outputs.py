@@ -12,6 +12,7 @@ from unittest import mock
 
 import matplotlib.font_manager  # noqa: F401 (writes its cache now, while there is room)
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -216,9 +217,9 @@ def wrapped(stop):
 
 # A function that is called while loading, computing or writing, and how the code around it takes a signal.
 MOMENTS = {
-    "loading": (Path, "read_bytes", let_through),
-    "loading, wrapped": (Path, "read_bytes", wrapped),
-    "loading, swallowed": (Path, "read_bytes", swallowed),
+    "loading": (onnx, "load_model_from_string", let_through),
+    "loading, wrapped": (onnx, "load_model_from_string", wrapped),
+    "loading, swallowed": (onnx, "load_model_from_string", swallowed),
     "computing": (torch, "no_grad", let_through),
     "writing": (Path, "replace", let_through),
 }
