@@ -18,11 +18,13 @@ class Builder:
         self.regions, self.marks, self.lookback, self.count = regions, marks, lookback, len(regions)
         self._nodes: list[tuple[Tensor, ...]] = []
         self._steps: list[Steps] = []
+        self.bytes = 0
 
     def add(self, parents: Tensor, kinds: Tensor | int, entries: Tensor, values: Tensor) -> Tensor:
         """The new nodes' numbers. `values` may still be changed in place."""
         self._nodes.append((parents, torch.zeros_like(parents) + kinds, entries, values))
         self.count += len(parents)
+        self.bytes += sum(part.nbytes for part in self._nodes[-1])
         return torch.arange(self.count - len(parents), self.count, device=parents.device)
 
     def cases(self, parents: Tensor, clauses: Tensor) -> Tensor:
@@ -39,6 +41,7 @@ class Builder:
     def record(self, steps: Steps) -> None:
         if len(steps.nodes):
             self._steps.append(steps)
+            self.bytes += sum(part.nbytes for part in _stored(steps).values())
 
     def tree(self, cases: Tensor) -> Tree:
         """With those cases, and no others."""

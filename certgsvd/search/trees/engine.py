@@ -106,15 +106,15 @@ def _search(run: Run, regions: Tensor) -> Tree | None:
     chosen = (free == 0) | (free > FEWEST_INPUTS)
     groups = (rows_in(cases, chosen & (cases["root"] == root)) for root in cases["root"][chosen].unique())
     searches.append(itertools.chain.from_iterable(split_neurons(run, roots, builder, own) for own in groups))
-    _race(run, searches)
+    _race(run, builder, searches)
     done = run.cases[clauses][run.cases[clauses] >= 0]
     return builder.tree(done) if len(done) else None
 
 
-def _race(run: Run, searches: list[Iterator[None]]) -> None:
+def _race(run: Run, builder: Builder, searches: list[Iterator[None]]) -> None:
     """Give each search an equal share of the work."""
     spent = dict.fromkeys(searches, 0.0)
-    while spent and not run.over:
+    while spent and not run.over and builder.bytes < run.limits.memory:
         search, before = min(spent, key=spent.__getitem__), run.work
         if next(search, search) is search:
             del spent[search]

@@ -31,7 +31,10 @@ ATTACK_ENTRIES = 2**22
 
 @dataclass(frozen=True)
 class Limits:
-    """`work` is in multiply-adds, `deadline` by `time.monotonic`, and the frontier's `memory` in bytes."""
+    """`work` is in multiply-adds, `deadline` by `time.monotonic`, and `memory` in bytes.
+
+    The open subproblems may take that much, and the tree as much again.
+    """
 
     work: float = math.inf
     deadline: float = math.inf
