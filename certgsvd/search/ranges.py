@@ -40,7 +40,7 @@ WALL_STRIDE = 1.2
 # A round takes the ends that promise at least this share of the best one's gain.
 FAIR_SHARE = 0.1
 # No limit comes nearer to an attained value than so many times what rounding takes at a single input.
-ROUNDINGS = 1.5
+ROUNDINGS, FLOOR_POINTS = 1.5, 8
 ATTACK_WORK, ATTACK_ENTRIES, ATTACK_STEPS, MOST_STARTS = 2e10, 2**22, 40, 32
 
 
@@ -153,18 +153,18 @@ class Brackets:
 
     def _floors(self) -> Tensor:
         """The gaps (2n,) that rounding may leave, judged at a few of the attained inputs."""
-        points = torch.stack(
-            [self.points[end] for end in range(len(self.bounds))[:: len(self.bounds) // 8 + 1]]
-        )
-        points = points.to(self.graph.device)
-        losses = [
-            ends_at(self.graph, point)[0][0].cpu() - self._crown(Region.of_boxes(point, point))
-            for point in points.split(1)
-        ]
+        count = len(self.bounds)
+        affordable = min(max(int(LEAST_ROUND_WORK / (count * pass_cost(self.graph))), 1), FLOOR_POINTS)
+        losses = torch.zeros_like(self.bounds)
+        for end in () if self.over else range(0, count, math.ceil(count / affordable)):
+            point = self.points[end][None].to(self.graph.device)
+            seen = ends_at(self.graph, point)[0][0].cpu()
+            losses = losses.maximum(seen - self._crown(Region.of_boxes(point, point)))
         sizes = self.attained.abs() + self.spreads + 1e-3 * (self.attained - self.bounds).nan_to_num(0, 0)
-        return ROUNDINGS * torch.stack(losses).amax(0) + RESERVES[0] * sizes + 1e-100
+        return ROUNDINGS * losses + RESERVES[0] * sizes + 1e-100
 
     def _crown(self, region: Region) -> Tensor:
+        self.work += len(self._specs) * pass_cost(self.graph)
         problem = Problem(self.graph, region, self.arithmetic)
         return margin_bounds(problem, self._specs[None], refining.within_budget(self.graph))[0].cpu()
 

@@ -72,7 +72,7 @@ def test_other_forgeries_fail(found, forged):
     points, wider = forged.tensors["points"], torch.tensor([-3.0]).double()
     outside = {"points": torch.cat([points, points[:1] + 9])}
     forgeries = [
-        ("one range for each", {"low": [0.0]}),
+        ("one range for each", {"low": [None] * 3, "high": [None]}),
         ("outside the domain", {"tensors": outside, "points": len(points) + 1}),
         ("no domain", {"tensors": {"domain/low": None, "domain/high": None}}),
         ("could not be proved", {"tensors": {"domain/low": wider}}),

@@ -42,4 +42,7 @@ def check_slopes(graph: Graph, slopes: Slopes, samples: int) -> None:
 
 def decoded(stored: Tensor, dtype: torch.dtype) -> Tensor:
     """Parameters in [−1, 1]. A search passes its own, which are floats in that range already."""
-    return stored if stored.is_floating_point() else (stored.to(dtype) / STEPS).clamp(-1, 1)
+    if stored.is_floating_point():
+        return stored
+    # A GPU divides by a plain number through its reciprocal, which would give it other slopes than a CPU.
+    return (stored.to(dtype) / stored.new_full((), STEPS, dtype=dtype)).clamp(-1, 1)
