@@ -118,7 +118,8 @@ class Brackets:
             ends = gains.argsort(descending=True, stable=True)[:count]
             ends = ends[gains[ends] >= FAIR_SHARE * gains.max()]
             # Just inside the goal, which leaves room for a slightly better attained value.
-            limits = self.attained - (gaps / steps).maximum(0.9 * goals)
+            attained = self.attained.clone()
+            limits = attained - (gaps / steps).maximum(0.9 * goals)
             outcome = self._decide(ends, limits, self._within(allowed))
             refuted = torch.tensor(list(outcome.counterexamples), dtype=torch.int64)
             self._attack(refuted, afresh=False)
@@ -131,6 +132,8 @@ class Brackets:
                 else 0.5
             )
             strides = strides.where(~outcome.proved, strides**growth).clamp(max=MOST_STRIDE)
+            # Where one better input was hidden, more may be, and each would cost a round with no proof.
+            strides[refuted] = (gaps / (attained - limits))[refuted].sqrt().clamp(min=2)
             if outcome.work >= allowed:
                 strides[failed] = self._retreat(limits, outcome)[failed]
             else:
