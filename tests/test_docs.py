@@ -20,7 +20,7 @@ STEP = re.compile(
     r"^```(python|toml)\n(.*?)^```|^(?:\$ |    )?(?:pip install \. && )?certgsvd ([a-z]+ ?[^\n]*)$",
     re.M | re.S,
 )
-COMMANDS = tuple(command.callback.__name__ for command in app.registered_commands)
+COMMANDS = {command.name for command in app.registered_commands}
 # These need a cluster or the results of a long training run. Other tests cover the same options.
 ELSEWHERE = ("--ray", "build/", "epoch_10/")
 
@@ -73,7 +73,7 @@ def steps_of(page):
     return [
         (kind, code or line)
         for kind, code, line in found
-        if kind or (line.startswith(COMMANDS) and not any(word in line for word in ELSEWHERE))
+        if kind or (line.split()[0] in COMMANDS and not any(word in line for word in ELSEWHERE))
     ]
 
 
