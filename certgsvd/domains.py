@@ -40,8 +40,8 @@ def anchor_in(domain: Domain, given: Any, shape: Shape) -> Tensor:
 
 
 def free_axes(domain: Domain) -> Tensor | float:
-    """1 along the axes on which the domain has any width, else 0."""
-    return 1.0 if domain.low is None else (domain.high > domain.low).double()
+    """0 along the axes that the domain pins, else 1."""
+    return 1.0 if domain.free is None else domain.free.double()
 
 
 def flat_box(domain: Domain, size: int) -> tuple[Tensor, Tensor]:
@@ -58,4 +58,6 @@ def in_words(domain: Domain) -> str:
     if domain.low is not None:
         lows, highs = domain.low.unique(), domain.high.unique()
         parts.append(f"the box [{float(lows)}, {float(highs)}]" if len(lows) == len(highs) == 1 else "a box")
+    if domain.free is not None:
+        parts[-1] += f" that pins {int((~domain.free).sum()):,} of {domain.free.numel():,} inputs"
     return " within ".join(parts) or "all inputs"

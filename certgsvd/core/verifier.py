@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.certificate.digest import graph_digest
-from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.certificate.file import DOMAIN, Certificate
 from certgsvd.core.certificate.schema import (
     Document,
     Figures,
@@ -38,6 +38,7 @@ from certgsvd.core.lipschitz.blocks import Matrices, bound_units
 from certgsvd.core.lipschitz.figures import check_figures, figures_of, witness_growth
 from certgsvd.core.lipschitz.magnitudes import ranges_on
 from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
+from certgsvd.core.lipschitz.pins import has_pins, with_pins
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.options import Arithmetic, Progress, Task
@@ -69,6 +70,9 @@ def check_claim(certificate: Certificate, network: Network, device: torch.device
     check_subject(certificate.document, network)
     _require_known(certificate)
     claim, graph = certificate.document.claim, network.graph.to(device)
+    if certificate.document.pins:
+        graph = with_pins(graph, certificate.domain)
+        require(isinstance(claim, LipschitzClaim | GSVDClaim) and has_pins(graph), UNUSED)
     try:
         return CHECKS[type(claim)](certificate, claim, network, graph, progress)
     except (ProofFailure, InputError) as failure:
@@ -101,13 +105,15 @@ def evidence_of(certificate: Certificate) -> Evidence:
         certificate.tensors.get("refined"),
         document.lookback,
         Matrices(frozenset(document.matrices), frozenset(document.readouts)),
+        document.pins,
+        frozenset(document.centred),
     )
 
 
 def _require_known(certificate: Certificate) -> None:
     """What a later release adds may change the meaning of the rest, so nothing is passed over."""
     claim, refined = certificate.document.claim, "refined" in certificate.tensors
-    known = {"domain/low", "domain/high", "domain/center", *TENSORS[claim.kind]}
+    known = {*DOMAIN, *TENSORS[claim.kind]}
     groups = ["multipliers/"]
     if isinstance(claim, RadiusClaim):
         groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
@@ -158,7 +164,7 @@ def _gsvd(
     if claim.construction == "gains":
         units = bound_units(graph, ranges, evidence.matrices, progress)
         require(evidence.matrices == gain_matrices(units), UNUSED)
-        require(not evidence.sections and not evidence.multipliers, UNUSED)
+        require(not (evidence.sections or evidence.multipliers or evidence.centred), UNUSED)
         return check_gains(coordinate_gains(graph, units, ranges), U, sigma, claim.slack)
     return check_ellipsoid(check(graph, ranges, evidence, progress).ellipsoid, U, sigma, claim.slack)
 

@@ -71,7 +71,9 @@ def _read(path: str, kind: type[Claim], candidate: Candidate) -> tuple[Certifica
     same_units = normalisation(subject.mean, subject.std) == normalisation(network.mean, network.std)
     _same(same_units, path, f"normalisation (mean {subject.mean or 0} and std {subject.std or 1})")
     own = candidate.fitted_domain
-    _same(digest(vars(domain)) == digest(vars(own)), path, f"domain ({in_words(domain)})")
+    # Earlier releases did not mark the decimals that a property pins, but stored the same box for them.
+    stored, asked = (digest(vars(either) | {"pinned": None}) for either in (domain, own))
+    _same(stored == asked, path, f"domain ({in_words(domain)})")
     if STOPPED_EARLY in certificate.document.notes:
         raise InputError(
             f"the baseline {path} proves only what an earlier requirement asked, so a worse model could "

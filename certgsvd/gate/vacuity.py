@@ -17,7 +17,7 @@ def require_labels(labels: object, waiver: str) -> None:
 
 def require_two_points(domain: Domain) -> None:
     """For a limit on the Lipschitz constant over a fitted domain."""
-    if not diameter(domain, 2):
+    if not diameter(domain, 2) or (domain.free is not None and not domain.free.any()):
         raise InputError("the domain is a single point, on which every model would pass; widen it")
 
 

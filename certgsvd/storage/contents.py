@@ -44,9 +44,10 @@ def new_certificate(
     document = Document(
         written_by=release(), model=subject, within=domain.within, claim=claim, notes=list(notes), seal=""
     )
-    ends = {f"domain/{name}": end for name, end in vars(domain).items() if isinstance(end, Tensor)}
-    # Every field is then set, and so is written.
-    return with_evidence(Certificate(_document(document.model_dump()), {**ends, **tensors}), evidence)
+    ends = {f"domain/{name}": end.double() for name, end in vars(domain).items() if isinstance(end, Tensor)}
+    # Every field is then set, and so is written, but for those that earlier releases would refuse.
+    document = _document(document.model_dump(exclude={"pins", "centred"}))
+    return with_evidence(Certificate(document, {**ends, **tensors}), evidence)
 
 
 def with_evidence(certificate: Certificate, evidence: Evidence) -> Certificate:
@@ -63,11 +64,13 @@ def with_evidence(certificate: Certificate, evidence: Evidence) -> Certificate:
         key: value.detach().cpu().clone(memory_format=torch.contiguous_format)
         for key, value in tensors.items()
     }
+    optional = {"pins": evidence.pins, "centred": sorted(evidence.centred)}
     return Certificate(certificate.document, own).sealed(
         sections=[[section.start, section.handover, section.stop] for section in evidence.sections],
         lookback=evidence.lookback,
         matrices=sorted(evidence.matrices.norms),
         readouts=sorted(evidence.matrices.readouts),
+        **{key: value for key, value in optional.items() if value or getattr(certificate.document, key)},
     )
 
 

@@ -37,7 +37,7 @@ from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import batched
 from certgsvd.search.witness.digits import Witness, proved_witness
-from tests.campaign import exact, questions, radii, ranges, slopes, trees
+from tests.campaign import exact, local, questions, radii, ranges, slopes, trees
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
 from tests.radii.forms import constants_with, perturbed, short_attempt
@@ -354,5 +354,6 @@ PARTS = {
     "radius()": Part(0.015, _classifies, _public_radius),
     "radius by the form": Part(0.3, _classifies, _by_form),
     "output_range()": Part(0.03, _has_ranges, ranges.output_range),
+    "pinned inputs": Part(0.05, _among("vector", "image", "products"), local.pinned),
     "proof trees": Part(0.1, _always, trees.planted),
 }

@@ -99,7 +99,8 @@ def jacobians(spec, points, value=-1):
 def _pairs(case, claims):
     """A long secant, and short ones where the claims come closest to failing."""
     points = case.points(POINTS)
-    matrices, steepest = jacobians(case.spec, points).numpy(), []
+    free = 1 if case.low is None else (case.low < case.high).numpy()
+    matrices, steepest = jacobians(case.spec, points).numpy() * free, []
     for claim in claims:
         read = matrices if claim.readout is None else claim.readout.astype(float) @ matrices
         read = np.nan_to_num(read, posinf=0, neginf=0)
@@ -113,7 +114,7 @@ def _pairs(case, claims):
     order = sorted(range(len(kinds)), key=lambda i: kinds.index(kinds[i]) != i)
     for _, best, matrix, _ in (steepest[i] for i in order[:MOST_SECANTS]):
         start, direction = exact.fractions(points[best]), np.linalg.svd(matrix, full_matrices=False)[2][0]
-        step = exact.fractions(direction * float(points[best].abs().max())) * STEP
+        step = exact.fractions(direction * free * float(points[best].abs().max())) * STEP
         yield "steepest secant of a dense Jacobian", (start, start + step)
     if steepest:
         other = exact.fractions(points[steepest[0][1] - 1])

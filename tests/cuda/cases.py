@@ -38,6 +38,7 @@ BOX = "--box 0 1"
 CASES = {
     "lipschitz": f"lipschitz conv.onnx {FAST} -o bound.cert",
     "lipschitz on a box": f"lipschitz mixed.onnx {BOX} {FAST} -o box.cert",
+    "lipschitz with pins": f"lipschitz conv.onnx --vnnlib pins.vnnlib {FAST} -o pins.cert",
     "gsvd": f"gsvd conv.onnx {BOX} {FAST} -o gsvd.cert",
     "gsvd by gains": f"gsvd mixed.onnx {BOX} --construction gains {FAST}",
     "radius in L2": f"radius conv.onnx conv.npz --limit 2 {BOX} {FAST} -o l2.cert",
@@ -81,6 +82,10 @@ def fill(folder):
         labels = certgsvd.load(folder / f"{name}.onnx")(torch.from_numpy(x)).argmax(1)
         np.savez(folder / f"{name}.npz", x=x, y=labels.numpy())
     properties.fill(folder)
+    ends = [(0, 1)] * 2 + [(0.1, 0.1)] * 34
+    (folder / "pins.vnnlib").write_text(
+        "".join(f"(declare-const X_{i} Real)(assert (<= {a} X_{i} {b}))" for i, (a, b) in enumerate(ends))
+    )
     certgsvd.SVDNet((8,), SHAPE, 3, decoder=()).save(folder / "svdnet.safetensors")
 
 

@@ -10,6 +10,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
+from certgsvd.core.lipschitz.pins import has_pins, with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import anchor_in
@@ -52,13 +53,13 @@ def gsvd(
     slack, shape, domain = check_slack(slack), network.input_shape, domain.fitted(network.input_shape)
     anchor = anchor_in(domain, anchor, shape)
     require_unnormalized(anchor, network)
-    graph = network.graph.to(resolve_device(device))
+    graph = with_pins(network.graph.to(resolve_device(device)), domain)
     with torch.no_grad():
         ranges, refined = find_ranges(graph, domain)
         units = block_bounds(graph, ranges, progress)
         if construction is Construction.GAINS:
             factors = from_gains(coordinate_gains(graph, units, ranges), slack)
-            evidence = refined.added_to(Evidence(matrices=gain_matrices(units)))
+            evidence = refined.added_to(Evidence(matrices=gain_matrices(units), pins=has_pins(graph)))
             return GSVD(network, domain, anchor, factors, str(construction), evidence)
         proof, notes = upper_bound(graph, units, ranges, Method.ELLIPSOID, effort, seed, progress)
         factors = from_ellipsoid(proof.ellipsoid, slack, linear=not proof.evidence.multipliers)

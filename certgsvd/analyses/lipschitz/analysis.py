@@ -8,6 +8,7 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.figures import figures_of, witness_growth
+from certgsvd.core.lipschitz.pins import with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.scalar import UpperBound
@@ -42,6 +43,7 @@ def lipschitz(
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)
     if domain.center is not None:
         require_unnormalized(domain.center, network)
+    graph = with_pins(graph, domain)
     ranges, refined = find_ranges(graph, domain)
     units = block_bounds(graph, ranges, progress)
     proof, notes = upper_bound(graph, units, ranges, method, effort, seed, progress)

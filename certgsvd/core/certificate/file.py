@@ -12,6 +12,8 @@ from certgsvd.core.certificate.schema import Document, SampleClaim
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.graph.domain import Domain
 
+DOMAIN = ("domain/low", "domain/high", "domain/center", "domain/pinned")
+
 
 @dataclass(frozen=True, eq=False)
 class Certificate:
@@ -33,10 +35,12 @@ class Certificate:
     @property
     def domain(self) -> Domain:
         """Fitted to the model's input."""
-        shape, keys = tuple(self.document.model.input_shape), ("domain/low", "domain/high", "domain/center")
-        low, high, center = (self.tensor(key, *shape) if key in self.tensors else None for key in keys)
+        shape = tuple(self.document.model.input_shape)
+        low, high, center, pinned = (
+            self.tensor(key, *shape) if key in self.tensors else None for key in DOMAIN
+        )
         try:
-            return Domain(low, high, center, self.document.within).fitted(shape)
+            return Domain(low, high, center, self.document.within, pinned).fitted(shape)
         except InputError as error:
             raise InvalidCertificate(f"its domain is damaged: {error}") from error
 

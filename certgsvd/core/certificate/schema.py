@@ -182,7 +182,7 @@ Claim = LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationCla
 
 
 class Document(Record):
-    """From `sections` to `readouts` it is evidence. `notes` are the author's, and are not checked."""
+    """From `sections` to `centred` it is evidence. `notes` are the author's, and are not checked."""
 
     format: Literal["certgsvd-certificate"] = "certgsvd-certificate"
     version: Literal[2] = 2
@@ -194,5 +194,7 @@ class Document(Record):
     lookback: Lookback = None
     matrices: list[Count] = []
     readouts: list[Count] = []
+    pins: bool = False
+    centred: list[Count] = []
     notes: list[str] = []
     seal: str

@@ -22,6 +22,7 @@ from certgsvd.core.graph.graph import Graph
 from certgsvd.core.lipschitz.blocks import Matrices, Unit, bound_units, compose
 from certgsvd.core.lipschitz.chains import MOST_ENTRIES
 from certgsvd.core.lipschitz.output import OutputEllipsoid, block_ellipsoid, matrices_used
+from certgsvd.core.lipschitz.pins import has_pins
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.ball import Ball
@@ -38,6 +39,8 @@ class Evidence:
     """All that the checking pass needs besides the graph and the domain. Block rules cover the rest.
 
     `refined` and `lookback` say how the ranges on a bounded domain are narrowed (see `crown.refinement`).
+    `pins` says that the graph is one from `with_pins`. `centred` lists the nodes whose sectors are centred at
+    their Jacobians (see `centring`).
     """
 
     sections: tuple[Section, ...] = ()
@@ -45,6 +48,8 @@ class Evidence:
     refined: Tensor | None = None
     lookback: int | None = None
     matrices: Matrices = field(default_factory=Matrices)
+    pins: bool = False
+    centred: frozenset[int] = frozenset()
 
     def proposals(self, sector: Sector) -> list[Tensor]:
         return [self.multipliers[sector.key]] if sector.key in self.multipliers else []
@@ -124,7 +129,8 @@ def conclude(
         )
     else:
         ellipsoid = block_ellipsoid(graph, merged)
-    evidence = replace(evidence, matrices=matrices_used(units, merged[-1:] if last is None else []))
+    matrices = matrices_used(units, merged[-1:] if last is None else [])
+    evidence = replace(evidence, matrices=matrices, pins=has_pins(graph))
     return Proof(min(reach[graph.output.index], ellipsoid.radius), ellipsoid, reach, evidence, whole)
 
 
@@ -156,6 +162,10 @@ def check(
     sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
     proof = conclude(graph, units, sections, evidence)
     sectors = {own.graph.nodes[i].op.key for own in relaxations.values() for i in own.graph.nonlinear}
-    if evidence.multipliers.keys() - sectors or proof.evidence.matrices != evidence.matrices:
+    if (
+        evidence.centred
+        or evidence.multipliers.keys() - sectors
+        or proof.evidence.matrices != evidence.matrices
+    ):
         raise ProofFailure("it holds evidence that no step uses")
     return proof

@@ -15,6 +15,7 @@ from certgsvd.core.ellipsoids.stages import Stage, schedule
 from certgsvd.core.graph import ops
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.graph import Graph, Node, rule_for
+from certgsvd.core.lipschitz.pins import spreading
 from certgsvd.core.lipschitz.products import spectral_norms
 from certgsvd.core.lipschitz.rules import (
     BLOCK_RULES,
@@ -78,8 +79,8 @@ def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
     if section.start < section.handover:
         builder = embed(graph, section.start, section.handover, ranges)
     else:
-        builder = Builder(graph.nodes[section.start].shape, graph.device)
-    handover = builder.nodes[-1].index
+        builder = _from_moving(graph.nodes[section.start], graph.device)
+    handover = builder.nodes[-1].index if section.start < section.handover else 0
     if handover and section.handover < section.stop:
         crop(builder, graph.nodes[section.handover])
     relaxed = {section.handover: builder.nodes[-1]}
@@ -94,9 +95,29 @@ def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
     return Relaxation(builder.finish(), handover, {index: node.index for index, node in relaxed.items()})
 
 
+def _from_moving(start: Node[Any], device: torch.device) -> Builder:
+    """A relaxed graph whose input is the entries of that node that can move (lemma `pinned-inputs`)."""
+    builder = Builder(start.shape if start.moving is None else (len(start.moving),), device)
+    if start.moving is not None:
+        _spread(builder, start, builder.nodes[0])
+    return builder
+
+
+def _spread(builder: Builder, node: Node[Any], x: Node[Any]) -> Node[Any]:
+    """From the node's moving entries to all."""
+    op = ops.Reshape() if node.moving is None else spreading(node.moving, node.shape)
+    return builder.add(node.name, op, [x], node.shape)
+
+
 def _activation(builder: Builder, node: Node[ops.Activation], ranges: Ranges, x: Node[Any]) -> Node[Any]:
-    sector = between_slopes(str(node.index), node.shape, *slopes_on(node, ranges.get(node.inputs[0])))
-    return builder.add(node.name, sector, [x], node.shape)
+    key, slopes = str(node.index), slopes_on(node, ranges.get(node.inputs[0]))
+    if node.moving is None:
+        return builder.add(node.name, between_slopes(key, node.shape, *slopes), [x], node.shape)
+    x = builder.add(node.name, ops.Gather(node.moving), [x], (len(node.moving),))
+    least, most = (end.to(builder.device).expand(node.shape).flatten()[node.moving] for end in slopes)
+    return _spread(
+        builder, node, builder.add(node.name, between_slopes(key, x.shape, least, most), [x], x.shape)
+    )
 
 
 def _max_pool(builder: Builder, node: Node[ops.MaxPool], ranges: Ranges, x: Node[Any]) -> Node[Any]:
@@ -104,12 +125,11 @@ def _max_pool(builder: Builder, node: Node[ops.MaxPool], ranges: Ranges, x: Node
     repeated = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0))
     positions = torch.arange(x.size, device=ordered.device).view(*x.shape[:2], -1)
     index = torch.where(repeated, -1, positions[..., ordered])
+    index = index if node.moving is None else index.flatten(0, -2)[node.moving]
     windows = builder.add(node.name, ops.Gather(index), [x], tuple(index.shape))
     groups = (*index.shape[:-1], 1)
     sector = Sector(str(node.index), groups, None, torch.ones((), dtype=torch.float64))
-    return builder.add(
-        node.name, ops.Reshape(), [builder.add(node.name, sector, [windows], groups)], node.shape
-    )
+    return _spread(builder, node, builder.add(node.name, sector, [windows], groups))
 
 
 def _normalize(builder: Builder, node: Node[ops.Normalize], ranges: Ranges, x: Node[Any]) -> Node[Any]:

@@ -38,18 +38,22 @@ class Domain:
     """The inputs x with low ≤ x ≤ high and ‖x − center‖₂ ≤ within. Either part may be left out, or both.
 
     `low` and `high` are numbers or samples, and `center` is a sample: one input, with no batch axis.
+    An entry is *pinned* where its ends are equal. `pinned`, a sample of booleans, also pins entries whose
+    ends are neighbouring floats: each stands for one number between them, such as the decimal 0.1. A
+    Lipschitz claim then holds whichever that is, for pairs of inputs that share it.
     """
 
     low: Any = None
     high: Any = None
     center: Any = None
     within: float | None = None
+    pinned: Any = None
 
     def fitted(self, shape: Shape, device: torch.device | None = None) -> Domain:
         """The same set, checked, with float64 tensors of that shape: what the methods below need."""
         if (self.low is None) != (self.high is None) or (self.center is None) != (self.within is None):
             raise InputError("a box needs both ends, and a ball needs both --center and --within")
-        low = high = center = None
+        low = high = center = pinned = None
         if self.low is not None:
             ends = [torch.as_tensor(end, dtype=torch.float64) for end in (self.low, self.high)]
             low, high = (
@@ -64,7 +68,26 @@ class Domain:
                 raise InputError(f"--within must be a positive number, not {self.within}")
             if low is not None and high is not None and ((center < low) | (center > high)).any():
                 raise InputError("the centre lies outside the box: widen --box, or rescale the sample")
-        return Domain(low, high, center, None if self.within is None else float(self.within))
+        if self.pinned is not None:
+            pinned = as_sample(self.pinned, shape, "the mask of pinned inputs").to(device) != 0
+            if low is None or high is None or (pinned & (high > up(low))).any():
+                raise InputError("a pinned input needs a box whose ends are equal, or neighbouring floats")
+        return Domain(low, high, center, None if self.within is None else float(self.within), pinned)
+
+    @property
+    def free(self) -> Tensor | None:
+        """A mask of the inputs that are not pinned, or None if that is all of them."""
+        if self.low is None:
+            return None
+        free = self.low < self.high if self.pinned is None else (self.low < self.high) & ~self.pinned
+        return None if free.all() else free
+
+    def enclosure(self, points: Tensor) -> Ball:
+        """A ball around the points (batch, *shape), with any number that a `pinned` entry can stand for."""
+        if self.pinned is None:
+            return Ball.exact(points)
+        thin = Ball.between(self.low, self.high)
+        return Ball(thin.mid.where(self.pinned, points), (thin.rad * self.pinned).expand_as(points))
 
     @property
     def is_bounded(self) -> bool:
@@ -91,7 +114,7 @@ class Domain:
         if self.low is not None:
             inside &= ((points >= self.low) & (points <= self.high)).flatten(1).all(1)
         if self.within is not None:
-            gap = Ball.exact(points) - Ball.exact(self.center)
+            gap = self.enclosure(points) - Ball.exact(self.center)
             inside &= norm_up(gap.magnitude.flatten(1)) <= self.within
         return inside
 

@@ -32,6 +32,7 @@ from certgsvd.core.graph.ops import (
     Reshape,
     Softmax,
 )
+from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.wide import MOST_TERMS, Wide, joined, product
 from certgsvd.core.rigor.wide_functions import clamp, exp, inverse_root, normal_cdf, reciprocal, tabulated
 
@@ -175,7 +176,7 @@ WIDE_RULES: dict[type, Callable[..., Wide]] = {
 }
 
 
-def enclose_wide(graph: Graph, points: Tensor, precision: int) -> Wide:
+def enclose_wide(graph: Graph, points: Tensor | Ball, precision: int) -> Wide:
     """A ball (batch, outputs) around the exact f(points), from `precision` digits. May overflow."""
     output = walk_to_output(graph, WIDE_RULES, Wide.of(points, precision))
     return output.rearranged(lambda t: t.reshape(len(t), -1))

@@ -22,7 +22,11 @@ Rule = TypeVar("Rule")
 
 @dataclass(frozen=True, eq=False)
 class Node(Generic[AnyOp]):
-    """One operation. `name` is the source layer's, which several nodes may share."""
+    """One operation. `name` is the source layer's, which several nodes may share.
+
+    Where a domain pins inputs, only the flat positions in `moving` can differ between two of its inputs.
+    None stands for all.
+    """
 
     index: int
     name: str
@@ -30,6 +34,7 @@ class Node(Generic[AnyOp]):
     inputs: tuple[int, ...]
     input_shapes: tuple[Shape, ...]
     shape: Shape
+    moving: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -109,7 +114,11 @@ class Graph:
             return value
 
         nodes = tuple(
-            dataclasses.replace(node, op=type(node.op)(**{k: moved(v) for k, v in vars(node.op).items()}))
+            dataclasses.replace(
+                node,
+                op=type(node.op)(**{k: moved(v) for k, v in vars(node.op).items()}),
+                moving=moved(node.moving),
+            )
             for node in self.nodes
         )
         return dataclasses.replace(self, nodes=nodes, device=target)

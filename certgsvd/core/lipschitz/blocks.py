@@ -16,6 +16,7 @@ from certgsvd.core.graph.ops import PRODUCTS, Concat
 from certgsvd.core.lipschitz import products
 from certgsvd.core.lipschitz.chains import chain_norm
 from certgsvd.core.lipschitz.magnitudes import magnitudes
+from certgsvd.core.lipschitz.pins import entry_of
 from certgsvd.core.lipschitz.rules import BLOCK_RULES, Ranges
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.scalar import ONE, UpperBound
@@ -38,7 +39,8 @@ class Unit:
     """A run of linear nodes, one other node, or a join of several tensors, whose `bound` is 1.
 
     With `start`, it is all the nodes from that cut to another, bounded together. With `weights`, it
-    is a product or an attention, and each input's constant is multiplied by its weight first.
+    is a product or an attention, and each input's constant is multiplied by its weight first. A chain's
+    `entry` spreads the entries of its input that can move, where some cannot.
     """
 
     nodes: tuple[Node[Any], ...]
@@ -46,6 +48,7 @@ class Unit:
     start: int | None = None
     weights: tuple[UpperBound, ...] = ()
     matrices: Matrices = Matrices()
+    entry: tuple[Node[Any], ...] = ()
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -79,11 +82,12 @@ def bound_units(graph: Graph, ranges: Ranges, matrices: Matrices, progress: Prog
     }
     for done, nodes in enumerate(groups):
         progress("Bounding each block", done / len(groups))
+        entry = entry_of(graph, nodes[0]) if is_chain(nodes[0]) else ()
         try:
-            bound = _bound(graph, nodes, ranges, nodes[-1].index in matrices.norms)
+            bound = _bound(graph, entry + nodes, ranges, nodes[-1].index in matrices.norms)
         except ProofFailure as failure:
             raise UnsupportedModel(nodes[-1].name, f"{failure}; rescale its weights") from failure
-        units.append(Unit(nodes, bound, weights=weights.get(nodes, ()), matrices=matrices))
+        units.append(Unit(nodes, bound, weights=weights.get(nodes, ()), matrices=matrices, entry=entry))
     return units
 
 

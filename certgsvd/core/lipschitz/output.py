@@ -17,6 +17,7 @@ from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Activation, Add, Affine, Concat, Gather, Reshape
 from certgsvd.core.lipschitz.blocks import Matrices, Unit, compose, is_chain
 from certgsvd.core.lipschitz.chains import Chain, chain_matrix, chain_norm
+from certgsvd.core.lipschitz.pins import spreading
 from certgsvd.core.lipschitz.rules import Ranges, steepest
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.gram import gram_above
@@ -86,9 +87,10 @@ def _ellipsoid_after(unit: Unit, reach: Mapping[int, UpperBound], device: torch.
 
 def _split(unit: Unit) -> tuple[Chain, Chain]:
     """The unit's nodes before its read-out, and the read-out. Both are empty if it has none."""
-    for start, node in enumerate(unit.nodes if all(map(is_chain, unit.nodes)) else ()):
+    nodes = unit.entry + unit.nodes
+    for start, node in enumerate(nodes if all(map(is_chain, nodes)) else ()):
         if node.index in unit.matrices.readouts:
-            return unit.nodes[:start], unit.nodes[start:]
+            return nodes[:start], nodes[start:]
     return (), ()
 
 
@@ -121,6 +123,8 @@ def coordinate_gains(graph: Graph, units: Sequence[Unit], ranges: Ranges) -> Ten
     """Gains (outputs,) with |fᵢ(x) − fᵢ(x′)| ≤ gainᵢ·‖x − x′‖, by block rules applied entry by entry."""
     reach = compose(units)
     gains = {0: torch.ones(graph.input.shape, dtype=torch.float64, device=graph.device)}
+    if (moving := graph.input.moving) is not None:
+        gains[0] = (spreading(moving, graph.input.shape).index >= 0).double()
     for unit in _last_units(units):
         if _keeps_entries_apart(unit):
             parts = [gains[source] for source in unit.inputs]

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.enclose_wide import enclose_wide
 from certgsvd.core.graph.graph import Graph
@@ -29,19 +29,24 @@ def proved_slope(graph: Graph, domain: Domain, first: Tensor, second: Tensor, di
     """
     shape = graph.input.shape
     pair = torch.stack([point.to(graph.device, torch.float64).reshape(shape) for point in (first, second)])
-    if not domain.fitted(shape, graph.device).contains(pair).all():
+    domain = domain.fitted(shape, graph.device)
+    if not domain.contains(pair).all():
         return 0.0
     try:
-        return float(slopes_down(enclosed_rise(graph, pair, digits), pair))
+        return float(slopes_down(enclosed_rise(graph, pair, digits, domain), pair))
     except OverflowError:
         return 0.0
 
 
-def enclosed_rise(graph: Graph, pairs: Tensor, digits: int = 0) -> Ball:
-    """Each pair's rise, as (count, outputs). `pairs` (2·count, *shape) is the firsts, then the seconds."""
+def enclosed_rise(graph: Graph, pairs: Tensor, digits: int = 0, domain: Domain = EVERYWHERE) -> Ball:
+    """Each pair's rise, as (count, outputs). `pairs` (2·count, *shape) is the firsts, then the seconds.
+
+    It holds whichever numbers the `pinned` entries of the fitted domain stand for.
+    """
+    points = domain.enclosure(pairs)
     if digits:
-        return _differences(enclose_wide(graph, pairs, digits)).ball()
-    return _differences(enclose(graph, Ball.exact(pairs)))
+        return _differences(enclose_wide(graph, pairs if domain.pinned is None else points, digits)).ball()
+    return _differences(enclose(graph, points))
 
 
 def slopes_down(rise: Ball, pairs: Tensor) -> Tensor:

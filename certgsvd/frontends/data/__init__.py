@@ -89,7 +89,7 @@ def read_domain(
         raise InputError("--box and --vnnlib each give a box; keep one")
     ends = read_vnnlib(vnnlib, shape) if vnnlib else Domain(*box or ())
     sample = read_sample(center, shape, scale=scale, layout=layout) if center else None
-    return Domain(ends.low, ends.high, sample, within)
+    return Domain(ends.low, ends.high, sample, within, ends.pinned)
 
 
 def _check_options(scale: float | None, layout: str | None, limit: int | None) -> None:

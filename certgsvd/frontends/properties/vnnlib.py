@@ -7,13 +7,15 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
 from certgsvd.files import Limit, read_unpacked, reading
 from certgsvd.frontends.properties.declarations import Names, declared
-from certgsvd.frontends.properties.formulas import TRUE, And, Bound, Formula, Or, joined
+from certgsvd.frontends.properties.formulas import TRUE, And, Bound, Formula, Or, joined, negated
 from certgsvd.frontends.properties.normal_form import Box, emptiness, tightest
 from certgsvd.frontends.properties.property import Property, violated_where
 from certgsvd.frontends.properties.rounding import box_ends
@@ -41,6 +43,7 @@ def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
     """The input box of a VNN-LIB file, as the smallest float64 box that holds the stated one.
 
     `shape` is one sample's, and X_i is entry i of the flattened sample. Constraints on outputs are ignored.
+    An input that the file pins to a number between two floats is `pinned`.
     """
     path, size = Path(path), math.prod(shape)
     with reading(path), _without_collection():
@@ -49,7 +52,9 @@ def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
         if reason := emptiness(box):
             raise InputError(reason)
         low, high, *_ = box_ends([box], size)
-    return Domain(low.reshape(shape), high.reshape(shape))
+    equal = torch.tensor([box[i, 1].limit == negated(box[i, -1].limit) for i in range(size)])
+    pinned = (equal & (low < high)).reshape(shape)
+    return Domain(low.reshape(shape), high.reshape(shape), pinned=pinned if pinned.any() else None)
 
 
 @contextlib.contextmanager

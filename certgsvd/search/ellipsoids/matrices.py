@@ -6,6 +6,7 @@ from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.ops import Conv, ConvTranspose, Reshape
 from certgsvd.core.lipschitz.blocks import Matrices, Unit, bound_units, is_chain, unit_nodes
 from certgsvd.core.lipschitz.chains import Chain, matrix_entries
+from certgsvd.core.lipschitz.pins import entry_of
 from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.options import Progress, silent
 
@@ -28,8 +29,9 @@ def affordable_matrices(graph: Graph) -> Matrices:
 def matrices_within(graph: Graph, most_side: int, most_entries: int, most_readout: int) -> Matrices:
     """Every matrix that helps and fits those limits. A proof keeps the ones that it uses."""
     norms, readouts = set(), set()
-    for chain in (nodes for nodes in unit_nodes(graph) if all(map(is_chain, nodes))):
-        start = len(chain)
+    for nodes in (nodes for nodes in unit_nodes(graph) if all(map(is_chain, nodes))):
+        chain = entry_of(graph, nodes[0]) + nodes
+        start = 0 if len(chain) > len(nodes) and matrix_entries(chain) <= most_readout else len(chain)
         while start and matrix_entries(chain[start - 1 :]) <= most_readout:
             start -= 1
         readouts |= {node.index for node in chain[start:][:1]}

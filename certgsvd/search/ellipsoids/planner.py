@@ -122,6 +122,9 @@ def _choose_forms(graph: Graph, segments: list[Segment], budget: Budget, skipped
                 graph, Section(start, start, stop), budget.check.entries, continues=segment.depth > 0
             ),
         }
+        if (moving := graph.nodes[start].moving) is not None and 2 * len(moving) <= graph.nodes[start].size:
+            # The frequency form takes every entry to move, and block rules do not.
+            segment.work[FREQUENCY] = math.inf
         if start in skipped:
             segment.work = dict.fromkeys(segment.work, math.inf)
         segment.form = BLOCKS

@@ -9,7 +9,7 @@ approximately, and the core's checking pass accepts the multipliers once they ar
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ from certgsvd.search.cost import pass_cost
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, depths, widened
 from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan, residual_blocks
 from certgsvd.search.ellipsoids.potentials import potential_multipliers
+from certgsvd.search.folding import folded
 
 # Python's share of a node in one step of the ascent, in the units of `costs`.
 NODE_WORK = 5e6
@@ -104,11 +105,16 @@ def _potential_blocks(
     graph: Graph, units: Sequence[Unit], ranges: Ranges, progress: Progress
 ) -> dict[Section, Attempt]:
     """Each potential block as a section of its own."""
-    attempts = {}
+    # A block is recognised with all its entries. Its multipliers then serve those that can move.
+    attempts, whole = {}, replace(graph, nodes=tuple(replace(node, moving=None) for node in graph.nodes))
     for section in residual_blocks(graph, units):
-        relaxation = relax(graph, section, ranges)
-        if len(relaxation.graph.nonlinear) > 1 or not (found := potential_multipliers(relaxation.graph)):
+        block = relax(whole, section, ranges).graph
+        if len(block.nonlinear) > 1 or not (found := potential_multipliers(block)):
             continue
+        relaxation = relax(graph, section, ranges)
+        for key, own in found.items():
+            if not relaxation.handover and (moving := graph.nodes[int(key)].moving) is not None:
+                found[key] = own.flatten()[moving]
         with contextlib.suppress(ProofFailure):
             attempts[section] = first = checked(relaxation, found, 1 + POTENTIAL_MARGIN, 1.0, progress)
             (growth,) = (float((first.multipliers[key] / own).max()) for key, own in found.items())
@@ -165,9 +171,9 @@ def _step_work(graph: Graph, columns: int) -> float:
 
 
 def _attempt(relaxation: Relaxation, budget: Budget, work: float, seed: int, progress: Progress) -> Attempt:
-    graph = relaxation.graph
-    if not depths(graph):
+    if not depths(relaxation.graph):
         return Attempt(check_section(relaxation, lambda sector: ()), {}, 0.0)
+    graph = folded(relaxation.graph)
     try:
         found = _search(graph, torch.float32, budget, work, seed, progress)
     except ProofFailure:

@@ -50,9 +50,10 @@ def proved_witness(
     shape = graph.input.shape
     pair = torch.stack([point.to(graph.device, torch.float64).reshape(shape) for point in (first, second)])
     best = Witness(first, second, 0.0)
-    if not domain.fitted(shape, graph.device).contains(pair).all():
+    domain = domain.fitted(shape, graph.device)
+    if not domain.contains(pair).all():
         return best
-    for digits, rise in _ever_tighter_rises(graph, pair):
+    for digits, rise in _ever_tighter_rises(graph, domain, pair):
         if (slope := float(slopes_down(rise, pair))) > best.slope:
             best = Witness(first, second, slope, digits)
         if best.slope >= enough:
@@ -60,9 +61,9 @@ def proved_witness(
     return best
 
 
-def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[tuple[int, Ball]]:
+def _ever_tighter_rises(graph: Graph, domain: Domain, pair: Tensor) -> Iterator[tuple[int, Ball]]:
     """Digits, and a ball for the pair's rise: in float64, then with more digits for as long as that helps."""
-    rise = enclosed_rise(graph, pair)
+    rise = enclosed_rise(graph, pair, 0, domain)
     yield 0, rise
     # A wide ball's midpoint is no estimate of the rise, but a plain evaluation is.
     size, width = evaluate(graph, pair).diff(dim=0).abs().amax(), math.inf
@@ -72,7 +73,7 @@ def _ever_tighter_rises(graph: Graph, pair: Tensor) -> Iterator[tuple[int, Ball]
     while more and precision < MOST_DIGITS:
         precision = min(precision + more, MOST_DIGITS)
         try:
-            rise = enclosed_rise(graph, pair, precision)
+            rise = enclosed_rise(graph, pair, precision, domain)
         except OverflowError:
             # Too few digits can cause it: a root's argument must be known to be positive.
             more = precision

@@ -15,6 +15,7 @@ from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
+from certgsvd.search.folding import FreeInputs
 from certgsvd.search.witness.ascent import Candidates, aligned, ascend
 from certgsvd.search.witness.derivatives import gradients
 from certgsvd.search.witness.digits import Witness, proved_witness
@@ -57,32 +58,35 @@ def find_witness(
     along those. The same seed gives the same pair.
     """
     domain = domain.fitted(graph.input.shape, graph.device)
-    middle = domain.middle(graph.input.shape).to(graph.device)
-    best = Witness(middle.cpu(), middle.cpu(), 0.0)
+    free = FreeInputs.of(graph, domain)
+    best = Witness(free.middle.cpu(), free.middle.cpu(), 0.0)
     generator = torch.Generator().manual_seed(seed)
     rounds, cost = ROUNDS[: len(effort.rungs)], pass_cost(graph)
-    dtype = _search_dtype(graph, _starts(graph, domain, 1, generator)[0])
-    rounded = graph.to(dtype=dtype)
+    dtype = _search_dtype(free.graph, _starts(free.graph, free.domain, 1, generator)[0])
+    rounded = free.graph.to(dtype=dtype)
     steepest: list[Candidates] = []
     for number, plan in enumerate(rounds):
 
         def report(done: float, number: int = number) -> None:
             progress(TASK, (number + done) / len(rounds))
 
-        candidates = _climb(rounded, dtype, domain, plan, generator, report)
+        candidates = _climb(rounded, dtype, free.domain, plan, generator, report)
         passes = int(plan.work / (16 * cost))
         top, *others = _steepest(candidates, min(1 + passes // 64, 4))
-        for candidate in (aligned(rounded, dtype, domain, top, min(passes, MOST_ALIGNING_STEPS)), *others):
+        for candidate in (
+            aligned(rounded, dtype, free.domain, top, min(passes, MOST_ALIGNING_STEPS)),
+            *others,
+        ):
             steepest.append(candidate)
             best = _better(
-                best, graph, domain, _best_in_float64(graph, domain, candidate, min(passes // 4, 24))
+                best, graph, domain, _best_in_float64(graph, domain, free, candidate, min(passes // 4, 24))
             )
     del rounded
     # A short pair's slope is about its candidate's gain, but may take many digits to prove.
     for candidate in sorted(steepest, key=lambda candidate: -float(candidate.gains)):
         if candidate.gains > WORTHWHILE * best.slope:
             best = _better(
-                best, graph, domain, _pairs(domain, candidate, candidate.gains.new_tensor([SHORT_STEP]))
+                best, graph, domain, _pairs(free, candidate, candidate.gains.new_tensor([SHORT_STEP]))
             )
     progress(TASK, 1.0)
     return best
@@ -178,22 +182,24 @@ def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) ->
     return found if found.slope > best.slope else best
 
 
-def _best_in_float64(graph: Graph, domain: Domain, candidate: Candidates, count: int) -> Tensor | None:
+def _best_in_float64(
+    graph: Graph, domain: Domain, free: FreeInputs, candidate: Candidates, count: int
+) -> Tensor | None:
     """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
     if count == 0:
         return None
     pairs = _pairs(
-        domain, candidate, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(candidate.points)
+        free, candidate, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(candidate.points)
     )
-    slope, top = slopes_down(enclosed_rise(graph, pairs), pairs).max(0)
+    slope, top = slopes_down(enclosed_rise(graph, pairs, 0, domain), pairs).max(0)
     return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
 
 
-def _pairs(domain: Domain, candidate: Candidates, shares: Tensor) -> Tensor:
+def _pairs(free: FreeInputs, candidate: Candidates, shares: Tensor) -> Tensor:
     """The first points, then the second points, of pairs as long as those shares of the candidate's ‖x‖."""
-    point = candidate.points
+    domain, point = free.domain, candidate.points
     reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * candidate.directions / 2
     if domain.low is not None:
         # Moving the pair inward keeps its direction, which clamping its ends would not.
         point = point.clamp(domain.low + reach.abs(), domain.high - reach.abs())
-    return project(domain, torch.cat([point - reach, point + reach]))
+    return free.whole(project(domain, torch.cat([point - reach, point + reach])))
