@@ -71,5 +71,7 @@ def test_a_certificate_that_is_silent_on_labels_gets_an_accuracy_only_if_one_is_
     old = edited(certificates["radius"], dict.fromkeys(("rule", "labelled", "eps_only")))
     assert "Accuracy" in written(old)
     samples = [s.model_copy(update={"label": s.predicted}) for s in old.document.claim.samples]
-    text = written(edited(old, {"samples": samples}))
+    text = written(
+        edited(old, {"samples": samples}, tensors={"counterexamples": old.tensors["samples"].clone()})
+    )
     assert "Accuracy" not in text and "does not say whether labels" in text

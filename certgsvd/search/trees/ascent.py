@@ -31,6 +31,7 @@ BETAS = (0.6, 0.9)
 FORGETTING = 0.25
 # A batch has at least so many subproblems, unless their variables would pass so many entries.
 LEAST_BATCH, MOST_ENTRIES = 128, {"cpu": 2**20, "cuda": 2**25}
+LEAST_PACE = 0.01
 
 
 class Ascent:
@@ -67,6 +68,7 @@ class Ascent:
             "t": t,
             "m": torch.zeros_like(low),
             "base": self.entries.new_zeros(count),
+            "pace": low.new_ones(count),
         }
 
     def batch_size(self, call_work: float) -> int:
@@ -96,8 +98,14 @@ class Ascent:
                 for mean, new in zip(means, (a, values, p), strict=True):
                     mean.lerp_(new, max(FORGETTING, 1 / (step + 1)))
             else:
-                means, scale = [a, values, p], self._scale(a)
+                means, scale = (
+                    [a, values, p],
+                    self._scale(a) * batch["pace"][:, None].where(batch["m"] != 0, 1),
+                )
+                first = bound
             adam.step(gradients, scale, SLOWING ** (step / max(steps, 1)))
+        # Where no step helped, the multipliers overshot. The halves of such a subproblem take smaller steps.
+        best["pace"] = (batch["pace"] * torch.where(top > first, 2.0, 0.5)).clamp(LEAST_PACE, 1)
         a, values, p = means
         scores = [
             rule.scores(a[:, rule.stage.outputs], p[:, rule.stage.rows], values[:, rule.stage.outputs])
