@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from tests.campaign import radii, ranges, slopes
+import certgsvd
+from certgsvd.core.options import Arithmetic
+from tests.campaign import radii, ranges, slopes, trees
 from tests.campaign.__main__ import campaign, main
 from tests.campaign.case import Case, Tally
 from tests.campaign.draft import Draft
 from tests.campaign.layers import pointwise, tensors
+from tests.campaign.parts import Subject
 from tests.campaign.spec import Spec
 from tests.campaign.trial import run
 
@@ -105,3 +108,18 @@ def test_a_radius_that_ignores_float32_is_noticed(runtime):
     case = hinge(offset=2.0**22)
     radii.hold(case, radii.Claim("radius", torch.tensor([2.0, 2.0]).double(), 1, 1.79, 2, (runtime,)))
     assert objectors(case) == {f"float32 in {runtime}"}
+
+
+def test_a_proof_tree_that_ignores_float32_is_noticed(monkeypatch):
+    def findings():
+        case = hinge(offset=2.0**22)
+        case.pick = lambda *options: options[0]  # float32, on a region of one point
+        case.points = lambda count: torch.tensor([[0.3, 0.3]]).double()
+        subject = Subject(case, certgsvd.trace(case.spec.module, torch.zeros(1, 2)), None)
+        subject.runtimes = ("torch",)
+        trees.planted(subject)
+        return objectors(case)
+
+    assert findings() == set()
+    monkeypatch.setattr(trees, "Arithmetic", lambda name: Arithmetic.REAL)
+    assert findings() == {"planted counterexample"}

@@ -186,7 +186,6 @@ def test_depth_has_a_limit_that_does_not_depend_on_the_batches():
 
 FULL = by_neurons() | {"refined": ints([[15]]).byte(), "lookback": ints([0]), "steps/0/refines": ints([0])}
 DAMAGE = {
-    "own parent": ("parent", ints([0, 2, 1])),
     "unknown kind": ("kind", ints([CASE, ABOVE, 4]).byte()),
     "two rests": ("kind", ints([CASE, REST, REST]).byte()),
     "missing clause": ("entry", ints([1, PLUS, 0])),
@@ -210,6 +209,10 @@ DAMAGE = {
 def test_a_damaged_tree_is_refused_before_any_bound(name):
     assert proved_by(at_most(-1.001), FULL) == [0]
     assert_fails(at_most(-1.001), FULL | dict([DAMAGE[name]]), "a tree|the marks")
+
+
+def test_a_node_must_follow_its_parent():
+    assert_fails(at_most(-9.0), tree_of([case(), rest(2)], step([1])), "not there")
 
 
 def test_a_node_or_a_neuron_named_twice_is_refused():

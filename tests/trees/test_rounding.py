@@ -76,9 +76,18 @@ def test_a_bound_within_a_cut_is_that_of_the_linear_program():
         assert least - 1e-9 < found[i] <= least
 
 
+def test_a_bound_within_a_cut_does_not_depend_on_the_other_samples():
+    """The first cut leaves only an edge of its box, where the largest kink is taken."""
+    cut, high = Cut(doubles([[1, 1e-12], [1, 1]]), doubles([-1, 0])), torch.ones(2, 2).double()
+    a = -high[:, None]
+    alone, together = lowest_within(cut[:1], -high[:1], high[:1], a[:1]), lowest_within(cut, -high, high, a)
+    assert abs(alone[0] - together[0]) < 1e-14
+
+
 def test_a_cut_s_room_allows_for_its_level_its_terms_and_an_underflow():
     assert Cut(ZERO, ONE[0]).room(ZERO, ZERO, ROUNDING) >= GROWN
     assert Cut(ONE, ZERO[0]).room(ZERO, ONE, ROUNDING) >= ROUNDING
+    assert Cut(ONE, ZERO[0]).clip(-ONE, ONE, ROUNDING)[1] >= ROUNDING
     assert Cut(-1e-200 * ONE, ZERO[0]).room(1e-200 * ONE, ONE, 0.0) > 0
 
 

@@ -51,8 +51,10 @@ class Cut:
         room = self.room(reference, 2 * (reference.abs() + torch.maximum(-low, high)), rounding)
         spread = (high - low) / 2
         steps = (self.normal * spread).abs()
-        leading = (steps > NEGLIGIBLE * steps.amax(1, keepdim=True)).any(0).nonzero()[:, 0]
-        steps, normal = steps[:, leading], self.normal[:, leading]
+        counts = steps > NEGLIGIBLE * steps.amax(1, keepdim=True)
+        leading = counts.any(0).nonzero()[:, 0]
+        # An input that counts only for another sample gets no weight, and a kink at 0.
+        steps, normal = steps.where(counts, 0)[:, leading], self.normal.where(counts, torch.inf)[:, leading]
         inside = self.level - (self.normal * (low + spread)).sum(1)
         useful = (inside < steps.sum(1)) & room.isfinite()
         room = room.where(useful, 0)
