@@ -98,8 +98,16 @@ def test_the_claims_rest_on_the_stored_matrices(name, field):
         certgsvd.verify(sample(name).sealed(**{field: []}), model(name))
 
 
-def test_the_samples_cover_every_route():
+def test_the_samples_cover_every_route_and_kind():
     claims = [read_certificate(path).document.claim for path in SAMPLES]
+    assert {claim.kind for claim in claims} >= {
+        "lipschitz",
+        "gsvd",
+        "radius",
+        "property",
+        "refutation",
+        "range",
+    }
     assert {proofs.route for claim in claims for proofs in getattr(claim, "proofs", ())} == set(ROUTES)
 
 

@@ -168,7 +168,7 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
         )
         if tally.verdict != "not proved":
             break
-        if eps and effort is candidate.effort and effort in ROUNDS:
+        if eps and effort == candidate.effort and effort in ROUNDS:
             undecided, more = tally.possible - tally.proved, MORE_SPLITTING * splitting
             if undecided * more * ROUNDS[effort].splitting_work <= SPLITTING_SHARE * WORK[effort]:
                 tries.append((effort, more))
