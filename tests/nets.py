@@ -4,11 +4,15 @@ import itertools
 
 import torch
 
+from certgsvd.core.graph.activations import CURVES, LOCAL
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.network import Network
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.frontends.builder import Builder
 from certgsvd.search.radii.outputs import usual_rule
+
+# The curves that are Lipschitz on the whole line.
+GLOBAL_CURVES = [kind for kind in CURVES if kind not in LOCAL]
 
 
 def build(shape, body):
@@ -17,6 +21,10 @@ def build(shape, body):
     builder.layer = "layer"
     graph = builder.finish(body(builder, builder.input))
     return Network(graph, lambda x: evaluate(graph, x.double()), "test")
+
+
+def curves_of(network):
+    return {getattr(node.op, "kind", None) for node in network.graph.nodes}
 
 
 def classifier_of(graph, arithmetic="float32"):

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from certgsvd.core.graph.activations import CURVES
+from certgsvd.core.graph.activations import CURVES, LOCAL, WAVES
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.domains import project
 from certgsvd.frontends import layers
@@ -16,7 +16,7 @@ def randn(*shape):
 
 
 def _activation(builder, x, choose):
-    kind = choose.choice([*CURVES, *["relu"] * 6])
+    kind = choose.choice([*(kind for kind in CURVES if kind not in LOCAL | WAVES), *["relu"] * 6])
     per_channel = randn(x.shape[1], *[1] * (len(x.shape) - 2))
     parameters = {"leaky_relu": (per_channel,), "clamp": (-0.5, 1.0), "elu": (1.5,)}
     return builder.activation(x, kind, *parameters.get(kind, ()))

@@ -12,7 +12,7 @@ from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph import linear, ops
 from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Shape
-from certgsvd.frontends import limits
+from certgsvd.frontends import limits, squares
 
 Value = Node[Any]
 Constant = Tensor | float
@@ -36,7 +36,7 @@ class Builder:
 
     def finish(self, output: Value) -> Graph:
         graph = Graph(tuple(self._nodes), tuple(self._assumptions))
-        return graph.up_to(output.index)
+        return squares.with_squares_as_curves(graph.up_to(output.index))
 
     def refuse(self, problem: str) -> NoReturn:
         raise UnsupportedModel(self.layer, problem)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from certgsvd.frontends import gates, spelled_norms
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.pending import RECIPROCAL
 
 HIGHEST_POWER = 16
 
@@ -22,20 +21,22 @@ def multiply(builder: Builder, a: Value, b: Value) -> Value:
 
 
 def divide(builder: Builder, a: Value | Tensor, b: Value) -> Value:
-    inverse = builder.activation(b, RECIPROCAL)
+    inverse = builder.activation(b, "reciprocal")
     if not isinstance(a, Tensor):
         return multiply(builder, a, inverse)
     return builder.broadcast(inverse, a.shape) if (a == 1).all() else builder.affine(inverse, scale=a)
 
 
 def power(builder: Builder, x: Value, exponent: float) -> Value:
-    if exponent not in (-1, -0.5, 0.5, *range(1, HIGHEST_POWER + 1)):
+    if not 0 < abs(exponent) <= HIGHEST_POWER:
         builder.refuse(
             f"a power with the exponent {exponent} is not supported; "
-            f"use a whole one from 1 to {HIGHEST_POWER}"
+            f"use one between ±{HIGHEST_POWER}, other than 0"
         )
+    if exponent % 1 and abs(exponent) != 0.5:
+        return builder.activation(x, "power", exponent)
     if exponent < 0:
-        return builder.activation(power(builder, x, -exponent), RECIPROCAL)
+        return builder.activation(power(builder, x, -exponent), "reciprocal")
     if exponent == 0.5:
         return spelled_norms.square_root(builder, x)
     return reduce(builder.multiply, [x] * int(exponent))

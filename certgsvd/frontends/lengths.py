@@ -9,13 +9,12 @@ from certgsvd.core.graph import ops
 from certgsvd.frontends import moves
 from certgsvd.frontends.builder import Builder, Value
 
-NOT_A_LENGTH = (
-    "a square root has no Lipschitz bound unless it is that of a sum or mean of squares, plus a constant; "
-    "write it as torch.linalg.vector_norm, or end the model before it"
-)
-
 # An op that scales a sum of squares, and the shift that it must have.
 Gain = tuple[ops.Affine, float]
+
+
+class NotALength(Exception):
+    """What is under a root is no sum of squares."""
 
 
 def length(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
@@ -28,6 +27,8 @@ def root(builder: Builder, total: Value) -> Value:
     eps = 0.0
     if isinstance(total.op, ops.Affine) and total.op.shift.numel() == 1:
         eps = float(total.op.shift)
+    if eps < 0:
+        raise NotALength
     return builder.reshape(builder.length(_terms(builder, total, eps), eps), total.shape)
 
 
@@ -50,7 +51,7 @@ def _terms(builder: Builder, total: Value, eps: float, later: Sequence[Gain] = (
             x = _times_root(builder, x, *gain)
         windows = moves.positions_of(x)[..., None]
     else:
-        builder.refuse(NOT_A_LENGTH)
+        raise NotALength
     for step in reversed(steps):
         if not isinstance(step.op, ops.Affine):
             windows = _carried(builder, step, windows)
@@ -61,7 +62,7 @@ def _times_root(builder: Builder, x: Value, op: ops.Affine, shift: float) -> Val
     """x times the root of the op's gain, exactly: √(s/d) = s/√s/√d."""
     uniform = op.eps is None and op.scale.numel() == op.divisor.numel() == 1
     if not (uniform and op.scale > 0 and op.divisor > 0 and (op.shift == shift).all()) or op.center.any():
-        builder.refuse(NOT_A_LENGTH)
+        raise NotALength
     scale, divisor = float(op.scale), float(op.divisor)
     x = x if scale == 1 else builder.affine(x, scale=scale, divisor=scale, eps=0.0)
     return x if divisor == 1 else builder.affine(x, divisor=divisor, eps=0.0)
@@ -75,7 +76,7 @@ def _carried(builder: Builder, step: Value, windows: Tensor) -> Tensor:
         builder.check_size((*step.shape, terms))
         return windows.reshape(-1, terms)[op.index] * (op.index >= 0)[..., None]
     if op.bias is not None or not ((op.weight == 0) | (op.weight == 1)).all():
-        builder.refuse(NOT_A_LENGTH)
+        raise NotALength
     read, places = op.weight.topk(max(int(op.weight.sum(1).max()), 1))
     builder.check_size((*step.shape, terms, places.shape[1]))
     summed = windows.movedim(op.axis, -1)[..., places] * read.to(torch.int64)

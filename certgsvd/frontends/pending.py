@@ -7,13 +7,11 @@ from certgsvd.frontends.builder import Value
 
 # Each is written as an activation of this kind. A mask's parameter is False where the value is −∞.
 # A variance is the identity, on the deviations that it goes on to square.
-ERF, SIGN, RECIPROCAL, VARIANCE, MASK = "erf", "sign", "reciprocal", "variance", "mask"
+ERF, SIGN, VARIANCE, MASK = "erf", "sign", "variance", "mask"
 
 PROBLEMS = {
     ERF: "Erf is supported only in a GELU; use nn.GELU, and export to ONNX with opset 20 or later",
     SIGN: "Sign jumps, so it has no Lipschitz bound; end the model before it",
-    RECIPROCAL: "it divides by a computed tensor, which is supported only in a LayerNorm or an RMSNorm; "
-    "write F.normalize and its like as x/√(mean(x²) + eps), with a positive eps under the root",
     VARIANCE: "a variance is supported only in a LayerNorm; write that as (x − mean)/√(var + eps)",
     MASK: "it has a NaN or infinite weight, or a mask of −inf that no Softmax follows; mask just before one",
 }

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph import custom, linear
+from certgsvd.core.graph import custom, linear, poles
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.execution import LIMIT
 from certgsvd.core.graph.graph import Graph, Node, rule_for, walk, walk_to_output
@@ -21,6 +21,8 @@ NOISE_MULTIPLE = 64
 # draw may all but cancel.
 NOISES = ((1, 1), (NOISE_MULTIPLE, 1), (-NOISE_MULTIPLE, 1), (1, 2), (1, 3))
 EXACT_CURVES, BOUNDED_CURVES = ("relu", "leaky_relu", "clamp"), ("tanh", "sigmoid")
+# For a model that is defined only in places: how many inputs are drawn, and how many of them are kept.
+DRAWS, KEPT = 96, 4
 
 
 def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
@@ -29,6 +31,8 @@ def replay(network: Network, precision: torch.dtype = torch.float32) -> None:
     The inputs go to the original as one batch, which exposes a model that mixes its samples.
     """
     x, far = replay_inputs(network.input_shape, precision)
+    if any(map(poles.is_local, network.graph.nodes)):
+        x, far = _clear_of_poles(network, x, far, precision)
     with torch.no_grad():
         expected = network.original(x).double()
         actual = network(x)
@@ -64,6 +68,38 @@ def replay_inputs(shape: Shape, precision: torch.dtype) -> tuple[Tensor, Tensor]
     near.append(torch.rand(shape, generator=generator))
     far = [scale * torch.randn(shape, generator=generator) for scale in FAR_SCALES if precision.itemsize > 2]
     return torch.stack(near + far).to(precision).double(), torch.arange(len(near + far)) >= len(near)
+
+
+@torch.no_grad()
+def _clear_of_poles(
+    network: Network, x: Tensor, far: Tensor, precision: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Those of the inputs, or of further ones, at which rounding makes no value NaN or huge."""
+    graph, generator = network.graph, torch.Generator().manual_seed(1)
+
+    def clear(points: Tensor) -> Tensor:
+        fine = ~_may_overflow(graph, points)
+        for noise in NOISES if fine.any() else ():
+            fine &= _with_rounding_noise(graph, points, precision, *noise).isfinite().all(1)
+        return fine
+
+    kept = clear(x)
+    x, far = x[kept], far[kept]
+    for draw in range(DRAWS):
+        if (~far).sum() >= KEPT:
+            break
+        # All positive, all negative, and of either sign, at sizes from 0.01 to 1,000.
+        sizes = 10.0 ** (draw % 6 - 2) * (1 + 8 * torch.rand(network.input_shape, generator=generator))
+        signs = torch.randn(network.input_shape, generator=generator).sign()
+        points = torch.stack([sizes, -sizes, signs * sizes]).to(precision).double()
+        x = torch.cat([x, points[clear(points)]])
+        far = torch.cat([far, far.new_zeros(len(x) - len(far))])
+    if far.all():
+        raise InputError(
+            f"{network.name}: on every input that was tried, a logarithm, root, quotient or exponential "
+            "gives NaN or overflows, so the import cannot be tested; clamp its argument in the model"
+        )
+    return x, far
 
 
 @torch.no_grad()
@@ -105,6 +141,8 @@ def _with_rounding_noise(graph: Graph, x: Tensor, precision: torch.dtype, streng
             size = (
                 value.abs() + 1 + (inputs[0].mean(-1, keepdim=True).abs() / spread).clamp(max=1 / limits.eps)
             )
+        elif poles.is_local(node):
+            size = value.abs() + (node.op.kind == "log")
         elif isinstance(node.op, Activation) and node.op.kind not in EXACT_CURVES:
             # Runtimes approximate curves to an absolute error, which a gate multiplies by its input.
             size = value.abs() + 1 + inputs[0].abs() * (node.op.kind not in BOUNDED_CURVES)

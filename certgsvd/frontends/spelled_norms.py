@@ -14,7 +14,7 @@ from torch import Tensor
 from certgsvd.core.graph import ops
 from certgsvd.frontends import layers, lengths, moves
 from certgsvd.frontends.builder import Builder, Value
-from certgsvd.frontends.pending import RECIPROCAL, VARIANCE, is_activation
+from certgsvd.frontends.pending import VARIANCE, is_activation
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ def length(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> Va
     return y
 
 
+def sum_of_sizes(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool) -> Value:
+    """The L1 norm."""
+    return reduce(builder, builder.activation(x, "leaky_relu", -1.0), axes, keepdim, mean=False)
+
+
 def variance(builder: Builder, x: Value, axes: Sequence[int], keepdim: bool, correction: int) -> Value:
     """Pending, since only a norm's float32 error covers the ways in which runtimes work a variance out."""
     deviation = difference(builder, x, reduce(builder, x, axes, keepdim=True, mean=True))
@@ -90,8 +95,11 @@ def note_shift(builder: Builder, y: Value, x: Value, constant: Tensor) -> None:
 
 
 def square_root(builder: Builder, x: Value) -> Value:
-    # The lowering refuses a product that is not a square.
-    y, total = lengths.root(builder, x), builder.facts.get(x)
+    try:
+        y, total = lengths.root(builder, x), builder.facts.get(x)
+    except lengths.NotALength:
+        return builder.activation(x, "power", 0.5)
+    # The product in a length is a square.
     if isinstance(total, Total) and isinstance(total.x.op, ops.Multiply):
         builder.facts[y] = Root(replace(total, x=builder.source(total.x)))
     return y
@@ -99,10 +107,10 @@ def square_root(builder: Builder, x: Value) -> Value:
 
 def normalized(builder: Builder, x: Value, factor: Value) -> Value | None:
     """x·factor, if the factor is one over the root mean square of x, or of what x is a weighted copy of."""
-    if not is_activation(factor, RECIPROCAL):
+    if not is_activation(factor, "reciprocal"):
         return None
     root = builder.facts.get(builder.source(factor))
-    if not isinstance(root, Root) or factor.shape != root.of.kept_shape:
+    if not isinstance(root, Root) or factor.shape != root.of.kept_shape or not root.of.eps:
         return None
     if y := _divided(builder, x, root.of):
         return y

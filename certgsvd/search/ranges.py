@@ -25,6 +25,7 @@ from certgsvd.core.trees.obligations import Obligation
 from certgsvd.domains import project, representable
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown import refining
+from certgsvd.search.crown.domains import refuse_poles
 from certgsvd.search.trees.attack import Attack
 from certgsvd.search.trees.engine import Limits, Outcome, decide
 
@@ -86,7 +87,8 @@ class Brackets:
     def start(self) -> None:
         """CROWN's bounds, whatever the limits, and an attack on each end."""
         self.progress("Bounding the outputs", 0.0)
-        bounds = self._crown(Region.of_domain(self.domain))
+        refuse_poles(self.graph, region := Region.of_domain(self.domain), self.arithmetic)
+        bounds = self._crown(region)
         sizes = bounds.abs() + (self.attained - bounds).abs() + 1e-100
         for reserve in RESERVES:
             limits = bounds - reserve * sizes

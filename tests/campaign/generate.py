@@ -5,7 +5,17 @@ import math
 import numpy as np
 
 from tests.campaign.draft import Draft
-from tests.campaign.layers import joins, moves, pointwise, resampling, ruled, spatial, spelled, tensors
+from tests.campaign.layers import (
+    elementary,
+    joins,
+    moves,
+    pointwise,
+    resampling,
+    ruled,
+    spatial,
+    spelled,
+    tensors,
+)
 from tests.campaign.spec import Spec
 
 OPSETS = (8, 9, 10, 11, 13, 13, 17, 17, 18, 20, 21, 23, 23, 24, 24)
@@ -14,7 +24,7 @@ MOST_ENTRIES = 48
 # Values stay within float32's range, with room for the inputs that an import is replayed on.
 LARGEST_VALUE = 1e34
 
-ACTIVATIONS = (*pointwise.ACTIVATIONS, *spelled.ACTIVATIONS, ruled.bent)
+ACTIVATIONS = (*pointwise.ACTIVATIONS, *spelled.ACTIVATIONS, ruled.bent, elementary.wave)
 EXTRAS = (*pointwise.NORMS, *spelled.LAYERS, ruled.mixer)
 SPATIAL = (*spatial.LAYERS, *resampling.LAYERS)
 TENSORS = (*tensors.LAYERS, *moves.LAYERS)
@@ -98,7 +108,8 @@ def _mixed(d):
 
 
 def _products(d):
-    return _stack(d, joins.PRODUCTS, (*EXTRAS, tensors.dense), d.pick(1, 1, 2))
+    layers = (*joins.PRODUCTS * 2, *elementary.LOCAL, *elementary.QUOTIENTS)
+    return _stack(d, layers, (*EXTRAS, tensors.dense), d.pick(1, 1, 2))
 
 
 def _lone(d):

@@ -2,9 +2,10 @@ import pytest
 import torch
 
 from certgsvd.core.crown.lines import lines_of
-from certgsvd.core.graph.activations import CURVES, activate
+from certgsvd.core.graph.activations import activate
 from certgsvd.core.graph.ops import Activation
 from tests.crown.zoo import PARAMETERS
+from tests.nets import GLOBAL_CURVES
 
 
 def curve(kind):
@@ -15,7 +16,7 @@ def sampled(low, high):
     return torch.lerp(low, high, torch.linspace(0, 1, 401).double()[:, None]).clamp(low, high)
 
 
-@pytest.mark.parametrize("kind", CURVES)
+@pytest.mark.parametrize("kind", GLOBAL_CURVES)
 def test_every_line_stays_on_its_side(kind):
     middle, width = torch.randn(2, 600).double() * 10 ** torch.empty(2, 600).uniform_(-3, 2).double()
     width[:50], width[50:100] = 0, 1e-14
@@ -29,7 +30,7 @@ def test_every_line_stays_on_its_side(kind):
         assert (gap >= line.offset).all() if lower else (gap <= line.offset + allowance).all()
 
 
-@pytest.mark.parametrize("kind", CURVES)
+@pytest.mark.parametrize("kind", GLOBAL_CURVES)
 def test_the_lines_enclose_nearly_the_least_area(kind):
     low, high = (2 * torch.randn(2, 40).double()).sort(0).values
     lines, z, middle = lines_of(curve(kind), low, high), sampled(low, high), (low + high) / 2

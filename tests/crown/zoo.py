@@ -5,10 +5,9 @@ import math
 import torch
 
 from certgsvd.core.crown.region import Region
-from certgsvd.core.graph.activations import CURVES
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.frontends import layers
-from tests.nets import build
+from tests.nets import GLOBAL_CURVES, build
 
 PARAMETERS = {"leaky_relu": (-0.3,), "clamp": (-0.2, 0.5), "elu": (1.7,)}
 
@@ -157,7 +156,7 @@ def excited(b, x):
 
 
 ZOO = {
-    **{kind: curved(kind) for kind in CURVES},
+    **{kind: curved(kind) for kind in GLOBAL_CURVES},
     "residual": ((2, 16, 16), residual),
     "odd 1d": ((1, 2, 40), odd_convolutions),
     "odd 2d": ((1, 1, 15, 14), odd_convolutions),

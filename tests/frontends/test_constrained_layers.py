@@ -16,6 +16,7 @@ from certgsvd.core.graph.graph import walk
 from certgsvd.core.options import Arithmetic
 from tests.conftest import require
 from tests.lipschitz.ellipsoid_helpers import block_bound
+from tests.nets import curves_of
 
 
 class Householder(nn.Module):
@@ -103,9 +104,8 @@ def test_gains_on_both_sides_of_a_sum_cannot_hide_an_underflow():
 @pytest.mark.parametrize(
     "second", [lambda y: y.abs(), lambda y: y * y.tanh(), lambda y: -0.1 * y**2, lambda y: y**2 + 1]
 )
-def test_the_root_of_another_sum_is_refused(second):
-    with pytest.raises(UnsupportedModel, match="square root"):
-        traced(RootOfTwo(second), 3)
+def test_the_root_of_another_sum_is_no_length(second):
+    assert "power" in curves_of(traced(RootOfTwo(second), 3))
 
 
 class PowerIteration(nn.Module):

@@ -83,7 +83,7 @@ def test_half_weights_cast_to_float_need_no_assumption(tmp_path):
 def test_weights_listed_as_inputs_and_unused_nodes(tmp_path):
     model = dense_model()
     model.graph.input.insert(0, helper.make_tensor_value_info("w", TensorProto.FLOAT, (6, 3)))
-    model.graph.node.append(helper.make_node("Cos", ["x"], ["unused"]))
+    model.graph.node.append(helper.make_node("Tan", ["x"], ["unused"]))
     assert_matches_onnxruntime(load(model, tmp_path), model)
 
 
@@ -159,7 +159,7 @@ def test_files_that_are_not_whole_models_are_refused(tmp_path):
 BRANCH = "g () => (float[] z) { z = Relu(x) }"
 STATISTICS = "(x, c, c, c, c)"
 REFUSED_LAYERS = {
-    "y = Cos(x)": "Cos is not supported",
+    "y = Tan(x)": "Tan is not supported",
     "y = custom.Relu(x)": "domain 'custom'",
     f"y = If<then_branch={BRANCH}, else_branch={BRANCH}>(yes)": "control flow",
     "y = Relu<slope=2.0>(x)": "attribute 'slope'",
@@ -167,18 +167,13 @@ REFUSED_LAYERS = {
     "y = LeakyRelu<alpha=2>(x)": "attribute 'alpha'",
     "y = Softmax<axis=4>(x)": "no axis 4",
     "y = Sign(x)": "jumps",
-    "y = Sqrt(x)": "sum or mean of squares",
     "y = Pow(x, c)": "exponent",
-    "y = Reciprocal(x)": "divides by a computed",
-    "r = ReduceL2(x, last) y = Div(x, r)": "positive eps",
-    "r = ReduceL2(x, last) t = Tanh(x) y = Div(t, r)": "divides by a computed",
     "n = Neg(inf) y = Add(x, n)": "no Softmax follows",
     "n = Neg(inf) m = Add(x, n) y = Softmax(m)": "keep an entry",
     "n = IsNaN(x) y = Where(n, zero, x)": "only after a Softmax",
     "y, i = TopK(x, pair)": "up to its scores",
     "y = Erf(x)": "only in a GELU",
     "e = Erf(x) g = Add(e, one) p = Mul(x, g) y = Add(p, g)": "only in a GELU",
-    "y = Div(one, x)": "divides by a computed",
     "y = PRelu(x, x)": "make it a constant",
     "y = Div(x, zero)": "divides by zero",
     "y = Add(x, nan)": "NaN or infinite",

@@ -16,6 +16,7 @@ from certgsvd.core.graph import ops
 from certgsvd.core.lipschitz.products import attention_ending_at
 from tests.frontends.onnx_models import assert_matches_onnxruntime, load, make_model
 from tests.lipschitz.ellipsoid_helpers import block_bound
+from tests.nets import curves_of
 
 SEQUENCE = ("N", 4, 6)
 CAUSAL = np.tril(np.ones((4, 4), bool))
@@ -198,8 +199,7 @@ def test_a_root_of_another_tensor_is_not_taken_for_a_norm(tmp_path):
         DEVIATION.format(2, 2) + ROOT + "y = Div(x, q)",
         SQUARES + ROOT + "n = Add(x, eps) y = Div(n, q)",
     ):
-        with pytest.raises(UnsupportedModel, match="divides by a computed"):
-            load(make_model(body, SEQUENCE, 12, **CONSTANTS), tmp_path)
+        assert "reciprocal" in curves_of(load(make_model(body, SEQUENCE, 12, **CONSTANTS), tmp_path))
 
 
 def test_maxmin_keeps_a_bound_of_one(tmp_path):

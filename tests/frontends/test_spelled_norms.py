@@ -8,6 +8,7 @@ import certgsvd
 from certgsvd.core.graph import ops
 from tests.frontends.test_pytorch_modern import checked
 from tests.frontends.test_pytorch_trace import Apply
+from tests.nets import curves_of
 
 LAST = {"dim": -1, "keepdim": True}
 GAIN = torch.linspace(-2, 3, 6, dtype=torch.float64)
@@ -38,13 +39,23 @@ def test_each_spelling_is_torchs_function_with_one_norm():
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.normalize(x, dim=-1),
+        lambda x: x / (x.square().mean(**LAST).sqrt() + 1e-9),
+        lambda x: x / x.norm(**LAST),
+        lambda x: x / (x.square().mean(-1) + 1).sqrt(),
+        lambda x: (x + 1e-9) / (x.square().mean(**LAST) + 1).sqrt(),
+    ],
+)
+def test_a_near_miss_stays_a_quotient(function):
+    network = certgsvd.trace(Apply(function), torch.zeros(1, 3, 3))
+    assert "reciprocal" in curves_of(network)
+
+
+@pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: F.normalize(x, dim=-1), "F.normalize"),
-        (lambda x: x / (x.square().mean(**LAST).sqrt() + 1e-9), "under the root"),
-        (lambda x: x / x.norm(**LAST), "positive eps"),
-        (lambda x: x / (x.square().mean(-1) + 1).sqrt(), "divides by a computed"),
-        (lambda x: (x + 1e-9) / (x.square().mean(**LAST) + 1).sqrt(), "divides by a computed"),
         (lambda x: x / (x.var(**LAST) + 1).sqrt(), "variance"),
         (lambda x: centered(x, 1) / (x.var(**LAST) + 1).sqrt(), "variance"),
         (lambda x: x.sub(x.mean(**LAST), alpha=1 + 1e-9) / (x.var(**LAST) + 1).sqrt(), "variance"),

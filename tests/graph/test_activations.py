@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from mpmath import mpf
 
-from certgsvd.core.graph.activations import CURVES, SATURATION, SMOOTH, activate, image, slopes
+from certgsvd.core.graph.activations import SATURATION, SMOOTH, activate, image, slopes
 from certgsvd.core.graph.ops import Activation
 from certgsvd.core.rigor.rounding import LIBM_ERROR
 from tests.rigor.exact import LARGEST, floats, scattered
@@ -42,7 +42,7 @@ PARAMETERS = {
     "elu": [(1.0,), (1.67,), (-0.5,), (1e-320,)],
 }
 every_curve = pytest.mark.parametrize(
-    ("kind", "parameters"), [(kind, values) for kind in CURVES for values in PARAMETERS.get(kind, [()])]
+    ("kind", "parameters"), [(kind, values) for kind in ORACLES for values in PARAMETERS.get(kind, [()])]
 )
 
 # The kinks, the turns to a few digits, and their surroundings.

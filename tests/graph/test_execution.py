@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from certgsvd.core.graph import linear
 from certgsvd.core.graph.activations import CURVES
 from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate
-from certgsvd.core.graph.execution import CURVE_ERRORS, execution_error
+from certgsvd.core.graph.execution import CURVE_ERRORS, LOCAL_ERRORS, execution_error
 from certgsvd.core.graph.graph import walk
 from certgsvd.frontends import layers
 from tests.crown.zoo import ZOO, graph_of
@@ -33,7 +33,7 @@ def running_sum(*terms):
 
 
 def test_every_curve_has_an_error():
-    assert set(CURVE_ERRORS) == set(CURVES)
+    assert {*CURVE_ERRORS, *LOCAL_ERRORS} == set(CURVES)
 
 
 @pytest.mark.parametrize("name", ZOO)

@@ -30,6 +30,9 @@ def length(x):
 # Each op: its node, torch's kernel, and the ONNX op with its attributes.
 KERNELS = {
     "tanh": (curve("tanh"), torch.tanh, "Tanh", {}),
+    "sin": (curve("sin"), torch.sin, "Sin", {}),
+    "cos": (curve("cos"), torch.cos, "Cos", {}),
+    "reciprocal": (curve("reciprocal"), torch.reciprocal, "Reciprocal", {}),
     "sigmoid": (curve("sigmoid"), torch.sigmoid, "Sigmoid", {}),
     "softplus": (curve("softplus"), F.softplus, "Softplus", {}),
     "gelu": (curve("gelu"), F.gelu, "Gelu", {}),

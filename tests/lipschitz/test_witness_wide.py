@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from certgsvd.core.graph.activations import LOCAL
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.enclose_wide import WIDE_CURVES, enclose_wide
@@ -68,6 +69,8 @@ CURVES = {
     "elu": ((1.3,), lambda x: x if x > 0 else 1.3 * mpmath.expm1(x)),
     "sigmoid": ((), sigmoid),
     "tanh": ((), mpmath.tanh),
+    "sin": ((), mpmath.sin),
+    "cos": ((), mpmath.cos),
     "silu": ((), lambda x: x * sigmoid(x)),
     "gelu": ((), lambda x: x * mpmath.ncdf(x)),
     "gelu_tanh": (
@@ -78,7 +81,7 @@ CURVES = {
 }
 
 
-@pytest.mark.parametrize("kind", WIDE_CURVES)
+@pytest.mark.parametrize("kind", [kind for kind in WIDE_CURVES if kind not in LOCAL])
 def test_activations(kind):
     parameters, function = CURVES[kind]
     x = torch.cat([9 * randn(30), torch.tensor([0, 1e-40, -1e-40, 9, -9, 130, -130, 3000, -3000])])

@@ -25,7 +25,7 @@ from certgsvd.frontends import layers
 from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.form_iteration import Iteration
 from tests.crown.zoo import PARAMETERS, ZOO, conv, dense, moved_by, relu, tokenwise
-from tests.nets import build, mlp, random_layers
+from tests.nets import GLOBAL_CURVES, build, mlp, random_layers
 from tests.radii.forms import constants_with, perturbed
 from tests.radii.single_routes import proved_at, query_of
 from tests.radii.test_radius_routes import planar_case
@@ -201,7 +201,7 @@ def curve(kind, gain=1.0):
     return build((1,), lambda b, x: b.affine(b.activation(x, kind, *PARAMETERS.get(kind, ())), scale=gain))
 
 
-@pytest.mark.parametrize("kind", activations.CURVES)
+@pytest.mark.parametrize("kind", GLOBAL_CURVES)
 def test_a_curve_s_least_cost_is_close_below_that_on_a_grid(kind):
     query = real_query(curve(kind))
     op, term = query.graph.nodes[1].op, query.constants.form[1]
@@ -233,7 +233,7 @@ def on_grid(query, x, radius, scale):
 
 
 @pytest.mark.parametrize("gain", [2.0, -2.0])
-@pytest.mark.parametrize("kind", activations.CURVES)
+@pytest.mark.parametrize("kind", GLOBAL_CURVES)
 def test_one_neuron_s_best_floor_is_close_below_the_true_one(kind, gain):
     slopes, shares = torch.cartesian_prod(torch.arange(-128, 128), torch.tensor([-128, 32, 64, 96, 127])).T
     chosen = {"slopes/1": slopes[:, None].to(torch.int8), "shares/1": shares[:, None].to(torch.int8)}

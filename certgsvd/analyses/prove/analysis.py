@@ -22,6 +22,7 @@ from certgsvd.frontends.properties import Property, read_property
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, choose
 from certgsvd.runs.connection import devices
+from certgsvd.search.crown.domains import refuse_poles
 from certgsvd.search.trees.engine import WORK, Limits, decide
 
 
@@ -57,6 +58,7 @@ def prove(
     with devices(device, ray) as (own_device, working_device):
         graph = network.graph.to(own_device)
         obligation = statement.obligation(graph, arithmetic, on_logits)
+        refuse_poles(graph, obligation.region, arithmetic)
         if ray is None:
             outcome = decide(obligation, replay, limits, seed=seed, progress=report)
         else:

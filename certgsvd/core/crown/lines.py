@@ -1,5 +1,6 @@
 """Lines below and above each activation on an interval (lemmas `relu-lines` and `grid-lines`)."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -169,6 +170,22 @@ def _offset_below(
     return least - (gamma(64) * size.detach() + TINY)
 
 
+def _on_whole_grid(op: Activation, low: Tensor, high: Tensor, tunable: bool) -> Lines:
+    return _on_grid(lambda *parameters: (-math.inf, math.inf), CELLS, op, low, high, tunable)
+
+
+def _wave(op: Activation, low: Tensor, high: Tensor, tunable: bool) -> Lines:
+    """Over two periods or more the lines are ±1, which a coarse grid would miss."""
+    wide = high - low >= 4 * math.pi
+    lines = _on_whole_grid(op, low.masked_fill(wide, 0), high.masked_fill(wide, 0), tunable)
+
+    def level(line: Line, lower: bool) -> Line:
+        return Line(line.slope.masked_fill(wide, 0), line.offset.masked_fill(wide, -1 if lower else 1))
+
+    tilts = tuple(tilt._replace(line=level(tilt.line, tilt.lower)) for tilt in lines.tilts)
+    return Lines(level(lines.lower, True), level(lines.upper, False), tilts)
+
+
 LINE_RULES: dict[str, Callable[[Activation, Tensor, Tensor, bool], Lines]] = {
     "relu": _relu,
     "leaky_relu": partial(_on_grid, lambda slope: (0.0, 0.0), 0),
@@ -176,4 +193,6 @@ LINE_RULES: dict[str, Callable[[Activation, Tensor, Tensor, bool], Lines]] = {
     "elu": partial(_on_grid, lambda alpha: (-BENT_WITHIN, 0.0), CELLS),
     "hardswish": partial(_on_grid, lambda: (-3.0, 3.0), CELLS),
     **dict.fromkeys(activations.SMOOTH, partial(_on_grid, lambda: (-BENT_WITHIN, BENT_WITHIN), CELLS)),
+    **dict.fromkeys(activations.WAVES, _wave),
+    **dict.fromkeys(activations.LOCAL, _on_whole_grid),
 }

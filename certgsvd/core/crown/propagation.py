@@ -31,7 +31,7 @@ from certgsvd.core.crown.slopes import MARGINS, Slopes, check_slopes
 from certgsvd.core.crown.tangents import PROJECTION_RULES
 from certgsvd.core.crown.windows import Plan, is_matrix
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph import ops
+from certgsvd.core.graph import ops, poles
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.execution import execution_error
@@ -115,9 +115,16 @@ def propagate(problem: Problem, samples: slice, refiner: Refiner, slopes: Slopes
     norms = intervals.first_layer_norms(graph) if region.norm == 2 else {}
     choose, groups, ranges = refiner.for_samples(samples), row_groups(graph), {0: box}
     drifts: list[Tensor] = []
+    undefined = None
     for node in graph.nodes:
         with torch.no_grad():
             error = execution_error(graph, node, ranges, problem.arithmetic)
+            if poles.is_local(node):
+                here = ~poles.covered(node, *ranges[node.inputs[0]]).reshape(len(region), -1).all(1)
+                undefined = here if undefined is None else undefined | here
+            if undefined is not None:
+                # A later tanh must not bound what may be NaN (lemma `poles`).
+                error = error.masked_fill(per_sample(undefined, error), torch.inf)
         if inputs := [state.known[i] for i in node.inputs]:
             x = intervals.enclose_node(node, inputs, error, rounding)
         else:

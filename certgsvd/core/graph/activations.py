@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certgsvd.core.graph import elementary
 from certgsvd.core.graph.ops import Activation
 from certgsvd.core.rigor.rounding import LIBM_ERROR, TINY, UNIT, divided, down, up
 
@@ -34,12 +35,14 @@ class Curve:
 
     `slopes(low, high)` holds every secant slope between two points of [low, high], whose ends may
     be infinite. `image(low, high)` holds every value there. Both are proved, in float64.
+    A *local* curve has `covers(low, high)`, and the two hold only where that is true.
     """
 
     function: Callable[..., Tensor]
     slopes: Callable[..., Interval]
     image: Callable[..., Interval]
     lemma: str
+    covers: Callable[..., Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -210,6 +213,37 @@ SMOOTH: dict[str, Smooth] = {
     ),
 }
 
+WAVES: dict[str, Curve] = {
+    "sin": Curve(torch.sin, elementary.cos_image, elementary.sin_image, "wave-slopes"),
+    "cos": Curve(torch.cos, elementary.cos_slopes, elementary.cos_image, "wave-slopes"),
+}
+
+LOCAL: dict[str, Curve] = {
+    "exp": Curve(
+        torch.exp, elementary.exp_image, elementary.exp_image, "local-slopes", elementary.exp_covers
+    ),
+    "log": Curve(
+        torch.log, elementary.reciprocal_image, elementary.log_image, "local-slopes", elementary.log_covers
+    ),
+    "reciprocal": Curve(
+        torch.reciprocal,
+        elementary.reciprocal_slopes,
+        elementary.reciprocal_image,
+        "local-slopes",
+        elementary.reciprocal_covers,
+    ),
+    "power": Curve(
+        torch.pow, elementary.power_slopes, elementary.power_image, "local-slopes", elementary.power_covers
+    ),
+    "square": Curve(
+        torch.square,
+        elementary.square_slopes,
+        elementary.square_image,
+        "local-slopes",
+        elementary.square_covers,
+    ),
+}
+
 CURVES: dict[str, Curve] = {
     "relu": Curve(
         F.relu,
@@ -236,6 +270,8 @@ CURVES: dict[str, Curve] = {
         "piecewise-slopes",
     ),
     **{kind: Curve(s.function, s.slopes, s.image, "smooth-slopes") for kind, s in SMOOTH.items()},
+    **WAVES,
+    **LOCAL,
 }
 
 
@@ -247,11 +283,19 @@ def slopes(op: Activation, low: Tensor, high: Tensor) -> Interval:
     """(a, b) with a ≤ (f(x) − f(y))/(x − y) ≤ b for x ≠ y in [low, high]. A NaN end counts as infinite."""
     low = torch.where(low.isnan(), -math.inf, low)
     high = torch.where(high.isnan(), math.inf, high)
-    return CURVES[op.kind].slopes(low, high, *op.parameters)
+    curve = CURVES[op.kind]
+    least, most = curve.slopes(low, high, *op.parameters)
+    if curve.covers is None:
+        return least, most
+    covered = curve.covers(low, high, *op.parameters)
+    return least.where(covered, -math.inf), most.where(covered, math.inf)
 
 
 def image(op: Activation, low: Tensor, high: Tensor) -> Interval:
-    """(a, b) with a ≤ f(x) ≤ b for x in [low, high], entry by entry; NaN where an end is NaN."""
-    least, most = CURVES[op.kind].image(low, high, *op.parameters)
+    """(a, b) with a ≤ f(x) ≤ b for x in [low, high], entry by entry; NaN at a NaN end or a pole."""
+    curve = CURVES[op.kind]
+    least, most = curve.image(low, high, *op.parameters)
     unknown = low.isnan() | high.isnan()
+    if curve.covers is not None:
+        unknown = unknown | ~curve.covers(low, high, *op.parameters)
     return torch.where(unknown, math.nan, least), torch.where(unknown, math.nan, most)

@@ -34,7 +34,17 @@ from certgsvd.core.graph.ops import (
 )
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.wide import MOST_TERMS, Wide, joined, product
-from certgsvd.core.rigor.wide_functions import clamp, exp, inverse_root, normal_cdf, reciprocal, tabulated
+from certgsvd.core.rigor.wide_functions import (
+    any_exp,
+    clamp,
+    exp,
+    inverse_root,
+    log,
+    normal_cdf,
+    reciprocal,
+    sin,
+    tabulated,
+)
 
 WEIGHTS_AT_ONCE = 2**22
 
@@ -139,6 +149,11 @@ def _mish(x: Wide) -> Wide:
     return x * (one - square) * reciprocal(one + square)
 
 
+def _reciprocal(x: Wide) -> Wide:
+    sign = x.constant(x.ball().mid.sign())
+    return sign * reciprocal(sign * x)
+
+
 WIDE_CURVES: dict[str, Callable[..., Wide]] = {
     "relu": Wide.relu,
     "leaky_relu": lambda x, slope: x.relu() - (-x).relu() * x.constant(slope),
@@ -151,6 +166,13 @@ WIDE_CURVES: dict[str, Callable[..., Wide]] = {
     "gelu": lambda x: x * normal_cdf(x),
     "gelu_tanh": _gelu_tanh,
     "mish": _mish,
+    "sin": sin,
+    "cos": partial(sin, quarter_turns=1),
+    "exp": any_exp,
+    "log": log,
+    "reciprocal": _reciprocal,
+    "square": lambda x: x * x,
+    "power": lambda x, exponent: any_exp(log(x) * x.constant(exponent)),
 }
 
 

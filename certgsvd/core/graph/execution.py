@@ -16,7 +16,7 @@ from torch import Tensor
 
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph import custom, float16, linear, ops
-from certgsvd.core.graph.activations import Interval
+from certgsvd.core.graph.activations import LOCAL, WAVES, Interval, image
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.evaluate import VALUE_RULES, masked
 from certgsvd.core.graph.fusion import LIMIT, WEIGHTED, folded_run, fused_roundings, growth
@@ -32,6 +32,9 @@ FLOOR = 2.0**-60
 
 # Another order of a long product rounds other sums, which the errors of its nodes need not cover.
 FROM_THE_LEFT = "float32 execution is taken to multiply its operands from the left."
+
+# No positive float32 has a logarithm of this size, and exp is 0 or infinite well before it.
+LARGEST_LOG = 128.0
 
 BURIED_DEPTH = 64.0
 IN_FLOAT32 = "run the model in float32, and pass --arithmetic float32"
@@ -142,11 +145,39 @@ CURVE_ERRORS: dict[str, Callable[..., Tensor]] = {
         ("tanh", "sigmoid"), lambda precision, size: torch.full_like(size, precision.curve_error)
     ),
     **dict.fromkeys(("hardswish", "softplus", "gelu", "gelu_tanh", "silu", "mish"), _gated_error),
+    # A fast sine reduces its argument in the runtime's own precision.
+    **dict.fromkeys(WAVES, lambda precision, size: precision.curve_error + precision.relative(8) * size),
+}
+
+
+def _exp_error(precision: Precision, result: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    size = torch.maximum(-low, high).clamp(max=LARGEST_LOG)
+    return result * (precision.curve_error + precision.relative(4) * size).expm1()
+
+
+def _power_error(precision: Precision, result: Tensor, low: Tensor, high: Tensor, exponent: Tensor) -> Tensor:
+    size = torch.maximum(-low.log(), high.log()).clamp(max=LARGEST_LOG)
+    return result * (precision.curve_error + precision.relative(8) * exponent.abs() * (1 + size)).expm1()
+
+
+# Each takes a bound on the result's size, and the input's range.
+LOCAL_ERRORS: dict[str, Callable[..., Tensor]] = {
+    "exp": _exp_error,
+    "log": lambda precision, result, low, high: precision.curve_error * (1 + result),
+    "reciprocal": lambda precision, result, low, high: precision.curve_error * result,
+    "power": _power_error,
+    "square": lambda precision, result, low, high: precision.in_sum(0, 4) * result,
 }
 
 
 def _activation(graph: Graph, node: Node[ops.Activation], ranges: Ranges, precision: Precision) -> Tensor:
     size = _magnitude(ranges, node.inputs[0])
+    if node.op.kind in LOCAL:
+        box = ranges[node.inputs[0]]
+        least, most = image(node.op, *box)
+        result = torch.maximum(-least, most)
+        error = LOCAL_ERRORS[node.op.kind](precision, result, *box, *node.op.parameters)
+        return _within_limit(error, size, result, error)
     return _within_limit(CURVE_ERRORS[node.op.kind](precision, size, *node.op.parameters), size)
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph import linear, ops
-from certgsvd.core.graph.activations import SMOOTH, Interval
+from certgsvd.core.graph.activations import SMOOTH, Interval, image
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.fusion import WEIGHTED, folded_run, fused_roundings, growth
 from certgsvd.core.graph.graph import Graph, Node, rule_for
+from certgsvd.core.graph.poles import is_local
 from certgsvd.core.graph.precision import Precision
 
 # Two such numbers, each doubled by rounding, add up to less than float16's largest.
@@ -41,6 +42,9 @@ def range_error(
             inputs = inputs if constant is None else inputs.maximum(constant.abs().max())
         inner, sizes = _unsigned(part, sizes)
         peak = peak.maximum(_largest(inner, *sizes))
+    if is_local(node):
+        least, most = image(node.op, *ranges[node.inputs[0]])
+        peak = peak.maximum(_largest(-least, most))
     terms, roundings = fused_roundings(graph, node, precision)
     factors = gain * weight * inputs
     error = 2 * precision.subnormal * (terms + 2 * len(run)) * roundings * factors.clamp(min=division)

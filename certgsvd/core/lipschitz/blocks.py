@@ -13,6 +13,7 @@ from typing import Any
 from certgsvd.core.errors import ProofFailure, UnsupportedModel
 from certgsvd.core.graph.graph import Graph, Node, rule_for
 from certgsvd.core.graph.ops import PRODUCTS, Concat
+from certgsvd.core.graph.poles import require_covered
 from certgsvd.core.lipschitz import products
 from certgsvd.core.lipschitz.chains import chain_norm
 from certgsvd.core.lipschitz.magnitudes import magnitudes
@@ -73,6 +74,7 @@ class Unit:
 
 def bound_units(graph: Graph, ranges: Ranges, matrices: Matrices, progress: Progress = silent) -> list[Unit]:
     """Every unit with its Lipschitz bound for inputs within `ranges`, each after those that it reads."""
+    require_covered(graph, ranges)
     groups, units = unit_nodes(graph), []
     factors = {i for nodes in groups if isinstance(nodes[0].op, PRODUCTS) for i in products.operands(nodes)}
     known = magnitudes(graph, ranges, factors) if factors else {}

@@ -11,7 +11,7 @@ from torch import Tensor
 from certgsvd.core.crown.propagation import Problem, node_ranges
 from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.crown.region import Region
-from certgsvd.core.graph import activations, linear, ops
+from certgsvd.core.graph import activations, linear, ops, poles
 from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.enclose import ENCLOSURE_RULES
@@ -66,14 +66,14 @@ class Magnitude:
 
 
 def ranges_on(graph: Graph, domain: Domain, refiner: Refiner) -> Ranges:
-    """Boxes for the inputs of the nonlinear nodes. On all of Rⁿ only products are worth any."""
+    """Boxes for the inputs of the nonlinear nodes. On all of Rⁿ only products and local curves need any."""
     wanted = {source for node in graph.nodes if not node.is_linear for source in node.inputs}
     ranges: Ranges = {}
     if domain.is_bounded:
         region = Region.of_domain(domain.fitted(graph.input.shape, graph.device))
         boxes = node_ranges(Problem(graph, region, Arithmetic.REAL), refiner)
         ranges = {index: (boxes[index][0][0], boxes[index][1][0]) for index in wanted | {0}}
-    if any(isinstance(node.op, ops.PRODUCTS) for node in graph.nodes):
+    if any(isinstance(node.op, ops.PRODUCTS) or poles.is_local(node) for node in graph.nodes):
         ranges = {index: (m.low, m.high) for index, m in magnitudes(graph, ranges, wanted).items()}
     return ranges
 

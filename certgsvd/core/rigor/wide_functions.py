@@ -1,16 +1,16 @@
-"""Roots, exponentials and the normal distribution on wide balls (lemma `wide-functions`)."""
+"""Elementary functions and the normal distribution on wide balls (lemma `wide-functions`)."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import count, islice, repeat
+from itertools import count, cycle, islice, repeat
 from typing import Any
 
 import mpmath
 import torch
 from torch import Tensor
 
-from certgsvd.core.rigor.rounding import inflate, mean
+from certgsvd.core.rigor.rounding import inflate, mean, power_of_two_near
 from certgsvd.core.rigor.wide import BITS, Wide, carried
 
 # Series are expanded around the multiples of 2^−GRID_BITS.
@@ -64,6 +64,34 @@ def exp(x: Wide) -> Wide:
     if not (x.ball().high <= 0.25).all():
         raise OverflowError("an exponential's argument is not known to be small")
     return _series(x, lambda grid: repeat(tabulated(mpmath.exp, grid, x.precision)))
+
+
+def any_exp(x: Wide) -> Wide:
+    """eˣ of any size, as 2ᵏ·exp(x − k·log 2)."""
+    octaves = (x.ball().mid / math.log(2)).ceil().clamp(min=-900)
+    if not (octaves <= 900).all():
+        raise OverflowError("an exponential is too large")
+    log_two = tabulated(mpmath.log, x.rad.new_full((), 2.0), x.precision)
+    return exp(x - x.constant(octaves) * log_two) * x.constant(power_of_two_near(octaves.exp2() * 0.75))
+
+
+def log(x: Wide) -> Wide:
+    """Newton's method proposes it, and its residual bounds the error."""
+    one, value = x.constant(1.0), x.constant(x.ball().mid.log())
+    for _ in range(math.ceil(math.log2(max(_useful_bits(x) / 40, 1)))):
+        value = _midpoint(value + x * any_exp(-value) - one)
+    residual = (x * any_exp(-_midpoint(value)) - one).ball().magnitude
+    return replace(value, rad=torch.where(residual <= 0.5, inflate(residual * (1 + residual), 2), math.inf))
+
+
+def sin(x: Wide, quarter_turns: int = 0) -> Wide:
+    """sin(x + quarter_turns·π/2)."""
+
+    def derivatives(grid: Tensor) -> Iterator[Wide]:
+        sine, cosine = (tabulated(function, grid, x.precision) for function in (mpmath.sin, mpmath.cos))
+        return islice(cycle((sine, cosine, -sine, -cosine)), quarter_turns, None)
+
+    return _series(x, derivatives)
 
 
 def normal_cdf(x: Wide) -> Wide:

@@ -45,6 +45,8 @@ LOWERINGS: dict[str, Lowering] = {
     "Neg": arithmetic.negate,
     "ReduceSum": partial(reductions.reduce_sum, mean=False),
     "ReduceMean": partial(reductions.reduce_sum, mean=True),
+    "ReduceL1": reductions.reduce_l1,
+    "LpNormalization": reductions.unit_vectors,
     "ReduceL2": reductions.reduce_l2,
     "ReduceMax": partial(reductions.reduce_extreme, largest=True),
     "ReduceMin": partial(reductions.reduce_extreme, largest=False),
@@ -75,6 +77,10 @@ LOWERINGS: dict[str, Lowering] = {
     "Relu": partial(activations.plain, kind="relu"),
     "Tanh": partial(activations.plain, kind="tanh"),
     "Sigmoid": partial(activations.plain, kind="sigmoid"),
+    "Sin": partial(activations.plain, kind="sin"),
+    "Cos": partial(activations.plain, kind="cos"),
+    "Exp": partial(activations.plain, kind="exp"),
+    "Log": partial(activations.plain, kind="log"),
     "Softplus": partial(activations.plain, kind="softplus"),
     "Mish": partial(activations.plain, kind="mish"),
     "HardSwish": partial(activations.plain, kind="hardswish"),
@@ -117,7 +123,6 @@ LOWERINGS: dict[str, Lowering] = {
 WAYS_OUT = {
     **dict.fromkeys(("If", "Loop", "Scan"), "export the model without control flow"),
     **dict.fromkeys(("ArgMax", "ArgMin"), "export the model up to its scores"),
-    "LpNormalization": "its slope has no bound at 0, so use an RMSNorm with a positive eps",
     "QuantizeLinear": "export the model before quantization",
 }
 

@@ -5,7 +5,7 @@ from functools import reduce
 
 import torch
 
-from certgsvd.frontends import moves, sorting, spelled_norms
+from certgsvd.frontends import entrywise, moves, sorting, spelled_norms
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.onnx.call import Call
 
@@ -17,6 +17,16 @@ def reduce_sum(call: Call, mean: bool) -> Value:
 
 def reduce_l2(call: Call) -> Value:
     return spelled_norms.length(call.builder, call.x, _reduced_axes(call), bool(call.attribute("keepdims")))
+
+
+def reduce_l1(call: Call) -> Value:
+    keepdim = bool(call.attribute("keepdims"))
+    return spelled_norms.sum_of_sizes(call.builder, call.x, _reduced_axes(call), keepdim)
+
+
+def unit_vectors(call: Call) -> Value:
+    norm = spelled_norms.sum_of_sizes if call.choice("p", [1, 2]) == 1 else spelled_norms.length
+    return entrywise.divide(call.builder, call.x, norm(call.builder, call.x, [call.attribute("axis")], True))
 
 
 def extreme(call: Call, largest: bool) -> Value:

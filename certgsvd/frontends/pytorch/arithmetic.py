@@ -51,7 +51,7 @@ def _mul(call: Call, input: Operand, other: Operand) -> Value:
         return _mul(call, other, input)
     if isinstance(other, Node):
         return entrywise.multiply(builder, input, other)
-    if pending.is_activation(input, pending.RECIPROCAL) and not isinstance(other, Tensor) and other == 1:
+    if pending.is_activation(input, "reciprocal") and not isinstance(other, Tensor) and other == 1:
         return input  # torch writes 1/x so.
     return builder.affine(input, scale=other)
 

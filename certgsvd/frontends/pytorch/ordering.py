@@ -21,7 +21,7 @@ def _of_two(largest: bool, call: Call, input: Value | Tensor, other: Value | Ten
     return call.builder.activation(x, "clamp", *((limit, math.inf) if largest else (-math.inf, limit)))
 
 
-def _over_axes(largest: bool, call: Call, input: Value, dim: Sequence[int], keepdim: bool) -> Value:
+def over_axes(largest: bool, call: Call, input: Value, dim: Sequence[int], keepdim: bool) -> Value:
     builder = call.builder
     rows, shape = moves.reduced_rows(builder, input, dim or range(len(input.shape)), keepdim)
     if rows.shape[1] == 2:
@@ -35,12 +35,12 @@ def _over_axes(largest: bool, call: Call, input: Value, dim: Sequence[int], keep
 
 
 def _with_indices(largest: bool, call: Call, input: Value, dim: int, keepdim: bool) -> list[Value]:
-    return [_over_axes(largest, call, input, [dim], keepdim)]
+    return [over_axes(largest, call, input, [dim], keepdim)]
 
 
 def _both_ends(call: Call, input: Value, dim: int | None, keepdim: bool) -> list[Value]:
     return [
-        _over_axes(largest, call, input, [] if dim is None else [dim], keepdim) for largest in (False, True)
+        over_axes(largest, call, input, [] if dim is None else [dim], keepdim) for largest in (False, True)
     ]
 
 
@@ -60,8 +60,8 @@ BOTH = ("input", "other")
 RULES: dict[Any, Rule] = {
     **dict.fromkeys((aten.maximum.default, aten.max.other), Rule(partial(_of_two, True), BOTH)),
     **dict.fromkeys((aten.minimum.default, aten.min.other), Rule(partial(_of_two, False), BOTH)),
-    aten.amax.default: Rule(partial(_over_axes, True)),
-    aten.amin.default: Rule(partial(_over_axes, False)),
+    aten.amax.default: Rule(partial(over_axes, True)),
+    aten.amin.default: Rule(partial(over_axes, False)),
     aten.max.dim: Rule(partial(_with_indices, True)),
     aten.min.dim: Rule(partial(_with_indices, False)),
     aten.aminmax.default: Rule(_both_ends),

@@ -1,5 +1,6 @@
 """Lowerings of attention, gates, powers, lengths and Einstein sums."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from certgsvd.frontends import attention, einsum, entrywise, moves, spelled_norms
 from certgsvd.frontends.builder import Value
 from certgsvd.frontends.pytorch.normalization import RANDOM
+from certgsvd.frontends.pytorch.ordering import over_axes
 from certgsvd.frontends.pytorch.rule import Call, Rule, aten
 
 Part = Value | Tensor
@@ -52,9 +54,14 @@ def _power(call: Call, input: Value, exponent: float) -> Value:
 def _vector_norm(
     call: Call, input: Value, ord: float, dim: Sequence[int] | None, keepdim: bool, dtype: torch.dtype | None
 ) -> Value:
-    if ord != 2:
-        call.builder.refuse(f"a norm of order {ord} is not supported; write it with abs, and sum or amax")
-    return spelled_norms.length(call.builder, input, dim or range(len(input.shape)), keepdim)
+    builder, axes = call.builder, dim or range(len(input.shape))
+    if ord == 2:
+        return spelled_norms.length(builder, input, axes, keepdim)
+    if ord == 1:
+        return spelled_norms.sum_of_sizes(builder, input, axes, keepdim)
+    if ord != math.inf:
+        builder.refuse(f"a norm of order {ord} is not supported; write it with abs, powers and a sum")
+    return over_axes(True, call, builder.activation(input, "leaky_relu", -1.0), axes, keepdim)
 
 
 RULES: dict[Any, Rule] = {

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import torch
@@ -153,6 +154,11 @@ REDUCTIONS = {
     "ReduceMean": (18, torch.mean, exact.mean),
     "ReduceMax": (18, torch.amax, lambda x, axes: x.max(axes, keepdims=True)),
     "ReduceMin": (18, torch.amin, lambda x, axes: x.min(axes, keepdims=True)),
+    "ReduceL1": (
+        18,
+        partial(torch.linalg.vector_norm, ord=1),
+        lambda x, axes: abs(x).sum(axes, keepdims=True),
+    ),
     "ReduceL2": (18, torch.linalg.vector_norm, lambda x, axes: exact.sqrt((x * x).sum(axes, keepdims=True))),
 }
 
