@@ -1,6 +1,7 @@
 """How much a radius, and a gate's requirement, are split."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -19,9 +20,7 @@ def case():
     """A deep net of two inputs, a sample, and the distance to another class on a fine grid."""
     generator = torch.Generator().manual_seed(3)
     widths = 2, 12, 12, 12, 12, 2
-    weights = [
-        torch.randn(b, a, generator=generator) / a**0.5 for a, b in zip(widths, widths[1:], strict=False)
-    ]
+    weights = [torch.randn(b, a, generator=generator) / a**0.5 for a, b in pairwise(widths)]
     network = mlp(weights, [0.1 * torch.randn(len(weight), generator=generator) for weight in weights])
     grid = torch.cartesian_prod(*[torch.linspace(-4, 4, 401, dtype=torch.float64)] * 2)
     classes = network(grid).argmax(1)
@@ -61,5 +60,5 @@ def test_a_gate_splits_until_its_requirement_is_decided(case, little_work):
     "options", [{"splitting": -1}, {"splitting": float("nan")}, {"splitting": "1"}, {"timeout": 0}]
 )
 def test_bad_amounts_are_refused(case, options):
-    with pytest.raises(InputError, match="--splitting|--timeout"):
+    with pytest.raises(InputError, match=r"--splitting|--timeout"):
         certgsvd.radius(*case[:3], **options)

@@ -64,7 +64,7 @@ class Statement:
         return {key: part for key, part in zip(STATEMENT, parts, strict=True) if part is not None}
 
     def obligation(self, graph: Graph, arithmetic: Arithmetic, on_logits: bool = False) -> Obligation:
-        """What proves the property. `on_logits` leaves out the graph's last softmax (lemma `property-logits`)."""
+        """What proves the property. `on_logits` leaves out the last softmax (lemma `property-logits`)."""
         region = Region.of_boxes(self.low.to(graph.device), self.high.to(graph.device))
         whole = Obligation(graph, region, arithmetic, self.clauses.to(graph.device))
         if not on_logits:
