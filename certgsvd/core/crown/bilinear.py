@@ -23,15 +23,20 @@ ADJOINTS: dict[type, tuple[Callable[[Tensor, Tensor], Tensor], ...]] = {
 }
 
 
+def about_middle(x: Enclosure, rounding: float) -> tuple[Tensor, Tensor]:
+    """A midpoint, and a positive radius around it that holds the box."""
+    return (x.low + x.high) / 2, (x.high - x.low) / 2 + rounding * x.size + TINY
+
+
 def product(
     node: Node[Any], u: Enclosure, v: Enclosure, y: Enclosure, rounding: float, tunable: bool
 ) -> Substitution:
     """The tangent at the middle of the factors' boxes. A parameter of ±1 turns it into a McCormick plane."""
     times, (to_left, to_right) = partial(rule_for(node, VALUE_RULES), node), rule_for(node, ADJOINTS)
-    u_mid, v_mid = ((x.low + x.high) / 2 for x in (u, v))
-    u_rad, v_rad = ((x.high - x.low) / 2 + rounding * x.size + TINY for x in (u, v))
+    (u_mid, u_rad), (v_mid, v_rad) = about_middle(u, rounding), about_middle(v, rounding)
     u_off, v_off = u.reference - u_mid, v.reference - v_mid
-    level, gap = times(u_off, v_mid) + times(u_mid, v.reference) - y.reference, times(u_rad, v_rad)
+    level = times(u_off, v_mid) + times(u_mid, v.reference) - y.reference
+    gap = area = times(u_rad, v_rad)
     if isinstance(node.op, ops.Multiply) and node.inputs[0] == node.inputs[1]:
         # A square lies above its tangent, and no tilt keeps it there.
         level, gap, tunable = level + gap / 2, gap / 2, False
@@ -52,6 +57,11 @@ def product(
             return (left, right), constant
         signed, unsigned, (left_lift, right_lift) = tuning * a, tuning * size, rows.read(None, *lifts)
         parts = left + moved(to_left, signed, v_rad), right + moved(to_right, unsigned, u_rad)
+        if y.projected is not None:
+            # Lemma `correlated-factors`.
+            apart, together, whole = rows.read(None, *y.projected, area)
+            spared = (1 - tuning.square() - apart.where(a > 0, together)).relu()
+            constant = constant + dot(size * spared, whole)
         return parts, constant + dot(signed, left_lift) + dot(unsigned, right_lift)
 
     return substitute

@@ -28,7 +28,8 @@ class Enclosure:
     Its value lies in [low, high]. Coefficients apply to the value minus `reference`. `error` bounds
     the node's own execution error. Coefficients a, moved from the node back through linear nodes only,
     lose at most |a|·allowance to execution errors and to our own rounding (lemma `allowance`).
-    `projected` is what `backward.projection_bounds` found for a node that has projections.
+    `projected` is what `backward.projection_bounds` found for a node that has projections, or what
+    `correlations.correlate` found for a product.
     """
 
     low: Tensor

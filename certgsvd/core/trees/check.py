@@ -36,7 +36,7 @@ def bounded(
 ) -> tuple[Subproblems, Tensor]:
     """The subproblems after those rows of the steps, and their bounds (B,)."""
     if steps.refines:
-        parts, state = roots.refined(parts)
+        parts, state = roots.refined(parts, steps.slopes)
     else:
         state = roots.inherited(parts)
     bounds, cut = roots.bound(parts, state, steps.duals(rows, parts.low.shape[1]))

@@ -5,7 +5,7 @@ is a set of counterexamples: those within a range for each *entry*, and within a
 the exact input, and then those of each node that a nonlinear node reads. It is *closed* if it is empty.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from certgsvd.core.crown import offsets
 from certgsvd.core.crown.backward import State
 from certgsvd.core.crown.batching import full_chunk
+from certgsvd.core.crown.correlations import correlate
 from certgsvd.core.crown.cuts import Cut
 from certgsvd.core.crown.intervals import Enclosure
 from certgsvd.core.crown.propagation import Problem, by_output_box, by_substitution, propagate
@@ -108,14 +109,19 @@ class Roots:
         low[:, :size], high[:, :size] = cut.clip(low[:, :size], high[:, :size], self.state.rounding)
         return replace(parts, low=low, high=high)
 
-    def refined(self, parts: Subproblems) -> tuple[Subproblems, State]:
-        """A new pass over each subproblem, which narrows its ranges and its rounding errors."""
+    def refined(self, parts: Subproblems, tuned: Iterable[int] = ()) -> tuple[Subproblems, State]:
+        """A new pass over each subproblem, which narrows its ranges and its rounding errors.
+
+        It also bounds how the factors move together in each product among the `tuned` nodes.
+        """
         problem, size = self.problem[parts.root], self.graph.input.size
         region = replace(problem.region, box=self._ends(parts, 0, slice(size)))
         imposed = {index: self._ends(parts, index, place) for index, place in self.places.items()}
         problem = replace(problem, region=region, imposed=imposed, cut=Cut(parts.normal, parts.level))
         refiner = all_unsettled(self.graph, self.lookback)
         state = propagate(problem, slice(None), refiner, {}, full_chunk(self.graph))
+        for index in tuned:
+            correlate(state, self.graph.nodes[index], self.lookback)
         low, high = self._ranges(state)
         return replace(parts, low=low, high=high), state
 

@@ -1,7 +1,7 @@
 """Branch and bound on the input's box. Each subproblem gets a pass of its own, by the core."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -11,12 +11,15 @@ from certgsvd.core.crown.batching import full_chunk, samples_at_once
 from certgsvd.core.crown.refinement import unsettled
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import walk
+from certgsvd.core.graph.ops import PRODUCTS
 from certgsvd.core.trees.subproblems import Duals, Roots, Subproblems
 from certgsvd.core.trees.tree import Steps
 from certgsvd.search.crown.refining import row_costs
 from certgsvd.search.trees.builder import Builder, halves
 from certgsvd.search.trees.cases import Cases
 from certgsvd.search.trees.frontier import Batch, rows_in
+from certgsvd.search.trees.losses import losses
+from certgsvd.search.trees.planes import Planes
 from certgsvd.search.trees.run import RESERVE, Run
 
 # A clause with more rows tries only its present weights, and those moved towards this many of them.
@@ -26,6 +29,8 @@ MOST_TRIED = 8
 CALLS, OTHER_PASSES, ROW_COST = 150, 30, 5
 # What the cut adds to them for each input, in multiply-adds.
 CUT_COST = 2000
+# Even on the smallest graph, a subproblem takes about this much.
+LEAST_WORK = 1e5
 # A batch takes at most about this much work, so that a deadline is kept.
 BATCH_WORK = 1e10
 # A small batch is split up to this many times before it is bounded again.
@@ -39,7 +44,11 @@ def parts_of(batch: Batch) -> Subproblems:
 
 
 def weigh(
-    roots: Roots, parts: Subproblems, state: State, weights: Tensor
+    roots: Roots,
+    parts: Subproblems,
+    state: State,
+    weights: Tensor,
+    slopes: Mapping[int, Tensor] | None = None,
 ) -> tuple[Subproblems, Tensor, Tensor]:
     """Bound each subproblem with weights near its present ones (B, R), and keep the best.
 
@@ -52,7 +61,7 @@ def weigh(
             len(parts), -1, -1
         )
         tried = torch.cat([tried, corners, tried.lerp(corners, 0.3)], 1)
-    bounds, cuts = roots.bound(parts, state, Duals(tried))
+    bounds, cuts = roots.bound(parts, state, Duals(tried, slopes or {}))
     size = roots.graph.input.size
     low, high = parts.low[:, None, :size], parts.high[:, None, :size]
     spread = (cuts.normal.abs() * (high - low)).sum(2)
@@ -83,13 +92,15 @@ class InputSplitting:
         self.run, self.roots, self.builder = run, roots, builder
         graph = roots.graph
         self.free = free_inputs(parts_of(first), graph.input.size).any(0).nonzero()[:, 0]
-        self.overhead = CALLS * len(graph.nodes) * run.call_work
+        self.planes = Planes(graph)
+        self.overhead = CALLS * len(graph.nodes) * run.call_work * (2 if self.planes.sizes else 1)
         parts = parts_of(first)
         state = roots.inherited(parts)
-        scores, self.each = self._survey(parts, state)[0], self._work(state)
+        scores, self.each = self._survey(parts, state, first["weights"])[0], self._work(state)
         start = {
             "depth": torch.zeros_like(first["clause"]),
             "scores": scores,
+            "tilts": scores.new_zeros(len(scores), self.planes.width, dtype=torch.int8),
             "priority": first["bound"].float(),
         }
         # Other searches may take up the same cases.
@@ -128,14 +139,16 @@ class InputSplitting:
         return rows_in(both, ~children.empty)
 
     def _bound(self, batch: Batch) -> None:
-        parts, state = self.roots.refined(parts_of(batch))
-        parts, weights, bounds = weigh(self.roots, parts, state, batch["weights"])
-        self.builder.record(Steps(batch["node"], True, weights, {}, None))
-        (scores, points, excess), self.each = self._survey(parts, state), self._work(state)
+        parts, state = self.roots.refined(parts_of(batch), self.planes.sizes)
+        tilts = self.planes.tuned(self.roots, parts, state, batch["weights"], batch["tilts"])
+        parts, weights, bounds = weigh(self.roots, parts, state, batch["weights"], self.planes.slopes(tilts))
+        self.builder.record(Steps(batch["node"], True, weights, self.planes.stored(tilts), None))
+        (scores, points, excess), self.each = self._survey(parts, state, weights), self._work(state)
         self.run.spend(self.each * len(parts) + self.overhead)
         still = ~((bounds > 0) | parts.empty)
         found = {
             "weights": weights,
+            "tilts": tilts,
             "bound": bounds.fmax(batch["bound"]),
             "scores": scores,
             "priority": excess,
@@ -145,9 +158,10 @@ class InputSplitting:
         self.run.attack_from(points[still], parts.clause[still], widths, excess[still])
 
     def _work(self, state: State) -> float:
-        return pass_work(self.run, self.roots, state) + 2 * len(self.free) * self.run.pass_work
+        passes = 2 * len(self.free) + 2 * ROW_COST * self.planes.width
+        return max(pass_work(self.run, self.roots, state) + passes * self.run.pass_work, LEAST_WORK)
 
-    def _survey(self, parts: Subproblems, state: State) -> tuple[Tensor, Tensor, Tensor]:
+    def _survey(self, parts: Subproblems, state: State, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Run the model at the middle of each face of each box, and at the corner that the cut points to.
 
         Returns each free input's score, and the best point with its excess. The
@@ -163,18 +177,30 @@ class InputSplitting:
         )
         points[:, -1] = torch.where(parts.normal > 0, low, high)
         scores = torch.zeros_like(low[:, self.free])
+        stakes = self._stakes(parts, state, weights, points[:, -2])
         for node, value in walk(attack.graph, VALUE_RULES, points.view(-1, *graph.input.shape)):
             if node.index in self.roots.places:
-                wanted, value = (
-                    unsettled(graph, node, state.known[node.index]),
-                    value.reshape(*points.shape[:2], -1),
-                )
+                wanted, value = stakes[node.index], value.reshape(*points.shape[:2], -1)
                 moves = (value[:, :-2] - value[:, -2, None]).abs_().unflatten(1, (2, count)).sum(1)
                 scores += (moves @ (wanted / moves.sum(1).clamp(min=1e-30))[..., None])[..., 0]
         for extra, weight in (((parts.normal * (high - low)).abs().float(), 0.1), (high - low, 1e-3)):
             scores += weight * torch.nn.functional.normalize(extra[:, self.free], p=1, eps=1e-30)
         least, best = attack.excess(points, parts.clause, value).min(1)
         return scores, points[torch.arange(len(best), device=best.device), best], least
+
+    def _stakes(self, parts: Subproblems, state: State, weights: Tensor, middle: Tensor) -> dict[int, Tensor]:
+        """How much each entry's range matters (B, size).
+
+        A split can make a ReLU linear, so all that are not count alike. It never does that to a product, so
+        with products each entry counts for its share of the bound's loss.
+        """
+        graph = self.run.attack.graph
+        if not any(isinstance(node.op, PRODUCTS) for node in graph.nodes):
+            return {i: unsettled(self.roots.graph, graph.nodes[i], state.known[i]) for i in self.roots.places}
+        specs = (weights[:, None] @ self.run.obligation.clauses[parts.clause].outputs.float())[:, 0]
+        found = losses(graph, state.known, middle, specs)
+        total = torch.cat(list(found.values()), 1).sum(1, keepdim=True).clamp(min=1e-30)
+        return {index: loss / total for index, loss in found.items()}
 
 
 def free_inputs(parts: Subproblems, size: int) -> Tensor:
