@@ -27,6 +27,7 @@ from certgsvd.storage.format1 import Unconverted
 from certgsvd.storage.format1.details import BlockRow
 
 
+@standard_settings()
 def verify(
     certificate: str | Path | Certificate,
     network: Network,
@@ -63,6 +64,7 @@ def _require_about(certificate: Certificate, wanted: Property) -> None:
     require(same, f"it is about another property than {wanted.name}: the boxes or the clauses differ")
 
 
+@standard_settings()
 def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GSVD:
     """The GSVD that `GSVD.save` wrote, verified."""
     certificate, found = _verified(path, network, device, silent)
@@ -71,7 +73,6 @@ def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GS
     return found
 
 
-@standard_settings()
 @torch.no_grad()
 def _verified(
     source: str | Path | Certificate, network: Network, device: str, progress: Progress

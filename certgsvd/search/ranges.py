@@ -108,8 +108,11 @@ class Brackets:
         """Narrow each gap to gap/2 of its spread, within the limits. Returns rounding's floors (2n,)."""
         strides, before = torch.full_like(self.bounds, FIRST_STRIDE), 0.0
         floors, walls = self._floors(), torch.full_like(self.bounds, math.inf)
+        first = (self.attained - self.bounds).nan_to_num(0, 0)
         while not self.over:
-            gaps, goals = self.attained - self.bounds, (gap / 2 * self.spreads).maximum(floors)
+            # An output that is not seen to vary has no spread to measure its gap by.
+            scales = self.spreads.where(self.spreads > floors, first)
+            gaps, goals = self.attained - self.bounds, (gap / 2 * scales).maximum(floors)
             steps = self._below(walls, strides)
             gains = (1 - 1 / steps) * gaps / (self.spreads + floors)
             gains = gains.where((gaps > goals) & gaps.isfinite(), 0)

@@ -43,7 +43,7 @@ CASES = {
     "gsvd by gains": f"gsvd mixed.onnx {BOX} --construction gains {FAST}",
     "radius in L2": f"radius conv.onnx conv.npz --limit 2 {BOX} {FAST} -o l2.cert",
     "radius in L∞": f"radius mixed.onnx mixed.npz --limit 2 --norm inf --eps 1e-4 --eps-only {FAST}",
-    "radius with slopes": "radius conv.onnx conv.npz --limit 1 --norm inf -o slopes.cert",
+    "radius with slopes": "radius conv.onnx conv.npz --limit 1 --norm inf --splitting 0 -o slopes.cert",
     "regression": f"radius conv.onnx conv.npz --limit 1 --task regression --tolerance 0.1 {FAST} -o d.cert",
     "prove": "prove triangle.onnx true.vnnlib -o property.cert",
     "verify a property": "verify property.cert triangle.onnx",

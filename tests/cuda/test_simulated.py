@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LIMITS = {
     "lipschitz": (90, 440),
     "lipschitz on a box": (220, 11_000),
+    "lipschitz with pins": (105, 500),
     "gsvd": (50, 270),
     "gsvd by gains": (30, 140),
     "radius in L2": (70, 460),

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import importlib.util
 import select
@@ -90,13 +91,12 @@ def test_workers_share_a_property_s_clauses(proxy, tmp_path, monkeypatch):
 
 
 def test_the_local_instance_stays_on_loopback(proxy):
-    ends = [
-        end.ip
-        for child in own_processes()
-        for link in child.net_connections()
-        for end in (link.laddr, link.raddr)
-        if end
-    ]
+    import psutil
+
+    ends = []
+    for child in own_processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray retires idle workers.
+            ends += [end.ip for link in child.net_connections() for end in (link.laddr, link.raddr) if end]
     assert ends and set(ends) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
 
