@@ -24,6 +24,14 @@ def pinned(s):
     return []
 
 
+def near_a_point(s):
+    """A ball so small that sectors are centred at their Jacobians."""
+    case = s.case
+    ball = replace(case, low=None, high=None, center=case.points(3)[-1], within=case.pick(3e-2, 1e-3, 1e-6))
+    _hold(s, "near a point", ball)
+    return []
+
+
 def _hold(s, name, case):
     options = {"domain": case.domain, "effort": "fast"}
     if s.network.output_size <= MOST_GSVD_OUTPUTS and case.pick(True, False):

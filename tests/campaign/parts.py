@@ -16,6 +16,7 @@ import torch
 import certgsvd
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.core.crown.region import Region
+from certgsvd.core.ellipsoids.centring import CENTRED_RULES
 from certgsvd.core.ellipsoids.check import Evidence, conclude
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.errors import ProofFailure
@@ -319,6 +320,10 @@ def _has_ranges(s):
     return s.case.domain.is_bounded and s.network.output_size <= MOST_GSVD_OUTPUTS
 
 
+def _mixes_entries(s):
+    return _is_bounded(s) and any(type(node.op) in CENTRED_RULES for node in s.graph.nodes)
+
+
 def _classifies(s):
     return s.case.spec.logits is not None
 
@@ -355,5 +360,6 @@ PARTS = {
     "radius by the form": Part(0.3, _classifies, _by_form),
     "output_range()": Part(0.03, _has_ranges, ranges.output_range),
     "pinned inputs": Part(0.05, _among("vector", "image", "products"), local.pinned),
+    "near a point": Part(0.1, _mixes_entries, local.near_a_point),
     "proof trees": Part(0.1, _always, trees.planted),
 }

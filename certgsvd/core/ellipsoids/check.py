@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.ellipsoids import dense, frequency, steps
-from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, relax
+from certgsvd.core.ellipsoids.relaxation import Relaxation, Section, centred_in, relax
 from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.ellipsoids.stages import Stage
 from certgsvd.core.errors import ProofFailure
@@ -156,14 +156,17 @@ def check(
         if not (on_cuts and reached <= start <= handover <= stop and start < stop):
             raise ProofFailure("the sections do not follow the graph's cuts")
         reached = stop
-    relaxations = {section: relax(graph, section, ranges) for section in evidence.sections}
+    if evidence.centred and not ranges:
+        # A quadratic form is built from the plain sectors, with the multipliers of a proof without ranges.
+        raise ProofFailure("centred sectors need a bounded domain")
+    relaxations = {section: relax(graph, section, ranges, evidence.centred) for section in evidence.sections}
     if any(relaxation.largest_matrix() > MOST_ENTRIES for relaxation in relaxations.values()):
         raise ProofFailure(f"a section is too large: its matrices have over {MOST_ENTRIES:,} entries")
     sections = {section: check_section(own, evidence.proposals) for section, own in relaxations.items()}
     proof = conclude(graph, units, sections, evidence)
     sectors = {own.graph.nodes[i].op.key for own in relaxations.values() for i in own.graph.nonlinear}
     if (
-        evidence.centred
+        evidence.centred != centred_in(graph, evidence.sections, evidence.centred)
         or evidence.multipliers.keys() - sectors
         or proof.evidence.matrices != evidence.matrices
     ):

@@ -1,7 +1,7 @@
 """A stretch of the graph with every nonlinear node replaced by its sector (lemma `sector-relaxation`)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from certgsvd.core.ellipsoids.centring import CENTRED_RULES
 from certgsvd.core.ellipsoids.embedding import crop, embed
 from certgsvd.core.ellipsoids.sectors import Builder, Sector, between_slopes, scaling
 from certgsvd.core.ellipsoids.stages import Stage, schedule
@@ -25,6 +26,7 @@ from certgsvd.core.lipschitz.rules import (
     slopes_on,
     steepest,
 )
+from certgsvd.core.rigor.ball import Ball
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Relaxation:
     handover: int
     # For each node of the dense part, the index of the node in `graph` that stands for it.
     placed: dict[int, int]
+    # The nodes whose sectors lie around their Jacobians.
+    centred: frozenset[int] = frozenset()
 
     @cached_property
     def frequency_stages(self) -> list[Stage]:
@@ -74,8 +78,11 @@ class Relaxation:
         return largest
 
 
-def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
-    """The section as a graph of linear nodes and sectors, which hold for values within `ranges`."""
+def relax(graph: Graph, section: Section, ranges: Ranges, centred: Collection[int] = ()) -> Relaxation:
+    """The section as a graph of linear nodes and sectors, which hold for values within `ranges`.
+
+    In its dense part, the sectors of the `centred` nodes lie around their Jacobians.
+    """
     if section.start < section.handover:
         builder = embed(graph, section.start, section.handover, ranges)
     else:
@@ -91,8 +98,25 @@ def relax(graph: Graph, section: Section, ranges: Ranges) -> Relaxation:
         elif feeds_max_pool(graph, node) and node.index < section.stop:
             relaxed[node.index] = builder.add(node.name, scaling(steepest(node, box)), inputs, node.shape)
         else:
-            relaxed[node.index] = rule_for(node, SECTOR_RULES)(builder, node, ranges, *inputs)
-    return Relaxation(builder.finish(), handover, {index: node.index for index, node in relaxed.items()})
+            relaxed[node.index] = relax_node(builder, node, ranges, inputs, node.index in centred)
+    placed = {index: node.index for index, node in relaxed.items()}
+    return Relaxation(builder.finish(), handover, placed, centred_in(graph, [section], centred))
+
+
+def relax_node(
+    builder: Builder, node: Node[Any], ranges: Ranges, inputs: Sequence[Node[Any]], centred: bool
+) -> Node[Any]:
+    """Add what stands for a nonlinear node, and return the last of it."""
+    if not centred:
+        return rule_for(node, SECTOR_RULES)(builder, node, ranges, *inputs)
+    boxes = [Ball.between(*(end.to(builder.device) for end in box)) for box in _factor_boxes(node, ranges)]
+    return rule_for(node, CENTRED_RULES)(builder, node, boxes, inputs)
+
+
+def centred_in(graph: Graph, sections: Collection[Section], centred: Collection[int]) -> frozenset[int]:
+    """Those of the nodes that have a centred rule, and lie in the dense part of a section."""
+    dense = (node for own in sections for node in graph.nodes[own.handover + 1 : own.stop + 1])
+    return frozenset(node.index for node in dense if node.index in centred and type(node.op) in CENTRED_RULES)
 
 
 def _from_moving(start: Node[Any], device: torch.device) -> Builder:

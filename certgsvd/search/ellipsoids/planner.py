@@ -81,6 +81,22 @@ def plan(
     ]
 
 
+def plan_centred(
+    graph: Graph, units: Sequence[Unit], budget: Budget, centred: Collection[int]
+) -> list[Section]:
+    """The whole graph in dense sections with those nodes `centred`, or nothing if that is too costly.
+
+    Only then does the bound tend to the Jacobian's norm.
+    """
+    segments = _segments(graph, units)
+    for segment in segments:
+        segment.form = DENSE
+    # Even a lone node gains from its centre.
+    sections = _sections(segments) or [Section(0, 0, graph.output.index)]
+    work = sum(_work(graph, section, budget.check.entries, centred=centred) for section in sections)
+    return sections if work <= budget.check.work else []
+
+
 def residual_blocks(graph: Graph, units: Sequence[Unit]) -> list[Section]:
     """Each skip around one activation, in the cheaper form that the checking pass has room for."""
     blocks = []
@@ -95,9 +111,15 @@ def residual_blocks(graph: Graph, units: Sequence[Unit]) -> list[Section]:
     return blocks
 
 
-def _work(graph: Graph, section: Section, most_entries: float, continues: bool = False) -> float:
+def _work(
+    graph: Graph,
+    section: Section,
+    most_entries: float,
+    continues: bool = False,
+    centred: Collection[int] = (),
+) -> float:
     try:
-        cost = check_cost(relax(graph, section, {}), continues)
+        cost = check_cost(relax(graph, section, {}, centred), continues)
     except (ProofFailure, UnsupportedModel):
         return math.inf
     return cost.work if cost.entries <= most_entries else math.inf

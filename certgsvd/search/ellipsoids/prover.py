@@ -8,7 +8,7 @@ approximately, and the core's checking pass accepts the multipliers once they ar
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,7 +26,8 @@ from certgsvd.core.options import Progress
 from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.ellipsoids.ascent import Ascent, Multipliers, depths, widened
-from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan, residual_blocks
+from certgsvd.search.ellipsoids.centring import worth_centring
+from certgsvd.search.ellipsoids.planner import BUDGETS, Budget, plan, plan_centred, residual_blocks
 from certgsvd.search.ellipsoids.potentials import potential_multipliers
 from certgsvd.search.folding import folded
 
@@ -39,6 +40,8 @@ LEAST_COLUMNS = 4
 # Multipliers stay this far from the edge of what is admissible, so that they verify elsewhere too.
 FEASIBILITY_MARGIN = 1e-6
 MOST_RETRIES = 16
+# Of plain and centred sectors, those that trail by so many decades get no further effort.
+HOPELESS = 0.5
 # In float32, a potential block meets KKᵀ ⪯ T only to about this share.
 POTENTIAL_MARGIN = 2e-5
 
@@ -50,6 +53,7 @@ class Attempt:
     ellipsoid: OutputEllipsoid
     multipliers: Multipliers
     gap: float
+    centred: frozenset[int] = frozenset()
 
 
 class Backoff:
@@ -75,30 +79,52 @@ def prove(
     """The best proof of this effort and of all lower ones, and a note on each section that fell back."""
     potentials = _potential_blocks(graph, units, ranges, progress)
     best, notes = assemble(graph, units, potentials), list[str]()
-    attempts: dict[Section, Attempt] = {}
+    attempts: dict[tuple[Section, frozenset[int]], Attempt] = {}
+    choices = list(dict.fromkeys((frozenset[int](), worth_centring(graph, ranges))))
     for rung in effort.rungs:
-        budget = BUDGETS[rung]
-        # A short search through potential blocks does not reach what their closed form gives.
-        sections, notes = plan(graph, units, budget, potentials if rung is Effort.FAST else ()), []
-        relaxations = [relax(graph, section, ranges) for section in sections]
-        total = sum(_step_work(relaxation.graph, 1) for relaxation in relaxations)
-        for section, relaxation in zip(sections, relaxations, strict=True):
-            earlier = attempts.get(section)
-            if earlier and earlier.gap <= budget.tolerance:
+        budget, bounds = BUDGETS[rung], {}
+        for centred in choices:
+            if not centred:
+                # A short search through potential blocks does not reach what their closed form gives.
+                sections = plan(graph, units, budget, potentials if rung is Effort.FAST else ())
+            elif not (sections := plan_centred(graph, units, budget, centred)):
                 continue
-            work = budget.search_work * _step_work(relaxation.graph, 1) / total
-            try:
-                attempt = _attempt(relaxation, budget, work, seed, progress)
-            except ProofFailure as failure:
-                first, last = graph.nodes[section.start + 1].name, graph.nodes[section.stop].name
-                notes.append(f"From '{first}' to '{last}' a weaker bound is used: {failure}.")
-                continue
-            if not earlier or attempt.ellipsoid.radius < earlier.ellipsoid.radius:
-                attempts[section] = attempt
-        searched = {section: attempts[section] for section in sections if section in attempts}
-        proof = assemble(graph, units, _better_of(graph, units, searched, potentials))
-        best = proof if proof.upper < best.upper else best
+            relaxations = {section: relax(graph, section, ranges, centred) for section in sections}
+            searched, failures = _searched(graph, relaxations, attempts, budget, seed, progress)
+            proof = assemble(graph, units, _better_of(graph, units, searched, potentials))
+            bounds[centred] = proof.upper.log10
+            notes = failures if not centred or proof.upper < best.upper else notes
+            best = proof if proof.upper < best.upper else best
+        if len(bounds) > 1:
+            choices = [own for own in choices if not bounds[own] > min(bounds.values()) + HOPELESS]
     return best, notes
+
+
+def _searched(
+    graph: Graph,
+    relaxations: Mapping[Section, Relaxation],
+    attempts: dict[tuple[Section, frozenset[int]], Attempt],
+    budget: Budget,
+    seed: int,
+    progress: Progress,
+) -> tuple[dict[Section, Attempt], list[str]]:
+    """Each section's best attempt so far, which `attempts` keeps, and a note on each one that failed."""
+    total, notes = sum(_step_work(relaxation.graph, 1) for relaxation in relaxations.values()), []
+    keys = {section: (section, relaxation.centred) for section, relaxation in relaxations.items()}
+    for section, relaxation in relaxations.items():
+        earlier = attempts.get(keys[section])
+        if earlier and earlier.gap <= budget.tolerance:
+            continue
+        work = budget.search_work * _step_work(relaxation.graph, 1) / total
+        try:
+            attempt = _attempt(relaxation, budget, work, seed, progress)
+        except ProofFailure as failure:
+            first, last = graph.nodes[section.start + 1].name, graph.nodes[section.stop].name
+            notes.append(f"From '{first}' to '{last}' a weaker bound is used: {failure}.")
+            continue
+        if not earlier or attempt.ellipsoid.radius < earlier.ellipsoid.radius:
+            attempts[keys[section]] = attempt
+    return {section: attempts[key] for section, key in keys.items() if key in attempts}, notes
 
 
 def _potential_blocks(
@@ -149,7 +175,8 @@ def assemble(graph: Graph, units: Sequence[Unit], attempts: dict[Section, Attemp
         key: value.cpu() for attempt in kept.values() for key, value in attempt.multipliers.items()
     }
     ellipsoids = {section: attempt.ellipsoid for section, attempt in kept.items()}
-    return conclude(graph, units, ellipsoids, Evidence(tuple(kept), multipliers))
+    centred = frozenset(index for attempt in kept.values() for index in attempt.centred)
+    return conclude(graph, units, ellipsoids, Evidence(tuple(kept), multipliers, centred=centred))
 
 
 def checked(
@@ -163,7 +190,7 @@ def checked(
         lambda done: progress("Proving the ellipsoid", done),
     )
     ellipsoid = check_section(relaxation, backoff)
-    return Attempt(ellipsoid, backoff.used, float(ellipsoid.radius) / gain - 1)
+    return Attempt(ellipsoid, backoff.used, float(ellipsoid.radius) / gain - 1, relaxation.centred)
 
 
 def _step_work(graph: Graph, columns: int) -> float:
