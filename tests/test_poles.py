@@ -77,6 +77,19 @@ def test_a_refusal_names_the_layer_and_the_range(curve, analysis):
         analysis(hidden(*curve), domain=Domain(-1.0, 2.0))
 
 
+def test_a_pole_in_the_middle_of_a_range_is_named():
+    with pytest.raises(UnsupportedModel, match="divides"):
+        certgsvd.output_range(
+            build((1,), lambda b, x: b.activation(x, "reciprocal")), domain=Domain(-1.0, 1.0)
+        )
+
+
+def test_a_small_clamp_keeps_a_logarithm_clear_in_float32():
+    network = traced(lambda x: x.clamp(min=1e-8).log())
+    found = certgsvd.output_range(network, domain=Domain(-1.0, 2.0), effort="fast", gap=0.01)
+    assert -18.7 < found.low <= math.log(1e-8) and math.log(2) <= found.high < 0.9
+
+
 def test_an_exponential_is_refused_on_all_inputs():
     with pytest.raises(UnsupportedModel, match=r"exponential.*--box"):
         certgsvd.lipschitz(hidden("exp"))

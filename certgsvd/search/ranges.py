@@ -64,6 +64,7 @@ class Brackets:
         self.attained, self.points = -self.bounds, dict[int, Tensor]()
         self._proofs: dict[int, list[tuple[Tree, Tensor]]] = {}
         self._specs = self._obligation(torch.zeros_like(self.bounds)).clauses.outputs[:, 0]
+        refuse_poles(graph, Region.of_domain(domain), arithmetic)
         self._offer(domain.middle(graph.input.shape)[None])
         if not self.attained.isfinite().all():
             raise InputError(
@@ -87,8 +88,7 @@ class Brackets:
     def start(self) -> None:
         """CROWN's bounds, whatever the limits, and an attack on each end."""
         self.progress("Bounding the outputs", 0.0)
-        refuse_poles(self.graph, region := Region.of_domain(self.domain), self.arithmetic)
-        bounds = self._crown(region)
+        bounds = self._crown(Region.of_domain(self.domain))
         sizes = bounds.abs() + (self.attained - bounds).abs() + 1e-100
         for reserve in RESERVES:
             limits = bounds - reserve * sizes

@@ -124,7 +124,9 @@ def _gated_error(precision: Precision, size: Tensor) -> Tensor:
 
 def _clamp_error(precision: Precision, size: Tensor, floor: Tensor, ceiling: Tensor) -> Tensor:
     result = torch.maximum((-size).clamp(floor, ceiling).abs(), size.clamp(floor, ceiling).abs())
-    return _within_limit(precision.relative(2) * result, result)
+    # Only a limit is rounded, so a small floor still keeps a logarithm off its pole.
+    limit = torch.maximum(*(end.abs().nan_to_num(posinf=0.0) for end in (floor, ceiling)))
+    return _within_limit(precision.relative(2) * result.minimum(limit), result)
 
 
 def _leaky_error(precision: Precision, size: Tensor, slope: Tensor) -> Tensor:
