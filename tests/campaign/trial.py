@@ -30,7 +30,8 @@ def run(seed, everything=False):
 def _run(seed, everything):
     case = Case.drawn(seed, Tally())
     case.tally.counts["family", case.spec.family] += 1
-    drawn = dict(zip(PARTS, case.rng.random(len(PARTS)), strict=True))
+    # A generator of its own, so that a new part changes no seed's points.
+    drawn = dict(zip(PARTS, np.random.default_rng([seed, 2]).random(len(PARTS)), strict=True))
     with tempfile.TemporaryDirectory() as folder:
         subjects = _imported(case, Path(folder))
         for subject in subjects:
