@@ -12,6 +12,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from certgsvd.analyses.gsvd.analysis import gsvd as gsvd
     from certgsvd.analyses.gsvd.result import GSVD as GSVD
+    from certgsvd.analyses.jacobians.analysis import jacobian as jacobian
+    from certgsvd.analyses.jacobians.result import Jacobian as Jacobian
     from certgsvd.analyses.lipschitz.analysis import lipschitz as lipschitz
     from certgsvd.analyses.lipschitz.result import LipschitzBound as LipschitzBound
     from certgsvd.analyses.prove.analysis import prove as prove
@@ -59,6 +61,8 @@ _HOMES = {
     "Network": "core.graph.network",
     "lipschitz": "analyses.lipschitz.analysis",
     "LipschitzBound": "analyses.lipschitz.result",
+    "jacobian": "analyses.jacobians.analysis",
+    "Jacobian": "analyses.jacobians.result",
     "gsvd": "analyses.gsvd.analysis",
     "GSVD": "analyses.gsvd.result",
     "SVDNet": "svdnet.module",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from enum import StrEnum
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 DEFAULT_SLACK = 0.1
 DEFAULT_HELD_OUT = 0.2
 DEFAULT_GAP = 0.001
+# For constants and derivatives below `thorough`. A smooth model takes far longer for each further digit.
+COARSE_GAP = 0.01
 # Default budgets: for the whole ascent of `estimate`, and for each sample of `guided_attack`.
 ASCENT_QUERIES, ATTACK_QUERIES = 100_000, 20_000
 
@@ -54,6 +58,24 @@ def choose(choices: type[Choice], name: str) -> Choice:
     if name not in list(choices):
         raise InputError(f"unknown {choices.__name__.lower()} {name!r}: choose from {', '.join(choices)}")
     return choices(name)
+
+
+def norm_key(norm: float) -> Literal["1", "2", "inf"]:
+    """The norm as certificates and JSON give it."""
+    return "1" if norm == 1 else "2" if norm == 2 else "inf"
+
+
+def checked_number(number: float, option: str) -> float:
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 <= number < math.inf:
+        raise InputError(f"{option} must be a finite number, 0 or more, not {number!r}")
+    return float(number)
+
+
+def gap_for(gap: float | None, effort: Effort, timed: bool) -> float:
+    """Where splitting for a constant or for derivatives stops."""
+    if gap is not None:
+        return checked_number(gap, "--gap")
+    return DEFAULT_GAP if timed or effort is Effort.THOROUGH else COARSE_GAP
 
 
 def resolve_device(name: str) -> torch.device:

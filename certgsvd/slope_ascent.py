@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.graph.batches import per_sample
-from certgsvd.vectors import lengths, unit
+from certgsvd.vectors import unit, uphill
 
 
 class SlopeAscent:
@@ -22,14 +22,15 @@ class SlopeAscent:
         directions: Tensor,
         momentum: float = 0.0,
         project: Callable[[Tensor], Tensor] = lambda points: points,
+        norm: float = 2,
     ) -> None:
         self.points, self.directions, self.momentum, self.project = points, directions, momentum, project
-        self.velocity = torch.zeros_like(points)
+        self.velocity, self.norm = torch.zeros_like(points), norm
 
     def step(self, in_x: Tensor, in_v: Tensor, distances: Tensor) -> Tensor:
-        """Move by those distances. Returns ‖in_v‖: at the old x, the new v is at least that steep."""
-        gains = lengths(in_v)
-        self.directions = torch.where(per_sample(gains > 0, in_v), unit(in_v), self.directions)
+        """Move by those distances. Returns in_v·v: at the old x, the new v is at least that steep."""
+        directions, gains = uphill(in_v, self.norm)
+        self.directions = torch.where(per_sample(gains > 0, in_v), directions, self.directions)
         self.velocity = self.momentum * self.velocity + unit(in_x)
         self.points = self.project(self.points + distances * unit(self.velocity))
         return gains

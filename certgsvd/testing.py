@@ -22,7 +22,7 @@ __tracebackhide__ = True
 
 
 def assert_lipschitz(network: Network, at_most: float, **options: Any) -> Decision:
-    """The L2 Lipschitz constant is at most that."""
+    """The Lipschitz constant, in L2 or the `norm` given, is at most that."""
     return _assert(network, None, None, options, max_lipschitz=float(at_most))
 
 
@@ -50,6 +50,11 @@ def assert_property(network: Network, claim: Property | str | Path, **options: A
 def assert_output_range(network: Network, low: float, high: float, **options: Any) -> Decision:
     """On the `domain`, every output, or the one numbered `output`, lies between those limits."""
     return _assert(network, None, None, options, output_range=[float(low), float(high)])
+
+
+def assert_monotone(network: Network, direction: str = "increasing", **options: Any) -> Decision:
+    """On the `domain`, the listed `outputs` move only that way as one of the listed `inputs` rises."""
+    return _assert(network, None, None, options, monotone=direction)
 
 
 def assert_no_regression(

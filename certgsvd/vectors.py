@@ -1,5 +1,6 @@
 """Lengths and directions of the samples of a batch. They prove nothing."""
 
+import torch
 from torch import Tensor
 
 from certgsvd.core.graph.batches import per_sample
@@ -15,3 +16,14 @@ def lengths(batch: Tensor) -> Tensor:
 def unit(batch: Tensor) -> Tensor:
     """Each sample over its length, or 0 where it has none."""
     return (batch / per_sample(lengths(batch), batch)).nan_to_num(0, 0, 0)
+
+
+def uphill(batch: Tensor, norm: float) -> tuple[Tensor, Tensor]:
+    """For each sample g, the v of length 1 in the norm that makes g·v largest, and that g·v."""
+    if norm == 2:
+        return unit(batch), lengths(batch)
+    flat = batch.reshape(len(batch), -1).nan_to_num(0, 0, 0)
+    signs = flat.sign()
+    if norm == 1:
+        signs = signs * torch.zeros_like(flat).scatter_(1, flat.abs().argmax(1, keepdim=True), 1)
+    return signs.view(batch.shape), (signs * flat).sum(1).nan_to_num(0, 0)

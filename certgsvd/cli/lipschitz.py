@@ -3,12 +3,11 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Model, Reading, Where, Work
+from certgsvd.cli.groups import Model, Reading, Timeout, Where, Work
 from certgsvd.cli.outputs import CertificatePath
 from certgsvd.cli.running import Outcome
-from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress
-from certgsvd.options import Method
+from certgsvd.options import Method, checked_number
 
 
 def lipschitz(
@@ -17,24 +16,38 @@ def lipschitz(
     reading: Reading,
     work: Work,
     progress: Progress,
+    norm: Annotated[str, Option(metavar="[1|2|inf]", help="Of both the input and the output.")] = "2",
+    gap: Annotated[
+        float | None, Option(metavar="G", help="Stop once the bound is at most 1 + G times the witness.")
+    ] = None,
     limit: Annotated[
         float | None,
         Option("--max", metavar="L", help="Exit with 1 unless the constant is proved at most L."),
     ] = None,
+    timeout: Timeout = None,
     method: Annotated[Method, Option(help="sdp is the slow reference, for small nets.")] = Method.ELLIPSOID,
     output: CertificatePath = None,
 ) -> Outcome:
-    """Bracket the L2 Lipschitz constant, block by block."""
+    """Bracket the Lipschitz constant."""
     from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, terminal
 
-    if limit is not None and not 0 <= limit < float("inf"):
-        raise InputError(f"--max must be a finite number, 0 or more, not {limit}")
+    limit = None if limit is None else checked_number(limit, "--max")
     network = model.load()
     domain = where.domain(network, reading)
     if limit is not None:
         vacuity.require_two_points(domain.fitted(network.input_shape))
-    bound = certgsvd.lipschitz(network, domain=domain, method=method, **vars(work), progress=progress)
+    bound = certgsvd.lipschitz(
+        network,
+        domain=domain,
+        norm=norm,
+        gap=gap,
+        limit=limit,
+        timeout=timeout,
+        method=method,
+        **vars(work),
+        progress=progress,
+    )
     if output:
         bound.save(output)
     document = documents.of_bound(bound, limit)

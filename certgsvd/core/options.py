@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from enum import StrEnum
 
 # Called with what is being done, and the share of it that is finished.
 Progress = Callable[[str, float], None]
+
+# A matrix has the same operator norm as its transpose has in the dual.
+DUAL_NORMS = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
 
 
 class Arithmetic(StrEnum):

@@ -14,6 +14,7 @@ from certgsvd.core.certificate.schema import (
     Document,
     Figures,
     GSVDClaim,
+    JacobianClaim,
     LipschitzClaim,
     PropertyClaim,
     RadiusClaim,
@@ -21,9 +22,10 @@ from certgsvd.core.certificate.schema import (
     RefutationClaim,
     TreeClaim,
 )
+from certgsvd.core.claims.jacobians import ENDS, check_derivatives
 from certgsvd.core.claims.properties import STATEMENT, check_property, check_refutation
 from certgsvd.core.claims.ranges import check_range
-from certgsvd.core.claims.trees import TREES
+from certgsvd.core.claims.trees import TREES, stored_trees
 from certgsvd.core.crown import refinement
 from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section
@@ -34,9 +36,11 @@ from certgsvd.core.graph.execution import FROM_THE_LEFT
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.gsvd import Factors, check_ellipsoid, check_gains
+from certgsvd.core.jacobians.check import check_jacobian
 from certgsvd.core.lipschitz.blocks import Matrices, bound_units
 from certgsvd.core.lipschitz.figures import check_figures, figures_of, witness_growth
 from certgsvd.core.lipschitz.magnitudes import ranges_on
+from certgsvd.core.lipschitz.norms import in_norm
 from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
 from certgsvd.core.lipschitz.pins import has_pins, with_pins
 from certgsvd.core.lipschitz.rules import Ranges
@@ -47,6 +51,7 @@ from certgsvd.core.radii.counterexamples import distances_to
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import CONSTANTS, FORM, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.core.rigor.scalar import UpperBound
 
 # What each kind of claim stores, beside its domain and its evidence.
 TENSORS = {
@@ -55,6 +60,7 @@ TENSORS = {
     "radius": ("samples", "counterexamples"),
     "property": STATEMENT,
     "range": ("points",),
+    "jacobian": ("points", *ENDS),
     "refutation": (*STATEMENT, "counterexample"),
 }
 UNUSED = "it holds evidence that no step uses"
@@ -114,10 +120,10 @@ def _require_known(certificate: Certificate) -> None:
     """What a later release adds may change the meaning of the rest, so nothing is passed over."""
     claim, refined = certificate.document.claim, "refined" in certificate.tensors
     known = {*DOMAIN, *TENSORS[claim.kind]}
-    groups = ["multipliers/"]
+    groups = ["multipliers/", *[f"{TREES}0/"] * isinstance(claim, LipschitzClaim | JacobianClaim)]
     if isinstance(claim, RadiusClaim):
         groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
-    elif isinstance(claim, TreeClaim | RefutationClaim):
+    elif isinstance(claim, TreeClaim | RefutationClaim | JacobianClaim):
         groups += [TREES] * isinstance(claim, TreeClaim)
         require(evidence_of(certificate) == Evidence(), UNUSED)
     elif certificate.domain.is_bounded:
@@ -138,11 +144,14 @@ def _lipschitz(
     ranges, pair = _ranges(graph, domain, evidence), certificate.tensor("witness", 2, *network.input_shape)
     units = bound_units(graph, ranges, evidence.matrices, progress)
     proof = check(graph, ranges, evidence, units=units)
-    upper = proof.upper
+    norm = float(claim.norm)
+    upper = in_norm(graph, ranges, proof.upper, proof.ellipsoid, norm)
+    for tree in stored_trees(certificate):
+        upper = min(upper, UpperBound.of(float(check_jacobian(graph, domain, norm, tree, progress))))
     require(
         upper.value <= Decimal(claim.upper), f"it claims a bound of {claim.upper}, but only {upper} is proved"
     )
-    lower = proved_slope(graph, domain, pair[0], pair[1], claim.digits)
+    lower = proved_slope(graph, domain, pair[0], pair[1], claim.digits, norm)
     require(lower >= claim.lower, f"it claims a slope of {claim.lower}, but its witness shows only {lower}")
     figures = figures_of(units, proof.reach, witness_growth(graph, pair))
     if claim.figures is not None:
@@ -251,5 +260,6 @@ CHECKS: dict[type, Callable[..., Any]] = {
     RadiusClaim: _radius,
     PropertyClaim: check_property,
     RangeClaim: check_range,
+    JacobianClaim: check_derivatives,
     RefutationClaim: check_refutation,
 }

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import torch
 
+from certgsvd.analyses.lipschitz.analysis import STOPPED_EARLY
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import LipschitzClaim, RadiusClaim
@@ -19,12 +20,11 @@ from certgsvd.storage.certificates import read_certificate
 
 Claim = TypeVar("Claim", LipschitzClaim, RadiusClaim)
 
-# The note by which a certificate of the gate is known to be a weak baseline. Stored ones hold these words.
-STOPPED_EARLY = "The search stopped once a requirement was decided, so a better figure may be provable."
 
-
-def stored_bound(path: str, candidate: Candidate) -> Decimal:
-    return Decimal(_read(path, LipschitzClaim, candidate)[1].upper)
+def stored_bound(path: str, norm: str, candidate: Candidate) -> Decimal:
+    claim = _read(path, LipschitzClaim, candidate)[1]
+    _same(claim.norm == norm, path, f"norm ({claim.norm}, not {norm})")
+    return Decimal(claim.upper)
 
 
 def stored_radii(wanted: RadiusBaseline, candidate: Candidate, question: Question) -> list[float]:

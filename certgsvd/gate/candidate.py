@@ -31,7 +31,7 @@ class Candidate:
     threshold: float | None = None
     raw_pixels: bool = False
     output_tolerance: float | None = None
-    _bounds: dict[tuple[Method, Effort], LipschitzBound] = field(default_factory=dict, init=False)
+    _bounds: dict[tuple[Any, ...], tuple[float, LipschitzBound]] = field(default_factory=dict, init=False)
 
     @staticmethod
     def of(entry: Entry, progress: Progress = silent) -> "Candidate":
@@ -68,12 +68,19 @@ class Candidate:
         """What both `lipschitz` and `radius` take."""
         return {"domain": self.domain, "device": self.device, "seed": self.seed, "progress": self.progress}
 
-    def bound(self, method: Method, effort: Effort) -> LipschitzBound:
-        if (method, effort) not in self._bounds:
-            self._bounds[method, effort] = lipschitz(
-                self.network, method=method, effort=effort, **self.options
-            )
-        return self._bounds[method, effort]
+    def bound(
+        self, method: Method, effort: Effort, norm: str, limit: float, timeout: float | None
+    ) -> LipschitzBound:
+        """An earlier one serves, unless it stopped at another limit and leaves this one open."""
+        key = method, effort, norm, timeout
+        if key in self._bounds:
+            earlier, bound = self._bounds[key]
+            splits = method is Method.ELLIPSOID and (effort is not Effort.FAST or timeout)
+            if not splits or bound.verdict(limit) != "not proved" or bound.verdict(earlier) == "not proved":
+                return bound
+        options: dict[str, Any] = {"method": method, "effort": effort, "norm": norm, "timeout": timeout}
+        self._bounds[key] = limit, lipschitz(self.network, limit=limit, **options, **self.options)
+        return self._bounds[key][1]
 
 
 def _only_regresses(entry: Entry) -> bool:

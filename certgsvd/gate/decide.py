@@ -1,12 +1,16 @@
 """Decides one requirement: the cheapest method and effort first, and no sample more than it takes."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from decimal import MAX_EMAX, ROUND_FLOOR, Decimal, localcontext
 from fractions import Fraction
 from typing import Any
 
+from certgsvd.analyses.jacobians.analysis import jacobian
+from certgsvd.analyses.jacobians.result import Jacobian, required_ends, signs_for
+from certgsvd.analyses.lipschitz.analysis import STOPPED_EARLY
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.analysis import prove
 from certgsvd.analyses.prove.result import Answer
@@ -15,6 +19,7 @@ from certgsvd.analyses.radius.result import Radii
 from certgsvd.analyses.ranges.analysis import output_range
 from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.errors import InputError
+from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.gate import baselines, requirements, vacuity
@@ -23,6 +28,8 @@ from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
 from certgsvd.reporting import properties
 from certgsvd.reporting.advice import Advice
+from certgsvd.reporting.claims import lipschitz_title
+from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, diameter
 from certgsvd.runs.findings import Findings
@@ -39,7 +46,7 @@ MORE_SPLITTING, SPLITTING_SHARE = 8, 10
 class Decision:
     """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
 
-    `finding` gives the figures, and `scope` what they are about. A property or a range has no quantity.
+    `finding` gives the figures, and `scope` what they are about. Only constants and radii have a quantity.
     """
 
     verdict: Verdict
@@ -49,7 +56,7 @@ class Decision:
     upper: float | None
     limit: float | None
     effort: Effort
-    evidence: LipschitzBound | Radii | Answer | Ranges
+    evidence: LipschitzBound | Radii | Answer | Ranges | Jacobian
 
     @property
     def message(self) -> str:
@@ -125,22 +132,24 @@ def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     return replace(decision, finding=f"{decision.finding} It is not refuted either.{advice}")
 
 
-def _bound_at_most(limit: Decimal, candidate: Candidate) -> Decision:
+def _bound_at_most(limit: Decimal, wanted: requirements.OnConstant, candidate: Candidate) -> Decision:
     verdict: Verdict
     domain = candidate.fitted_domain
     vacuity.require_two_points(domain)
     for method, effort in [(Method.BLOCKS, Effort.FAST), *((Method.ELLIPSOID, e) for e in candidate.efforts)]:
-        bound = candidate.bound(method, effort)
+        last = (method, effort) == (Method.ELLIPSOID, candidate.effort)
+        timeout = wanted.timeout if last else None
+        bound = candidate.bound(method, effort, wanted.norm, min(float(limit), sys.float_info.max), timeout)
         steeper = Decimal(bound.lower) > limit
         verdict = "proved" if bound.exact_upper.value <= limit else "refuted" if steeper else "not proved"
         if verdict != "not proved":
             break
-    if (method, effort) != (Method.ELLIPSOID, candidate.effort) and bound.upper > TIGHT * bound.lower:
-        bound = replace(bound, notes=(*bound.notes, baselines.STOPPED_EARLY))
+    if not last and STOPPED_EARLY not in bound.notes and bound.upper > TIGHT * bound.lower:
+        bound = replace(bound, notes=(*bound.notes, STOPPED_EARLY))
     # Rounded like the figure that decides, so that the two never seem to contradict the verdict.
     rounded = text_up if verdict == "proved" else text_down
     finding = (
-        f"The Lipschitz constant is at most {bound.exact_upper}, and a witness shows at least "
+        f"The {lipschitz_title(wanted.norm)} is at most {bound.exact_upper}, and a witness shows at least "
         f"{text_down(bound.lower)}; the limit is {rounded(limit)}."
     )
     scope = f"The constant is for {in_words(domain)}, in exact arithmetic."
@@ -177,7 +186,7 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
         radii = replace(radii, notes=(*radii.notes, note))
     lower, upper = float(tally.lower), float(tally.upper)
     if effort != candidate.effort and upper > TIGHT * lower:
-        radii = replace(radii, notes=(*radii.notes, baselines.STOPPED_EARLY))
+        radii = replace(radii, notes=(*radii.notes, STOPPED_EARLY))
     scope = str(Scope.of(radii))
     if not eps and tally.across < math.inf:
         scope += f" A radius counts up to the domain's diameter, {tally.across:.6g}."
@@ -201,10 +210,10 @@ def _share(number: float) -> Fraction:
 
 
 def _lipschitz_baseline(wanted: requirements.LipschitzBaseline, candidate: Candidate) -> Decision:
-    stored = baselines.stored_bound(wanted.lipschitz_baseline, candidate)
+    stored = baselines.stored_bound(wanted.lipschitz_baseline, wanted.norm, candidate)
     with localcontext(rounding=ROUND_FLOOR, Emax=MAX_EMAX):
         limit = stored * (1 + _typed(wanted.tolerance))
-    return _bound_at_most(limit, candidate)
+    return _bound_at_most(limit, wanted, candidate)
 
 
 def _radius_baseline(wanted: requirements.RadiusBaseline, candidate: Candidate) -> Decision:
@@ -268,8 +277,26 @@ def _output_range(wanted: requirements.OutputRange, candidate: Candidate) -> Dec
     return Decision(ranges.verdict(low, high), finding, scope, None, None, None, effort, ranges)
 
 
+def _monotone(wanted: requirements.Monotone, candidate: Candidate) -> Decision:
+    network, domain, effort = candidate.network, candidate.fitted_domain, candidate.efforts[-1]
+    vacuity.require_two_points(domain)
+    inputs = wanted.inputs or free_positions(network.graph, domain).tolist()
+    signs = signs_for(network, 1 if wanted.monotone == "increasing" else -1, inputs, wanted.outputs)
+    found = jacobian(network, required=signs, effort=effort, timeout=wanted.timeout, **candidate.options)
+    table, verdict = DerivativeTable.of(found), found.verdict(signs)
+    excess = table.attained if verdict == "refuted" else table.bounds
+    worst = excess.masked_fill(~required_ends(signs, network, domain), -math.inf).amax(0).argmax()
+    name, _, lowest, least, most, highest = table.row(*divmod(int(worst), excess.shape[2]))
+    finding = (
+        f"The worst derivative, {name}, takes values from {least} to {most}, and is proved within "
+        f"[{lowest}, {highest}]."
+    )
+    scope = f"That is for {in_words(domain)}, in exact arithmetic."
+    return Decision(verdict, finding, scope, None, None, None, effort, found)
+
+
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
-    requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), candidate),
+    requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), r, candidate),
     requirements.MinCertified: lambda r, candidate: _radii_at_least(
         _share(r.min_certified), r.eps, Question.of(r, candidate), candidate
     ),
@@ -283,4 +310,5 @@ RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.RadiusBaseline: _radius_baseline,
     requirements.HoldsProperty: _property,
     requirements.OutputRange: _output_range,
+    requirements.Monotone: _monotone,
 }

@@ -20,6 +20,7 @@ from pydantic import (
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic, Task
 from certgsvd.frontends.properties import Property
+from certgsvd.options import norm_key
 from certgsvd.reporting.claims import NORM_NAMES
 
 BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"
@@ -34,10 +35,9 @@ def _plain(text: str) -> str:
 Positive = Annotated[float, Field(gt=0)]
 Tolerance = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1), AfterValidator(_plain)]
-Norm = Annotated[
-    Literal["2", "inf"],
-    BeforeValidator(lambda norm: "2" if norm == 2 else "inf" if norm == math.inf else norm),
-]
+NORM_KEY = BeforeValidator(lambda n: norm_key(n) if n in (1, 2, math.inf) and not isinstance(n, bool) else n)
+Norm = Annotated[Literal["2", "inf"], NORM_KEY]
+Indices = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 # Strict validation would take only the members themselves, not their names.
 ArithmeticName = Annotated[Arithmetic, Strict(False)]
 TaskName = Annotated[Task, Strict(False)]
@@ -47,19 +47,30 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class MaxLipschitz(Table):
+class OnConstant(Table):
+    """With `timeout`, no effort limits the splitting."""
+
+    norm: Annotated[Literal["1", "2", "inf"], NORM_KEY] = "2"
+    timeout: Positive | None = None
+
+    @property
+    def terms(self) -> str:
+        return f" ({NORM_NAMES[self.norm]})" * (self.norm != "2")
+
+
+class MaxLipschitz(OnConstant):
     max_lipschitz: Annotated[float, Field(ge=0)]
 
     def __str__(self) -> str:
-        return f"max_lipschitz = {self.max_lipschitz}"
+        return f"max_lipschitz = {self.max_lipschitz}{self.terms}"
 
 
-class LipschitzBaseline(Table):
+class LipschitzBaseline(OnConstant):
     lipschitz_baseline: Text
     tolerance: Tolerance = 0.0
 
     def __str__(self) -> str:
-        return f"lipschitz_baseline = {self.lipschitz_baseline}, tolerance {self.tolerance}"
+        return f"lipschitz_baseline = {self.lipschitz_baseline}, tolerance {self.tolerance}{self.terms}"
 
 
 class OnRadii(Table):
@@ -145,6 +156,19 @@ class OutputRange(Table):
         )
 
 
+class Monotone(Table):
+    """Each of the `outputs` moves only that way as one of the `inputs` rises. None is all that are free."""
+
+    monotone: Literal["increasing", "decreasing"]
+    inputs: Indices | None = None
+    outputs: Indices | None = None
+    timeout: Positive | None = None
+
+    def __str__(self) -> str:
+        chosen = {f" for outputs {self.outputs}": self.outputs, f" in inputs {self.inputs}": self.inputs}
+        return f"monotone = {self.monotone}{''.join(filter(chosen.get, chosen))}"
+
+
 # A requirement's kind is given by the one of these keys that it holds.
 KINDS: dict[str, type[Table]] = {
     "max_lipschitz": MaxLipschitz,
@@ -155,6 +179,7 @@ KINDS: dict[str, type[Table]] = {
     "radius_baseline": RadiusBaseline,
     "property": HoldsProperty,
     "output_range": OutputRange,
+    "monotone": Monotone,
 }
 REQUIREMENT_KEYS = {key for kind in KINDS.values() for key in kind.model_fields}
 

@@ -8,6 +8,7 @@ from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import (
     GSVDClaim,
+    JacobianClaim,
     LipschitzClaim,
     PropertyClaim,
     RangeClaim,
@@ -15,18 +16,18 @@ from certgsvd.core.certificate.schema import (
 )
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
+from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.properties import stored_verdict
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.text import clipped
 
-NORM_NAMES = {"2": "L2", "inf": "L∞"}
+NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
 LABEL_SHOWN = 40
 
 
-def norm_key(norm: float) -> str:
-    """The norm as certificates and JSON give it."""
-    return "2" if norm == 2 else "inf"
+def lipschitz_title(norm: str) -> str:
+    return "Lipschitz constant" if norm == "2" else f"{NORM_NAMES[norm]} Lipschitz constant"
 
 
 def attack_text(distance: float | None, digits: int = 6) -> str:
@@ -50,7 +51,9 @@ def statement(certificate: Certificate) -> str:
     )
     if isinstance(claim, LipschitzClaim):
         lower, upper = text_down(claim.lower), text_up(Decimal(claim.upper))
-        said = f"On {where}, the L2 Lipschitz constant lies between {lower} and {upper}."
+        said = (
+            f"On {where}, the {NORM_NAMES[claim.norm]} Lipschitz constant lies between {lower} and {upper}."
+        )
     elif isinstance(claim, GSVDClaim):
         largest = text_up(float(certificate.tensor("sigma", subject.outputs)[0]))
         said = f"On {where}, f(x) = f(x₀) + UΣv(x) with ‖v(x)‖ = ‖x − x₀‖ and σ₁ = {largest}."
@@ -58,6 +61,8 @@ def statement(certificate: Certificate) -> str:
         said = stored_verdict(claim)
     elif isinstance(claim, RangeClaim):
         said = str(RangeTable.stored(certificate, claim))
+    elif isinstance(claim, JacobianClaim):
+        said = str(DerivativeTable.stored(certificate))
     else:
         radii, scope = [sample.radius for sample in claim.samples], Scope.stored(certificate, claim)
         said = (

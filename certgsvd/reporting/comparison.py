@@ -8,7 +8,7 @@ from dataclasses import replace
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
 from certgsvd.domains import in_words
-from certgsvd.reporting.claims import NORM_NAMES
+from certgsvd.reporting.claims import NORM_NAMES, lipschitz_title
 from certgsvd.reporting.outline import Chapter, Plot, Section, Series, Table
 from certgsvd.reporting.plots import accuracy_plot, spectrum_plot, spectrum_series
 from certgsvd.reporting.property_sections import verdicts_section
@@ -94,9 +94,10 @@ def _lipschitz(entries: Entries) -> Section:
         Series("Witness", list(lowers), list(lowers.values()), 1, dashed=True),
     ]
     caption, names = "Each checkpoint's constant lies between its two marks.", [label for label, _ in entries]
+    norm = entries[0][1].claim.norm
     return Section(
-        "Lipschitz constant",
-        plot=Plot("layers", "Brackets", caption, "", "L2 Lipschitz constant", series, names),
+        lipschitz_title(norm),
+        plot=Plot("layers", "Brackets", caption, "", f"{NORM_NAMES[norm]} Lipschitz constant", series, names),
         table=Table("Bounds", ("Checkpoint", "Bound", "Witness", "Gap", "Domain"), rows, 1),
     )
 
@@ -146,9 +147,19 @@ def _range(entries: Entries) -> Section:
     )
 
 
+def _jacobian(entries: Entries) -> Section:
+    tables = [(label, stored.derivatives) for label, stored in entries]
+    rows = [
+        (label, in_words(t.domain), t.hull, f"{t.signed} of {t.count}", t.gap_text) for label, t in tables
+    ]
+    headings = ("Checkpoint", "On", "All derivatives", "Monotone", "Gap")
+    return Section("Partial derivatives", table=Table("Derivatives", headings, rows, 2))
+
+
 COMPARISONS: dict[str, Callable[[Entries], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
     "radius": _radius,
     "range": _range,
+    "jacobian": _jacobian,
 }

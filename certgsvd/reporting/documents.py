@@ -7,13 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.jacobians.result import Jacobian
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.graph.network import Network
 from certgsvd.domains import in_words
-from certgsvd.reporting.claims import norm_key
+from certgsvd.options import norm_key
+from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.scope import diameter
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
@@ -48,13 +50,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         }
         for block in bound.blocks
     ]
-    return {
-        **_model(bound.network),
-        "upper": finite(bound.upper),
-        "upper_log10": finite(bound.upper_log10),
-        "lower": bound.lower,
-        "method": bound.method,
-        **({} if limit is None else {"max": limit, "verdict": bound.verdict(limit)}),
+    in_l2 = {
         "block_bound": finite(float(bound.block_bound)),
         "block_bound_log10": finite(bound.block_bound.log10),
         "formula": str(bound.formula),
@@ -64,6 +60,17 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         "margin_constants": listed(bound.margin_constants)
         if bound.network.output_size <= MOST_CLASSES
         else None,
+    }
+    return {
+        **_model(bound.network),
+        "norm": norm_key(bound.norm),
+        "upper": finite(bound.upper),
+        "upper_log10": finite(bound.upper_log10),
+        "lower": bound.lower,
+        "method": bound.method,
+        **({} if limit is None else {"max": limit, "verdict": bound.verdict(limit)}),
+        "leaves": bound.leaves,
+        **(in_l2 if bound.norm == 2 else dict.fromkeys(in_l2)),
         "domain": in_words(bound.domain),
         "notes": list(bound.notes),
         "assumptions": list(bound.assumptions),
@@ -162,4 +169,17 @@ def of_ranges(ranges: Ranges) -> dict[str, Any]:
         "domain": in_words(ranges.domain),
         "notes": list(ranges.notes),
         "assumptions": list(ranges.network.graph.assumptions),
+    }
+
+
+def of_jacobian(found: Jacobian, verdict: str | None = None) -> dict[str, Any]:
+    return {
+        **_model(found.network),
+        **{name: listed(getattr(found, name)) for name in ("low", "high", "attained_low", "attained_high")},
+        **({} if verdict is None else {"verdict": verdict}),
+        "gap": finite(DerivativeTable.of(found).gap),
+        "leaves": found.leaves,
+        "domain": in_words(found.domain),
+        "notes": list(found.notes),
+        "assumptions": list(found.network.graph.assumptions),
     }

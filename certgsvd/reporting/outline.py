@@ -39,9 +39,13 @@ class Series:
 
 @dataclass(frozen=True)
 class Plot:
-    """For the kinds layers and ranks, y is a log10. For accuracy, it is a share that holds up to x."""
+    """For the kinds layers and ranks, y is a log10. For accuracy, it is a share that holds up to x.
 
-    kind: Literal["layers", "ranks", "accuracy"]
+    A heat map has no series, but `cells` (2, rows, columns), lower and upper ends, and names its columns in
+    `layers`.
+    """
+
+    kind: Literal["layers", "ranks", "accuracy", "heat"]
     title: str
     caption: str
     x_label: str
@@ -49,6 +53,7 @@ class Plot:
     series: Sequence[Series]
     layers: Sequence[str] = ()
     eps: float | None = None
+    cells: Tensor | None = None
 
 
 @dataclass(frozen=True)

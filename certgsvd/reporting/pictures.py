@@ -9,13 +9,14 @@ from typing import Any
 
 import matplotlib.image
 import matplotlib.style
+import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from certgsvd.core.rigor.scalar import text_up
+from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting.outline import Exhibit, Plot, Series
 from certgsvd.reporting.text import clipped
 
@@ -39,6 +40,8 @@ STYLE: dict[Any, Any] = {
     "ytick.color": INK,
 }
 MOST_TICKS, TICK_SHOWN, LEVEL_LETTERS, MOST_MARKS = 12, 24, 44, 32
+# A heat map labels so many columns, and writes its numbers out if it has no more.
+MOST_NUMBERED = 8
 MOST_PIXELS, LEAST_IMAGE_SIDE = 256, 8
 
 
@@ -120,7 +123,33 @@ def _accuracy(axes: Axes, plot: Plot) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-KINDS = {"layers": _layers, "ranks": _ranks, "accuracy": _accuracy}
+def _heat(axes: Axes, plot: Plot) -> None:
+    """The upper ends above the lower ones, on one scale with 0 in its middle."""
+    assert plot.cells is not None
+    cells, figure = plot.cells.flip(0).nan_to_num(math.nan, math.nan, math.nan), axes.figure
+    reach, (_, rows, columns) = min(float(cells.nan_to_num(0).abs().max()), 1e300) or 1.0, cells.shape
+    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad=PALETTE[-1])
+    places = range(0, columns, math.ceil(columns / MOST_NUMBERED))
+    axes.remove()
+    both = figure.subplots(2, sharex=True)
+    for panel, name, values in zip(both, ("at most", "at least"), cells, strict=True):
+        image = panel.imshow(
+            values.numpy(), colours, vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest"
+        )
+        panel.set_title(name, loc="left", fontsize=9.5, color=INK, pad=3)
+        panel.set(ylabel=plot.y_label, xticks=places, xticklabels=[plot.layers[place] for place in places])
+        panel.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        panel.grid(False)
+        if rows <= MOST_NUMBERED // 2 + 1 and columns <= MOST_NUMBERED:
+            for (row, column), value in np.ndenumerate(values.numpy()):
+                text = (text_up if name == "at most" else text_down)(value, 2) if math.isfinite(value) else ""
+                ink = "white" if abs(value) > 0.6 * reach else "black"
+                panel.text(column, row, text, ha="center", va="center", fontsize=8, color=ink)
+    panel.set_xlabel(plot.x_label)
+    figure.colorbar(image, ax=both).outline.set_visible(False)
+
+
+KINDS = {"layers": _layers, "ranks": _ranks, "accuracy": _accuracy, "heat": _heat}
 
 
 def as_image(sample: Tensor) -> Tensor | None:

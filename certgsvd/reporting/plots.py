@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from certgsvd.analyses.lipschitz.growth import Layer
 from certgsvd.reporting.claims import NORM_NAMES
+from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.outline import Plot, Series
 from certgsvd.reporting.stored import Stored
 
@@ -46,6 +48,15 @@ def spectrum_series(stored: Stored, label: str, colour: int) -> Series:
 def spectrum_plot(series: Sequence[Series]) -> Plot:
     caption = "Along column i of U, the output moves from f(x₀) at most σᵢ times as far as x is from x₀."
     return Plot("ranks", "Spectrum", caption, "i", "σ", series)
+
+
+def heat_map(table: DerivativeTable) -> Plot:
+    caption = (
+        "Each derivative lies between its two cells. Where both have the same hue, the output is monotone "
+        "in that input. Grey means that no bound is proved."
+    )
+    cells, names = torch.stack([-table.bounds[1], table.bounds[0]]), list(map(str, table.inputs))
+    return Plot("heat", "Proved bounds on ∂output/∂input", caption, "input", "output", (), names, cells=cells)
 
 
 def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int]]]) -> Plot:

@@ -43,13 +43,13 @@ class RangeTable:
     def rows(self) -> list[tuple[str, ...]]:
         """Bounds are rounded outwards, and attained values inwards."""
         return [
-            (str(output), _down(low), text_up(least), text_down(most), _up(high))
+            (str(output), below(low), text_up(least), text_down(most), above(high))
             for output, (low, least, most, high) in enumerate(self.ends)
         ]
 
     @property
     def hull(self) -> str:
-        return f"[{_down(min(row[0] for row in self.ends))}, {_up(max(row[3] for row in self.ends))}]"
+        return f"[{below(min(row[0] for row in self.ends))}, {above(max(row[3] for row in self.ends))}]"
 
     @property
     def scope(self) -> str:
@@ -71,9 +71,9 @@ class RangeTable:
         return f"On {self.scope}, {outputs} in {self.hull}."
 
 
-def _down(bound: float) -> str:
+def below(bound: float) -> str:
     return text_down(bound) if math.isfinite(bound) else "−∞"
 
 
-def _up(bound: float) -> str:
-    return text_up(bound) if math.isfinite(bound) else "∞"
+def above(bound: float, digits: int = 6) -> str:
+    return text_up(bound, digits) if math.isfinite(bound) else "∞"

@@ -5,13 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from certgsvd.core.certificate.schema import PropertyShape, SampleClaim
+from certgsvd.core.claims.trees import TREES
 from certgsvd.core.rigor.scalar import text_down, text_up
+from certgsvd.reporting import derivatives
 from certgsvd.reporting.advice import advise
 from certgsvd.reporting.blocks import Breakdown
-from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, lipschitz_title
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
-from certgsvd.reporting.plots import FOUND, PROVED, accuracy_plot, growth_plot, spectrum_plot, spectrum_series
+from certgsvd.reporting.plots import (
+    FOUND,
+    PROVED,
+    accuracy_plot,
+    growth_plot,
+    heat_map,
+    spectrum_plot,
+    spectrum_series,
+)
 from certgsvd.reporting.property_sections import property_section, refutation_section
 from certgsvd.reporting.ranges import HEADINGS
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
@@ -51,9 +61,11 @@ def _section(stored: Stored) -> Section:
 
 def _lipschitz(stored: Stored) -> Section:
     bracket, breakdown = stored.bracket, stored.blocks
-    method = f"by the {bracket.method} method"
+    method = (
+        "by splitting the domain" if stored.certificate.group(TREES) else f"by the {bracket.method} method"
+    )
     return Section(
-        "Lipschitz constant",
+        lipschitz_title(stored.claim.norm),
         figures=[
             Figure("Upper bound", text_up(bracket.upper), method),
             Figure("Witness", text_down(bracket.lower), "the steepest slope found"),
@@ -175,11 +187,29 @@ def _range(stored: Stored) -> Section:
     )
 
 
+def _jacobian(stored: Stored) -> Section:
+    table = stored.derivatives
+    caption = f"The first {OUTPUTS_SHOWN} of {table.count:,} derivatives. " * (table.count > OUTPUTS_SHOWN)
+    caption += "Each one's least and greatest value lie between the proved and the attained one."
+    return Section(
+        "Partial derivatives",
+        figures=[
+            Figure("All derivatives", table.hull, "proved"),
+            Figure("Monotone", f"{table.signed:,} of {table.count:,}", "cannot change sign"),
+            Figure("Gap", table.gap_text, "of an output's steepest slope, at most"),
+        ],
+        advice=table.advice,
+        plot=heat_map(table),
+        table=Table("Derivatives", derivatives.HEADINGS, table.rows(OUTPUTS_SHOWN), 2, caption),
+    )
+
+
 SECTIONS: dict[str, Callable[[Stored], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
     "radius": _radius,
     "range": _range,
+    "jacobian": _jacobian,
     "property": property_section,
     "refutation": refutation_section,
 }

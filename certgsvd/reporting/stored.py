@@ -13,6 +13,7 @@ from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import (
     GSVDClaim,
+    JacobianClaim,
     LipschitzClaim,
     PropertyClaim,
     RangeClaim,
@@ -25,6 +26,7 @@ from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum
 from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
 from certgsvd.reporting.claims import statement
+from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.text import clipped, percent
@@ -81,6 +83,10 @@ class Stored:
     @cached_property
     def ranges(self) -> RangeTable:
         return RangeTable.stored(self.certificate, self.claim)
+
+    @cached_property
+    def derivatives(self) -> DerivativeTable:
+        return DerivativeTable.stored(self.certificate)
 
     @cached_property
     def scope(self) -> Scope:
@@ -160,6 +166,9 @@ def _checked_statement(certificate: Certificate) -> str:
             low <= high and least <= most
             for low, least, most, high in RangeTable.stored(certificate, claim).ends
         )
+    elif isinstance(claim, JacobianClaim):
+        table = DerivativeTable.stored(certificate)
+        consistent = bool((table.attained <= table.bounds).all() and (table.bounds.sum(0) >= 0).all())
     else:
         certificate.tensor("samples", len(claim.samples), *subject.input_shape)
         certificate.counterexamples(claim.samples)

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.jacobians.result import Jacobian
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
@@ -16,8 +17,10 @@ from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
+from certgsvd.options import norm_key
+from certgsvd.reporting import derivatives
 from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
-from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, norm_key
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.properties import counted, finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
 from certgsvd.reporting.scope import Scope, units
@@ -48,15 +51,21 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
     rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
     formula = str(bound.block_formula)
     formula = formula if len(formula) <= FORMULA_SHOWN else f"{formula[:FORMULA_SHOWN]}… (see --json)"
+    method = (
+        f"Method: {bound.method}"
+        + f", then {counted(bound.leaves, 'piece', 'pieces')} of the domain" * bool(bound.leaves)
+    )
+    blocks = f" Block rules alone give {bound.block_bound} = {formula}"
+    norm, in_l2 = NORM_NAMES[norm_key(bound.norm)], bound.norm == 2
     return paragraphs(
         [
-            line(f"{bound.network.name}: {lower} ≤ L2 Lipschitz constant ≤ {upper}", "bold"),
+            line(f"{bound.network.name}: {lower} ≤ {norm} Lipschitz constant ≤ {upper}", "bold"),
             line(f"On {where}, the exact output moves at most {upper} times as far as the input."),
             line(f"A pair of inputs moves it {lower} times as far{gap}."),
         ],
         _advice(advise(bracket)),
-        [line(f"Method: {bound.method}. Block rules alone give {bound.block_bound} = {formula}")],
-        first_rows(("Costliest blocks", "op", "bound", "decades"), rows, text_columns=2),
+        [line(f"{method}.{blocks * in_l2}")],
+        first_rows(("Costliest blocks", "op", "bound", "decades"), rows * in_l2, text_columns=2),
         _remarks_on(bound.network, bound.notes),
         [] if limit is None else [_verdict(f"--max {limit}", bound.verdict(limit))],
     )
@@ -153,17 +162,30 @@ def of_ranges(ranges: Ranges) -> RenderableType:
     )
 
 
+def of_jacobian(found: Jacobian, verdict: str | None = None) -> RenderableType:
+    shown = derivatives.DerivativeTable.of(found)
+    gap = f"Each bound is within {shown.gap_text} of an attained slope, relative to its output's steepest."
+    return paragraphs(
+        [line(f"{found.network.name}: {shown}", "bold"), *[line(gap)] * math.isfinite(shown.gap)],
+        _advice(shown.advice) if verdict in (None, "not proved") else [],
+        first_rows(derivatives.HEADINGS, shown.rows(ROWS_SHOWN), 2, shown.count),
+        _remarks_on(found.network, found.notes),
+        [] if verdict is None else [_verdict("Monotonicity", verdict)],
+    )
+
+
 def paragraphs(*paragraphs: Sequence[RenderableType]) -> Group:
     """With a blank line between those that are not empty."""
     return Group(*[part for paragraph in paragraphs if paragraph for part in ("", *paragraph)][1:])
 
 
 def first_rows(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0
+    headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 0, count: int = 0
 ) -> list[RenderableType]:
+    """`count` is how many rows there are, if not all are given."""
     shown: list[RenderableType] = [table(headings, rows[:ROWS_SHOWN], text_columns)] if rows else []
-    if len(rows) > ROWS_SHOWN:
-        shown.append(line(f"… and {len(rows) - ROWS_SHOWN} more (see --json)", "dim"))
+    if (more := max(len(rows), count) - ROWS_SHOWN) > 0:
+        shown.append(line(f"… and {more} more (see --json)", "dim"))
     return shown
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Claim, Document, Subject
+from certgsvd.core.certificate.schema import Claim, Document, LipschitzClaim, Subject
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.graph.domain import Domain
@@ -46,7 +46,9 @@ def new_certificate(
     )
     ends = {f"domain/{name}": end.double() for name, end in vars(domain).items() if isinstance(end, Tensor)}
     # Every field is then set, and so is written, but for those that earlier releases would refuse.
-    document = _document(document.model_dump(exclude={"pins", "centred"}))
+    in_l2 = isinstance(claim, LipschitzClaim) and claim.norm == "2"
+    later: Any = {"pins": True, "centred": True} | ({"claim": {"norm"}} if in_l2 else {})
+    document = _document(document.model_dump(exclude=later))
     return with_evidence(Certificate(document, {**ends, **tensors}), evidence)
 
 

@@ -38,7 +38,7 @@ from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import batched
 from certgsvd.search.witness.digits import Witness, proved_witness
-from tests.campaign import exact, local, questions, radii, ranges, slopes, trees
+from tests.campaign import exact, jacobians, local, questions, radii, ranges, slopes, trees
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
 from tests.radii.forms import constants_with, perturbed, short_attempt
@@ -362,4 +362,6 @@ PARTS = {
     "pinned inputs": Part(0.05, _among("vector", "image", "products"), local.pinned),
     "near a point": Part(0.1, _mixes_entries, local.near_a_point),
     "proof trees": Part(0.1, _always, trees.planted),
+    "split constant": Part(0.04, jacobians.fits, jacobians.constant),
+    "jacobian()": Part(0.04, jacobians.fits, jacobians.derivatives),
 }

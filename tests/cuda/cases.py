@@ -48,6 +48,8 @@ CASES = {
     "prove": "prove triangle.onnx true.vnnlib -o property.cert",
     "verify a property": "verify property.cert triangle.onnx",
     "range": "range conv.onnx --box 0.4 0.5 --gap 0.1 -o range.cert",
+    "jacobian": f"jacobian mixed.onnx --vnnlib pins.vnnlib {FAST} -o jacobian.cert",
+    "lipschitz by splitting": "lipschitz conv.onnx --vnnlib pins.vnnlib --norm inf -o split.cert",
     "verify a bound": "verify box.cert mixed.onnx",
     "verify a GSVD": "verify gsvd.cert conv.onnx",
     "verify radii": "verify slopes.cert conv.onnx",

@@ -26,6 +26,8 @@ LIMITS = {
     "prove": (45, 860),
     "verify a property": (32, 340),
     "range": (130, 2_100),
+    "jacobian": (55, 340),
+    "lipschitz by splitting": (190, 860),
     "verify a bound": (75, 2_400),
     "verify a GSVD": (40, 190),
     "verify radii": (20, 30),

@@ -1,6 +1,6 @@
 """What `certgsvd.lipschitz` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import sympy
@@ -10,13 +10,15 @@ from certgsvd.analyses.lipschitz.formula import Block, Formula
 from certgsvd.analyses.lipschitz.growth import Layer, growth
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Figures, LipschitzClaim
+from certgsvd.core.claims.trees import tree_tensors
 from certgsvd.core.ellipsoids.check import Proof
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.figures import BLOCK_ROUNDING, ROUNDING
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.rigor.scalar import UpperBound, text_up
-from certgsvd.options import Verdict
+from certgsvd.core.trees.check import Tree, leaf_count
+from certgsvd.options import Verdict, norm_key
 from certgsvd.search.witness.digits import Witness
 from certgsvd.storage.certificates import write_certificate
 from certgsvd.storage.contents import new_certificate
@@ -27,11 +29,18 @@ LOWER_SLACK = 2.0**-8
 
 @dataclass(frozen=True, eq=False)
 class LipschitzBound:
-    """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f."""
+    """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f.
+
+    Both lengths are in the `norm`. `proof`, the blocks and the constants of outputs and margins are about L2,
+    on the whole domain. `tree` is how the domain was split, if that proved more.
+    """
 
     network: Network
     domain: Domain
+    norm: float
+    exact_upper: UpperBound
     proof: Proof
+    tree: Tree | None = field(repr=False)
     method: str
     block_bound: UpperBound
     block_formula: Formula
@@ -40,17 +49,20 @@ class LipschitzBound:
     notes: tuple[str, ...] = ()
 
     @property
-    def exact_upper(self) -> UpperBound:
-        return self.proof.upper
+    def leaves(self) -> int:
+        """Into how many pieces the domain was split, or 0 if the bound rests on no tree."""
+        return 0 if self.tree is None else leaf_count(self.tree)
 
     @property
     def output_constants(self) -> Tensor:
-        """A Lipschitz bound for each output, as (outputs,)."""
-        return self.proof.ellipsoid.output_constants().clamp(max=self.upper)
+        """An L2 Lipschitz bound for each output, as (outputs,)."""
+        return self.proof.ellipsoid.output_constants().clamp(
+            max=self.upper if self.norm == 2 else float(self.proof.upper)
+        )
 
     @property
     def margin_constants(self) -> Tensor:
-        """A Lipschitz bound for each difference of two outputs, as (outputs, outputs)."""
+        """An L2 Lipschitz bound for each difference of two outputs, as (outputs, outputs)."""
         return self.proof.ellipsoid.margin_constants()
 
     @property
@@ -97,16 +109,16 @@ class LipschitzBound:
         slack = UpperBound.of(1 + ROUNDING + BLOCK_ROUNDING * len(self.blocks))
         witness = self.witness
         # float64 is much the quickest to check, and often leaves most of the slack unused.
-        plain = proved_slope(self.network.graph, self.domain, witness.first, witness.second, 0)
+        plain = proved_slope(self.network.graph, self.domain, witness.first, witness.second, 0, self.norm)
         claim = LipschitzClaim(
             lower=self.lower * (1 - LOWER_SLACK),
             upper=text_up((self.exact_upper * slack).value, 12),
             digits=0 if plain >= self.lower * (1 - LOWER_SLACK / 8) else witness.digits,
-            figures=self.figures,
+            figures=self.figures if self.norm == 2 else None,
+            norm=norm_key(self.norm),
         )
-        return new_certificate(
-            self.network, self.domain, claim, {"witness": witness.pair}, self.proof.evidence, self.notes
-        )
+        tensors = {"witness": witness.pair} | tree_tensors([self.tree] if self.tree else [])
+        return new_certificate(self.network, self.domain, claim, tensors, self.proof.evidence, self.notes)
 
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""

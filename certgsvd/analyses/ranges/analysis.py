@@ -1,7 +1,5 @@
 """From a network and a domain to a bracket on each output's least and greatest value."""
 
-import math
-import numbers
 from typing import Any
 
 import torch
@@ -9,12 +7,11 @@ import torch
 from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for
 from certgsvd.analyses.ranges.result import Ranges, checked_limits
-from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.options import DEFAULT_GAP, Effort, choose, resolve_device
+from certgsvd.options import DEFAULT_GAP, Effort, checked_number, choose, resolve_device
 from certgsvd.search.ranges import Brackets
 from certgsvd.search.trees.engine import WORK, Limits
 
@@ -45,8 +42,7 @@ def output_range(
     """
     effort, arithmetic = choose(Effort, effort), arithmetic_for(network, arithmetic)
     limits = Limits(work=WORK[effort]) if timeout is None else Limits(deadline=deadline_after(timeout))
-    if isinstance(gap, bool) or not isinstance(gap, numbers.Real) or not 0 <= gap < math.inf:
-        raise InputError(f"--gap must be a number, 0 or more, not {gap!r}")
+    gap = checked_number(gap, "--gap")
     size, graph = network.output_size, network.graph.to(resolve_device(device))
     wanted = None if required is None else checked_limits(*required, size)
     brackets = Brackets(
@@ -54,7 +50,7 @@ def output_range(
     )
     brackets.start()
     if wanted is None:
-        notes = _shortfalls(brackets, float(gap), brackets.close(float(gap)), effort, timeout is not None)
+        notes = _shortfalls(brackets, gap, brackets.close(gap), effort, timeout is not None)
     else:
         brackets.reach(torch.cat([wanted[0], -wanted[1]]))
         notes = [FOR_LIMITS]

@@ -56,13 +56,24 @@ class Figures(Record):
 
 
 class LipschitzClaim(Record):
-    """`digits` is the precision at which the witness proves `lower`: 0 for float64."""
+    """`digits` is the precision at which the witness proves `lower`: 0 for float64.
+
+    The `norm` is that of both the input and the output. The `figures` are about L2.
+    """
 
     kind: Literal["lipschitz"] = "lipschitz"
     lower: Size
     upper: DecimalText
     digits: Annotated[int, Field(ge=0, le=MOST_DIGITS)] = 0
     figures: Figures | None = None
+    norm: Literal["1", "2", "inf"] = "2"
+
+
+class JacobianClaim(Record):
+    """The tensors bracket each partial derivative, with so many `points` that show how closely."""
+
+    kind: Literal["jacobian"] = "jacobian"
+    points: Annotated[Count, Field(ge=1)]
 
 
 class GSVDClaim(Record):
@@ -178,7 +189,9 @@ class RangeClaim(TreeClaim):
     points: Annotated[Count, Field(ge=1)]
 
 
-Claim = LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim | RangeClaim
+Claim = (
+    LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim | RangeClaim | JacobianClaim
+)
 
 
 class Document(Record):

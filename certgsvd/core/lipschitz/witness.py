@@ -15,15 +15,17 @@ from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.enclose_wide import enclose_wide
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.rigor.ball import Ball
-from certgsvd.core.rigor.rounding import down, norm_down, norm_up
+from certgsvd.core.rigor.rounding import down, gamma, inflate, norm_down, norm_up
 from certgsvd.core.rigor.wide import Wide
 
 Enclosure = TypeVar("Enclosure", Ball, Wide)
 
 
 @torch.no_grad()
-def proved_slope(graph: Graph, domain: Domain, first: Tensor, second: Tensor, digits: int) -> float:
-    """A finite number at or below ‖f(first) − f(second)‖/‖first − second‖.
+def proved_slope(
+    graph: Graph, domain: Domain, first: Tensor, second: Tensor, digits: int, norm: float = 2
+) -> float:
+    """A finite number at or below ‖f(first) − f(second)‖/‖first − second‖, in the norm 1, 2 or ∞.
 
     It is 0 unless both samples are proved to lie in the domain, and the rise is enclosed without overflow.
     """
@@ -33,7 +35,7 @@ def proved_slope(graph: Graph, domain: Domain, first: Tensor, second: Tensor, di
     if not domain.contains(pair).all():
         return 0.0
     try:
-        return float(slopes_down(enclosed_rise(graph, pair, digits, domain), pair))
+        return float(slopes_down(enclosed_rise(graph, pair, digits, domain), pair, norm))
     except OverflowError:
         return 0.0
 
@@ -49,12 +51,24 @@ def enclosed_rise(graph: Graph, pairs: Tensor, digits: int = 0, domain: Domain =
     return _differences(enclose(graph, points))
 
 
-def slopes_down(rise: Ball, pairs: Tensor) -> Tensor:
+def slopes_down(rise: Ball, pairs: Tensor, norm: float = 2) -> Tensor:
     """For each pair, a lower bound on the norm of its rise over its length: 0 after an overflow."""
-    run = norm_up(_differences(Ball.exact(pairs.reshape(len(pairs), -1))).magnitude)
+    run = _length_up(_differences(Ball.exact(pairs.reshape(len(pairs), -1))).magnitude, norm)
     known = (rise.mid.isfinite() & rise.rad.isfinite()).all(1) & run.isfinite()
-    slopes = down(norm_down(rise.least_magnitude) / run).clamp(0, sys.float_info.max)
+    slopes = down(_length_down(rise.least_magnitude, norm) / run).clamp(0, sys.float_info.max)
     return torch.where(known, slopes, 0.0)
+
+
+def _length_up(sizes: Tensor, norm: float) -> Tensor:
+    if norm == 1:
+        return inflate(sizes.sum(1), sizes.shape[1])
+    return norm_up(sizes) if norm == 2 else sizes.amax(1)
+
+
+def _length_down(sizes: Tensor, norm: float) -> Tensor:
+    if norm == 1:
+        return down(sizes.sum(1).clamp(max=sys.float_info.max) * (1 - gamma(sizes.shape[1] + 4)))
+    return norm_down(sizes) if norm == 2 else sizes.amax(1)
 
 
 def _differences(values: Enclosure) -> Enclosure:

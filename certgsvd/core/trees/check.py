@@ -27,7 +27,7 @@ WAITING_PER_HALVING = 32
 def check_tree(obligation: Obligation, tree: Tree, progress: Progress = silent) -> Tensor:
     """The numbers of the clauses that the tree proves impossible. ProofFailure if any part of it fails."""
     structure = Structure(obligation, tree)
-    walk = _Walk(obligation, structure, progress)
+    walk = Walk(obligation, structure, progress)
     return torch.cat(in_chunks(obligation.graph, len(structure.regions), walk.from_roots)).unique().cpu()
 
 
@@ -53,14 +53,16 @@ class _Waiting:
     on_trunk: Tensor
 
 
-class _Walk:
+class Walk:
+    """Visits each child of every node that is not closed."""
+
     def __init__(self, obligation: Obligation, tree: Structure, progress: Progress) -> None:
         self.obligation, self.tree, self.progress, self.visited = obligation, tree, progress, 0
 
     def from_roots(self, chunk: slice, entries: int) -> Tensor:
         tree, graph = self.tree, self.obligation.graph
         regions, marks = tree.regions[chunk], None if tree.marks is None else tree.marks[chunk]
-        roots = Roots(self.obligation, regions, refinement.stored(graph, marks, len(regions), tree.lookback))
+        roots = self.roots(regions, refinement.stored(graph, marks, len(regions), tree.lookback))
         nodes = torch.arange(chunk.start, chunk.stop, device=graph.device)
         waiting = [_Waiting(*tree.children(nodes), roots.whole(), torch.ones_like(nodes, dtype=torch.bool))]
         cases, size = [nodes[:0]], samples_at_once(graph, entries)
@@ -70,11 +72,17 @@ class _Walk:
             nodes, parts, on_trunk = self._next(roots, waiting, max(size >> halvings, 1))
             cases.append(tree.entry[nodes][tree.kind[nodes] == CASE])
             nodes, parts, on_trunk = self._still_open(roots, nodes, parts, on_trunk)
-            if not (on_trunk | (tree.rests[nodes] == 1)).all():
-                raise ProofFailure("a leaf of the proof tree does not hold, or the tree has a gap")
+            self.at_open(nodes, parts, on_trunk)
             if len(nodes):
                 waiting.append(_Waiting(*tree.children(nodes), parts, on_trunk))
         return torch.cat(cases)
+
+    def roots(self, regions: Tensor, refiner: refinement.Refiner) -> Roots:
+        return Roots(self.obligation, regions, refiner)
+
+    def at_open(self, nodes: Tensor, parts: Subproblems, on_trunk: Tensor) -> None:
+        if not (on_trunk | (self.tree.rests[nodes] == 1)).all():
+            raise ProofFailure("a leaf of the proof tree does not hold, or the tree has a gap")
 
     def _next(self, roots: Roots, waiting: list[_Waiting], size: int) -> tuple[Tensor, Subproblems, Tensor]:
         """Up to `size` nodes with their subproblems, and which of them are on the trunk."""

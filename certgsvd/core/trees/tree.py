@@ -30,7 +30,7 @@ def leaf_count(tree: Tree) -> int:
     return len(tree["region"]) + len(parents) - len(parents.unique())
 
 
-class _Reader:
+class Reader:
     """Takes each tensor once, so that an unknown one is noticed."""
 
     def __init__(self, tensors: Tree, device: torch.device) -> None:
@@ -93,7 +93,7 @@ class Structure:
     """
 
     def __init__(self, obligation: Obligation, tree: Tree) -> None:
-        graph, reader = obligation.graph, _Reader(tree, obligation.graph.device)
+        graph, reader = obligation.graph, Reader(tree, obligation.graph.device)
         self.entries = max([graph.input.size, *(place.stop for place in ranged_nodes(graph).values())])
         self.regions = reader.indices("region", len(obligation.region), None)
         self.marks = (
@@ -120,7 +120,7 @@ class Structure:
         within = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows]
         return self._order[self._first[nodes][rows] + within], rows
 
-    def _read_nodes(self, reader: _Reader, clauses: int) -> None:
+    def _read_nodes(self, reader: Reader, clauses: int) -> None:
         parent, roots = reader.indices("parent", 2**31, None), len(self.regions)
         kind = reader.take("kind", torch.uint8, len(parent)).long()
         entry = reader.indices("entry", 2**31, len(parent))
@@ -144,7 +144,7 @@ class Structure:
         if (self.rests > 1).any():
             raise ProofFailure("a tree's node has two rests")
 
-    def _read_steps(self, reader: _Reader, obligation: Obligation, prefix: str) -> Steps:
+    def _read_steps(self, reader: Reader, obligation: Obligation, prefix: str) -> Steps:
         nodes = reader.distinct(f"{prefix}node", len(self.parent))
         weights = reader.take(
             f"{prefix}weights", torch.float32, len(nodes), obligation.clauses.limits.shape[1]

@@ -14,6 +14,7 @@ from certgsvd.core.graph.graph import walk
 from certgsvd.core.graph.ops import PRODUCTS
 from certgsvd.core.trees.subproblems import Duals, Roots, Subproblems
 from certgsvd.core.trees.tree import Steps
+from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown.refining import row_costs
 from certgsvd.search.trees.builder import Builder, halves
 from certgsvd.search.trees.cases import Cases
@@ -76,9 +77,9 @@ def weigh(
     return after, tried[rows, best], bounds.amax(1)
 
 
-def pass_work(run: Run, roots: Roots, state: State) -> float:
+def pass_work(roots: Roots, state: State) -> float:
     """About what one subproblem's own pass costs, if it is like those of the state."""
-    graph, work = roots.graph, OTHER_PASSES * run.pass_work
+    graph, work = roots.graph, OTHER_PASSES * pass_cost(roots.graph)
     for (index, projections), cost in row_costs(graph, roots.lookback).items():
         if not projections:
             wanted = unsettled(graph, graph.nodes[index], state.known[index])
@@ -159,7 +160,7 @@ class InputSplitting:
 
     def _work(self, state: State) -> float:
         passes = 2 * len(self.free) + 2 * ROW_COST * self.planes.width
-        return max(pass_work(self.run, self.roots, state) + passes * self.run.pass_work, LEAST_WORK)
+        return max(pass_work(self.roots, state) + passes * self.run.pass_work, LEAST_WORK)
 
     def _survey(self, parts: Subproblems, state: State, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Run the model at the middle of each face of each box, and at the corner that the cut points to.

@@ -39,7 +39,7 @@ def tightened(run: Run, builder: Builder, ascent: Ascent, batch: Batch) -> tuple
         batch = rows_in(batch, ~closed)
         parts, batch["node"] = parts[~closed], builder.rests(batch["node"])
         going = (-bounds[:, 0] < SHALLOWEST * spread) & (bounds[:, 0] > (1 - LEAST_GAIN) * before)
-        each = pass_work(run, roots, state)
+        each = pass_work(roots, state)
         affordable = not run.over and each * int(going[~closed].sum()) < MOST_SHARE * run.work
         going, before = going[~closed] & affordable, bounds[~closed, 0]
         left.append(rows_in(batch, ~going))

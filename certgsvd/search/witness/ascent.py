@@ -43,15 +43,16 @@ def ascend(
     scales: Tensor,
     steps: int,
     report: Callable[[float], None],
+    norm: float,
 ) -> Candidates:
     """The steepest candidate on the path from each start."""
     best, free = start, free_axes(domain)
-    ascent = SlopeAscent(start.points, start.directions, MOMENTUM, partial(project, domain))
+    ascent = SlopeAscent(start.points, start.directions, MOMENTUM, partial(project, domain), norm)
     for step in range(steps):
         done, points = step / steps, ascent.points
         report(done)
         blur, move = (first * (last / first) ** done for first, last in (BLUR, MOVE))
-        in_x, in_v = gradients(graph, points.to(dtype), ascent.directions.to(dtype), blur)
+        in_x, in_v = gradients(graph, points.to(dtype), ascent.directions.to(dtype), blur, norm)
         gains = ascent.step(in_x * free, in_v * free, move * math.sqrt(graph.input.size) * scales)
         better = per_sample(gains > best.gains, points)
         best = Candidates(

@@ -12,30 +12,55 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from certgsvd.core.graph import custom, linear
 from certgsvd.core.graph.activations import activate
 from certgsvd.core.graph.batches import per_sample
-from certgsvd.core.graph.evaluate import VALUE_RULES, windows_of
+from certgsvd.core.graph.evaluate import VALUE_RULES, evaluate, windows_of
 from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.graph.ops import LINEAR, PRODUCTS, Activation, Custom, Length, MaxPool, Normalize, Softmax
-from certgsvd.vectors import unit
+from certgsvd.core.options import DUAL_NORMS
+from certgsvd.search.cost import pass_cost
+from certgsvd.vectors import uphill
 
 # A batch of values, and their tangents.
 Dual = tuple[Tensor, Tensor]
 
 # The relative step of the central difference that gives a user's layer its tangent.
 STEP = 2.0**-20
+# One batch of whole Jacobians takes about so many multiply-adds.
+JACOBIAN_WORK = 2e8
 
 
 @torch.enable_grad()
-def gradients(graph: Graph, points: Tensor, directions: Tensor, blur: float) -> tuple[Tensor, Tensor]:
+def gradients(
+    graph: Graph, points: Tensor, directions: Tensor, blur: float, norm: float = 2
+) -> tuple[Tensor, Tensor]:
     """The blurred gradient of each ‖Jv‖ in x, and its exact gradient in v, in float64."""
     leaves = points.detach().requires_grad_(), directions.detach().requires_grad_()
     _, tangent = walk_to_output(graph, tangent_rules(blur), leaves)
-    in_x, in_v = torch.autograd.grad(tangent, leaves, unit(tangent.detach()), materialize_grads=True)
+    weights = uphill(tangent.detach(), DUAL_NORMS[norm])[0]
+    in_x, in_v = torch.autograd.grad(tangent, leaves, weights, materialize_grads=True)
     return in_x.double(), in_v.double()
+
+
+@torch.enable_grad()
+def jacobians(graph: Graph, points: Tensor, free: Tensor) -> Tensor:
+    """J at each point along the inputs with the flat indices `free`: (points, outputs, free)."""
+    count, outputs = len(points), graph.output.size
+    if len(free) < outputs:
+        axes = F.one_hot(free, graph.input.size).to(points).repeat(count, 1)
+        start = points.repeat_interleave(len(free), 0), axes.view(-1, *graph.input.shape)
+        return walk_to_output(graph, tangent_rules(1.0), start)[1].detach().reshape(count, len(free), -1).mT
+    x = points.repeat_interleave(outputs, 0).detach().requires_grad_()
+    (found,) = torch.autograd.grad(evaluate(graph, x), x, torch.eye(outputs).to(x).repeat(count, 1))
+    return found.reshape(count, outputs, -1)[..., free]
+
+
+def jacobians_at_once(graph: Graph, free: Tensor) -> int:
+    return max(int(JACOBIAN_WORK / (3 * pass_cost(graph) * min(len(free), graph.output.size))), 4)
 
 
 def tangent_rules(blur: float) -> dict[type, Callable[..., Dual]]:

@@ -44,7 +44,7 @@ class Witness:
 
 @torch.no_grad()
 def proved_witness(
-    graph: Graph, domain: Domain, first: Tensor, second: Tensor, enough: float = math.inf
+    graph: Graph, domain: Domain, first: Tensor, second: Tensor, enough: float = math.inf, norm: float = 2
 ) -> Witness:
     """The pair with its best proved slope, or the first that is `enough`: 0 outside the domain."""
     shape = graph.input.shape
@@ -54,7 +54,7 @@ def proved_witness(
     if not domain.contains(pair).all():
         return best
     for digits, rise in _ever_tighter_rises(graph, domain, pair):
-        if (slope := float(slopes_down(rise, pair))) > best.slope:
+        if (slope := float(slopes_down(rise, pair, norm))) > best.slope:
             best = Witness(first, second, slope, digits)
         if best.slope >= enough:
             break

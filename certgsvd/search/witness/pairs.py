@@ -10,6 +10,7 @@ from torch import Tensor
 from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph
+from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.options import Progress, silent
 from certgsvd.domains import free_axes, project
@@ -17,9 +18,9 @@ from certgsvd.options import Effort
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.folding import FreeInputs
 from certgsvd.search.witness.ascent import Candidates, aligned, ascend
-from certgsvd.search.witness.derivatives import gradients
+from certgsvd.search.witness.derivatives import gradients, jacobians, jacobians_at_once
 from certgsvd.search.witness.digits import Witness, proved_witness
-from certgsvd.vectors import lengths, unit
+from certgsvd.vectors import lengths, unit, uphill
 
 TASK = "Searching for a witness"
 
@@ -47,12 +48,15 @@ NEARBY = 0.1
 # A short pair's length over its distance from 0, and the gain over the best slope that earns it a proof.
 SHORT_STEP = 2.0**-22
 WORTHWHILE = 1 + 5e-7
+# Of the points that another search offers so many are tried, and the best must be so much steeper.
+MOST_POINTS, STEEPER = 256, 1 + 2e-5
+MOST_LENGTHS = 24
 
 
 def find_witness(
-    graph: Graph, domain: Domain, effort: Effort, seed: int = 0, progress: Progress = silent
+    graph: Graph, domain: Domain, effort: Effort, seed: int = 0, progress: Progress = silent, norm: float = 2
 ) -> Witness:
-    """The steepest pair x, x′ found in the domain, with a proved slope ≤ ‖f(x) − f(x′)‖₂/‖x − x′‖₂.
+    """The steepest pair x, x′ found in the domain, with a proved slope ≤ ‖f(x) − f(x′)‖/‖x − x′‖.
 
     An ascent finds points and directions where the Jacobian is large, and pairs of several lengths are laid
     along those. The same seed gives the same pair.
@@ -70,26 +74,54 @@ def find_witness(
         def report(done: float, number: int = number) -> None:
             progress(TASK, (number + done) / len(rounds))
 
-        candidates = _climb(rounded, dtype, free.domain, plan, generator, report)
+        candidates = _climb(rounded, dtype, free.domain, plan, generator, report, norm)
         passes = int(plan.work / (16 * cost))
         top, *others = _steepest(candidates, min(1 + passes // 64, 4))
         for candidate in (
-            aligned(rounded, dtype, free.domain, top, min(passes, MOST_ALIGNING_STEPS)),
+            aligned(rounded, dtype, free.domain, top, min(passes, MOST_ALIGNING_STEPS) * (norm == 2)),
             *others,
         ):
             steepest.append(candidate)
-            best = _better(
-                best, graph, domain, _best_in_float64(graph, domain, free, candidate, min(passes // 4, 24))
-            )
+            pair = _best_in_float64(graph, domain, free, candidate, min(passes // 4, MOST_LENGTHS), norm)
+            best = _better(best, graph, domain, pair, norm)
     del rounded
     # A short pair's slope is about its candidate's gain, but may take many digits to prove.
     for candidate in sorted(steepest, key=lambda candidate: -float(candidate.gains)):
-        if candidate.gains > WORTHWHILE * best.slope:
-            best = _better(
-                best, graph, domain, _pairs(free, candidate, candidate.gains.new_tensor([SHORT_STEP]))
-            )
+        best = _with_short_pair(best, graph, domain, free, candidate, norm)
     progress(TASK, 1.0)
     return best
+
+
+def steepest_at(best: Witness, graph: Graph, domain: Domain, points: Tensor, norm: float) -> Witness:
+    """That witness, or a steeper pair at one of the first flat `points`, which lie near the fitted domain."""
+    free, shape = free_positions(graph, domain), graph.input.shape
+    if not len(points := points[: min(jacobians_at_once(graph, free), MOST_POINTS)]):
+        return best
+    points = project(domain, points.view(-1, *shape))
+    matrices = jacobians(graph, points, free).nan_to_num(0, 0, 0)
+    gain, top = torch.linalg.matrix_norm(matrices, norm).max(0, keepdim=True)
+    if not gain > STEEPER * best.slope:
+        return best
+    matrix = matrices[top][0]
+    if norm == 2:
+        along = torch.linalg.svd(matrix, full_matrices=False).Vh[0]
+    else:
+        along = matrix.abs().sum(0) if norm == 1 else matrix[matrix.abs().sum(1).argmax()]
+    direction = points.new_zeros(graph.input.size).index_copy(0, free, uphill(along[None], norm)[0][0])
+    candidate = Candidates(points[top], direction.view(1, *shape), gain)
+    whole = FreeInputs(graph, domain, points[0])
+    pair = _best_in_float64(graph, domain, whole, candidate, MOST_LENGTHS, norm)
+    return _with_short_pair(_better(best, graph, domain, pair, norm), graph, domain, whole, candidate, norm)
+
+
+def _with_short_pair(
+    best: Witness, graph: Graph, domain: Domain, free: FreeInputs, candidate: Candidates, norm: float
+) -> Witness:
+    if not candidate.gains > WORTHWHILE * best.slope:
+        return best
+    return _better(
+        best, graph, domain, _pairs(free, candidate, candidate.gains.new_tensor([SHORT_STEP])), norm
+    )
 
 
 def _climb(
@@ -99,6 +131,7 @@ def _climb(
     plan: Round,
     generator: torch.Generator,
     report: Callable[[float], None],
+    norm: float,
 ) -> Candidates:
     """One round's ascent. Work that a small model leaves over goes to restarts near the steepest points."""
     # A step carries a value and a tangent, forward and back.
@@ -116,7 +149,7 @@ def _climb(
 
         if generation:
             candidates, scales = _restarts(graph, domain, candidates, generator)
-        candidates = ascend(graph, dtype, domain, candidates, scales, steps, report_part)
+        candidates = ascend(graph, dtype, domain, candidates, scales, steps, report_part, norm)
     return candidates
 
 
@@ -174,16 +207,16 @@ def _steepest(candidates: Candidates, count: int) -> list[Candidates]:
     ]
 
 
-def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None) -> Witness:
+def _better(best: Witness, graph: Graph, domain: Domain, pair: Tensor | None, norm: float) -> Witness:
     if pair is None:
         return best
     first, second = pair.cpu().clone()
-    found = proved_witness(graph, domain, first, second)
+    found = proved_witness(graph, domain, first, second, norm=norm)
     return found if found.slope > best.slope else best
 
 
 def _best_in_float64(
-    graph: Graph, domain: Domain, free: FreeInputs, candidate: Candidates, count: int
+    graph: Graph, domain: Domain, free: FreeInputs, candidate: Candidates, count: int, norm: float
 ) -> Tensor | None:
     """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
     if count == 0:
@@ -191,7 +224,7 @@ def _best_in_float64(
     pairs = _pairs(
         free, candidate, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(candidate.points)
     )
-    slope, top = slopes_down(enclosed_rise(graph, pairs, 0, domain), pairs).max(0)
+    slope, top = slopes_down(enclosed_rise(graph, pairs, 0, domain), pairs, norm).max(0)
     return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
 
 

@@ -1,0 +1,1 @@
+"""`certgsvd.jacobian`."""

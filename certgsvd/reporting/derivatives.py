@@ -1,0 +1,95 @@
+"""Brackets on partial derivatives in words and in rows, for a result and for a certificate alike."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from certgsvd.analyses.jacobians.result import Jacobian
+from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.claims.jacobians import stored_ends
+from certgsvd.core.graph.domain import Domain
+from certgsvd.domains import in_words
+from certgsvd.reporting.advice import LOCAL, Advice
+from certgsvd.reporting.ranges import above, below
+
+HEADINGS = ("Derivative", "Monotone", "Proved low", "Attained low", "Attained high", "Proved high")
+# A bound that lies this many times its output's steepest slope past the attained one is loose.
+LOOSE = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class DerivativeTable:
+    """`bounds` and `attained` are ends (2, outputs, free inputs), as in `core.claims.jacobians`."""
+
+    domain: Domain
+    bounds: Tensor
+    attained: Tensor
+
+    @staticmethod
+    def of(found: Jacobian) -> "DerivativeTable":
+        return DerivativeTable(found.domain, found.ends["bounds"], found.ends["attained"])
+
+    @staticmethod
+    def stored(certificate: Certificate) -> "DerivativeTable":
+        ends = stored_ends(certificate)
+        return DerivativeTable(certificate.domain, ends["bounds"], ends["attained"])
+
+    @property
+    def inputs(self) -> list[int]:
+        """The flat indices of the free inputs."""
+        free = self.domain.free
+        return list(range(self.bounds.shape[2])) if free is None else free.flatten().nonzero()[:, 0].tolist()
+
+    @property
+    def count(self) -> int:
+        return self.bounds[0].numel()
+
+    @property
+    def signed(self) -> int:
+        """How many derivatives are proved never to change sign."""
+        return int((self.bounds <= 0).any(0).sum())
+
+    def row(self, output: int, column: int) -> tuple[str, ...]:
+        """Bounds are rounded outwards. Attained slopes go to the nearest, since the two are often equal."""
+        (high, low), (most, least) = (
+            ends[:, output, column].tolist() for ends in (self.bounds, self.attained)
+        )
+        signs = {"constant": max(high, low) <= 0, "increasing": low <= 0, "decreasing": high <= 0}
+        sign = next(filter(signs.get, signs), "no" if min(most, least) > 0 else "unknown")
+        seen = (f"{value + 0.0:.6g}" if math.isfinite(value) else "none found" for value in (-least, most))
+        return f"∂y{output}/∂x{self.inputs[column]}", sign, below(-low), *seen, above(high)
+
+    def rows(self, most: int) -> list[tuple[str, ...]]:
+        return [self.row(*divmod(place, self.bounds.shape[2])) for place in range(min(most, self.count))]
+
+    @property
+    def hull(self) -> str:
+        return f"[{below(-float(self.bounds[1].max()))}, {above(float(self.bounds[0].max()))}]"
+
+    @property
+    def gap(self) -> float:
+        """The furthest that a bound lies past its attained slope, over the steepest slope of its output."""
+        scales = self.attained.nan_to_num(0, 0, 0).abs().amax((0, 2), keepdim=True)
+        constant = (self.bounds <= 0).all(0)
+        return float(
+            ((self.bounds - self.attained) / scales).masked_fill(constant, 0).nan_to_num(0, math.inf).max()
+        )
+
+    @property
+    def gap_text(self) -> str:
+        return f"{above(100 * self.gap, 2)}%" if self.gap < math.inf else "unknown"
+
+    @property
+    def advice(self) -> Advice | None:
+        if self.gap < LOOSE:
+            return None
+        problem = "These bounds may be loose: one is far from every slope that was found."
+        return Advice(problem, ["--effort thorough", "--timeout SECONDS", LOCAL])
+
+    def __str__(self) -> str:
+        which = "the derivative lies" if self.count == 1 else f"all {self.count:,} partial derivatives lie"
+        return (
+            f"On {in_words(self.domain)}, in exact arithmetic, {which} in {self.hull}. "
+            f"{self.signed:,} of {self.count:,} cannot change sign."
+        )

@@ -1,0 +1,1 @@
+"""Splits a domain until the bounds on the Jacobian meet their witnesses."""
