@@ -21,6 +21,8 @@ from certgsvd.search.trees.engine import Limits, Outcome, decide
 FIRST_SHARE, FIRST_GAIN = 0.3, 0.15
 # The next tree should cost at most this many times the last. One tree may take this share of what is left.
 GROWTH, STAKE = 6.0, 0.6
+# A tree of up to this much work is mostly overhead.
+SMALL_TREE = 5e9
 # Where trees reach less than this share of the proved radius, another route is too far ahead of them.
 HOPELESS = 0.7
 # The search ends where a step would gain less than this share, or less than this share of its work is left.
@@ -73,7 +75,7 @@ class Splitting:
                 continue
             wanted = min(GROWTH, STAKE * left / 1.5 / outcome.work)
             # Costs are mostly overhead at first, so that they say too little of the next.
-            grew = max(outcome.work / (last or outcome.work), 2.0)
+            grew = max(outcome.work / last if last else min(outcome.work / SMALL_TREE, GROWTH), 2.0)
             step *= min(max(math.log(max(wanted, 1.3)) / math.log(grew), 0.2), 1.5)
             low, last, step = radius, outcome.work, min(step, 0.7 * (high - radius))
 
