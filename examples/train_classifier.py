@@ -36,12 +36,14 @@ def train(images: Tensor, labels: Tensor) -> nn.Module:
     return model.eval()
 
 
-def export_onnx(model: nn.Module, example: Tensor, path: Path) -> None:
+def export_onnx(
+    model: nn.Module, example: Tensor, path: Path, names: tuple[str, str] = ("image", "logits")
+) -> None:
     program = torch.onnx.export(
         model,
         (example,),
-        input_names=["image"],
-        output_names=["logits"],
+        input_names=names[:1],
+        output_names=names[1:],
         dynamic_shapes=({0: "batch"},),
         verbose=False,
     )

@@ -58,6 +58,6 @@ def jacobian(
     verdict = None if signs is None else found.verdict(signs)
     return Outcome(
         documents.of_jacobian(found, verdict),
-        terminal.of_jacobian(found, verdict),
+        terminal.of_jacobian(found, signs),
         verdict in (None, "proved"),
     )

@@ -283,16 +283,9 @@ def _monotone(wanted: requirements.Monotone, candidate: Candidate) -> Decision:
     inputs = wanted.inputs or free_positions(network.graph, domain).tolist()
     signs = signs_for(network, 1 if wanted.monotone == "increasing" else -1, inputs, wanted.outputs)
     found = jacobian(network, required=signs, effort=effort, timeout=wanted.timeout, **candidate.options)
-    table, verdict = DerivativeTable.of(found), found.verdict(signs)
-    excess = table.attained if verdict == "refuted" else table.bounds
-    worst = excess.masked_fill(~required_ends(signs, network, domain), -math.inf).amax(0).argmax()
-    name, _, lowest, least, most, highest = table.row(*divmod(int(worst), excess.shape[2]))
-    finding = (
-        f"The worst derivative, {name}, takes values from {least} to {most}, and is proved within "
-        f"[{lowest}, {highest}]."
-    )
+    finding = DerivativeTable.of(found).worst(required_ends(signs, network, domain))
     scope = f"That is for {in_words(domain)}, in exact arithmetic."
-    return Decision(verdict, finding, scope, None, None, None, effort, found)
+    return Decision(found.verdict(signs), finding, scope, None, None, None, effort, found)
 
 
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {

@@ -8,7 +8,7 @@ from decimal import Decimal
 
 from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
 
-LOOSE_GAP, USELESS_GAP = 10, 1000
+NEAR_GAP, LOOSE_GAP, USELESS_GAP = 1.1, 10, 1000
 # Past this constant, a margin of 10 between two logits certifies a radius below 1e-5.
 ASTRONOMICAL = 10**6
 LOOSE_RADII = 5
@@ -48,7 +48,7 @@ class Bracket:
 
     @property
     def gap_text(self) -> str:
-        return "unknown" if self.gap is None else f"{text_up(self.gap, 3)}×"
+        return "unknown" if self.gap is None else f"{text_up(self.gap, 3 if self.gap > NEAR_GAP else 5)}×"
 
 
 @dataclass(frozen=True)

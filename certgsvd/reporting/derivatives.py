@@ -50,18 +50,32 @@ class DerivativeTable:
         """How many derivatives are proved never to change sign."""
         return int((self.bounds <= 0).any(0).sum())
 
-    def row(self, output: int, column: int) -> tuple[str, ...]:
+    def row(self, output: int, column: int, digits: int = 6) -> tuple[str, ...]:
         """Bounds are rounded outwards. Attained slopes go to the nearest, since the two are often equal."""
         (high, low), (most, least) = (
             ends[:, output, column].tolist() for ends in (self.bounds, self.attained)
         )
         signs = {"constant": max(high, low) <= 0, "increasing": low <= 0, "decreasing": high <= 0}
         sign = next(filter(signs.get, signs), "no" if min(most, least) > 0 else "unknown")
-        seen = (f"{value + 0.0:.6g}" if math.isfinite(value) else "none found" for value in (-least, most))
-        return f"∂y{output}/∂x{self.inputs[column]}", sign, below(-low), *seen, above(high)
+        seen = (
+            f"{value + 0.0:.{digits}g}" if math.isfinite(value) else "none found" for value in (-least, most)
+        )
+        return f"∂y{output}/∂x{self.inputs[column]}", sign, below(-low, digits), *seen, above(high, digits)
 
-    def rows(self, most: int) -> list[tuple[str, ...]]:
-        return [self.row(*divmod(place, self.bounds.shape[2])) for place in range(min(most, self.count))]
+    def rows(self, most: int, digits: int = 6) -> list[tuple[str, ...]]:
+        return [
+            self.row(*divmod(place, self.bounds.shape[2]), digits) for place in range(min(most, self.count))
+        ]
+
+    def worst(self, wanted: Tensor) -> str:
+        """Of the `wanted` ends, which must not exceed 0, the derivative that comes off worst."""
+        excess = self.attained if (self.attained[wanted] > 0).any() else self.bounds
+        place = excess.masked_fill(~wanted, -math.inf).amax(0).argmax()
+        name, _, lowest, least, most, highest = self.row(*divmod(int(place), excess.shape[2]))
+        return (
+            f"The worst derivative, {name}, takes values from {least} to {most}, and is proved within "
+            f"[{lowest}, {highest}]."
+        )
 
     @property
     def hull(self) -> str:

@@ -71,8 +71,8 @@ class RangeTable:
         return f"On {self.scope}, {outputs} in {self.hull}."
 
 
-def below(bound: float) -> str:
-    return text_down(bound) if math.isfinite(bound) else "−∞"
+def below(bound: float, digits: int = 6) -> str:
+    return text_down(bound, digits) if math.isfinite(bound) else "−∞"
 
 
 def above(bound: float, digits: int = 6) -> str:

@@ -27,7 +27,7 @@ from certgsvd.reporting.ranges import HEADINGS
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
 from certgsvd.reporting.text import ROWS_SHOWN, clipped
 
-EXHIBITS_SHOWN, NOTES_SHOWN, OUTPUTS_SHOWN = 6, 20, 100
+EXHIBITS_SHOWN, NOTES_SHOWN, OUTPUTS_SHOWN, DERIVATIVES_SHOWN = 6, 20, 100, 25
 FORMULA_SHOWN, NOTE_SHOWN = 4000, 1000
 
 
@@ -189,7 +189,7 @@ def _range(stored: Stored) -> Section:
 
 def _jacobian(stored: Stored) -> Section:
     table = stored.derivatives
-    caption = f"The first {OUTPUTS_SHOWN} of {table.count:,} derivatives. " * (table.count > OUTPUTS_SHOWN)
+    caption = f"The first {DERIVATIVES_SHOWN} of {table.count:,}. " * (table.count > DERIVATIVES_SHOWN)
     caption += "Each one's least and greatest value lie between the proved and the attained one."
     return Section(
         "Partial derivatives",
@@ -200,7 +200,7 @@ def _jacobian(stored: Stored) -> Section:
         ],
         advice=table.advice,
         plot=heat_map(table),
-        table=Table("Derivatives", derivatives.HEADINGS, table.rows(OUTPUTS_SHOWN), 2, caption),
+        table=Table("Derivatives", derivatives.HEADINGS, table.rows(DERIVATIVES_SHOWN, 4), 2, caption),
     )
 
 

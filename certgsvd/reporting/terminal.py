@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
+from torch import Tensor
 
 from certgsvd.analyses.gsvd.result import GSVD
-from certgsvd.analyses.jacobians.result import Jacobian
+from certgsvd.analyses.jacobians.result import Jacobian, required_ends
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
@@ -162,15 +163,18 @@ def of_ranges(ranges: Ranges) -> RenderableType:
     )
 
 
-def of_jacobian(found: Jacobian, verdict: str | None = None) -> RenderableType:
-    shown = derivatives.DerivativeTable.of(found)
+def of_jacobian(found: Jacobian, signs: Tensor | None = None) -> RenderableType:
+    shown, verdict, decision = derivatives.DerivativeTable.of(found), None, []
+    if signs is not None:
+        verdict, wanted = found.verdict(signs), required_ends(signs, found.network, found.domain)
+        decision = [line(shown.worst(wanted)), _verdict("Monotonicity", verdict)]
     gap = f"Each bound is within {shown.gap_text} of an attained slope, relative to its output's steepest."
     return paragraphs(
         [line(f"{found.network.name}: {shown}", "bold"), *[line(gap)] * math.isfinite(shown.gap)],
         _advice(shown.advice) if verdict in (None, "not proved") else [],
         first_rows(derivatives.HEADINGS, shown.rows(ROWS_SHOWN), 2, shown.count),
         _remarks_on(found.network, found.notes),
-        [] if verdict is None else [_verdict("Monotonicity", verdict)],
+        decision,
     )
 
 

@@ -57,7 +57,7 @@ class Brancher:
         if not self.measure.domain.is_bounded:
             return entries, values
         low, high = parts.low[:, self.free], parts.high[:, self.free]
-        moves = F.normalize(self._gradients(system).abs() * (high - low)[:, None], p=1, dim=2, eps=1e-300)
+        moves = F.normalize(self.gradients(system).abs() * (high - low)[:, None], p=1, dim=2, eps=1e-300)
         gains, axes = ((scores[:, None] @ moves)[:, 0].nan_to_num(0) * _is_wide(low, high)).max(
             1, keepdim=True
         )
@@ -65,7 +65,7 @@ class Brancher:
         middles = _middles(low, high).gather(1, axes)[:, 0]
         return self.free[axes[:, 0]].where(by_input, entries), middles.where(by_input, values)
 
-    def _gradients(self, system: System) -> Tensor:
+    def gradients(self, system: System) -> Tensor:
         """Each symbol's q in the free inputs, with the factors at their centres: (B, symbols, free)."""
         if self.measure.transposed:
             return system.matrix[:, system.symbols :, system.inputs :].mT

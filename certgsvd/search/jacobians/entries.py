@@ -89,7 +89,7 @@ def bracket_entries(
             return torch.zeros_like(slopes.seen).where(wanted, math.inf)
         near = slopes.seen + gap * slopes.scales
         # While no derivative of the other sign is seen, the sign is worth proving.
-        return near.where(slopes.seen >= 0, near.clamp(max=0))
+        return near.where(slopes.seen > 0, near.clamp(max=0))
 
     splitting = Splitting(measure, budget.limits, enough(), slopes.scales)
     checked = torch.zeros_like(slopes.seen)
@@ -107,6 +107,8 @@ def bracket_entries(
         splitting.step()
     tree = splitting.tree()
     bounds = check_jacobian(measure.graph, measure.domain, None, tree, progress)
+    if wanted is None and (bounds <= slopes.seen + gap * slopes.scales).all():
+        ending = Ending.REACHED
     sizes = bounds.view(2, -1).abs().nan_to_num(0, 0).sum(0).repeat(2)
     wider = bounds + SLACK * sizes
     return wider.where(bounds > 0, wider.clamp(max=0)), tree, ending

@@ -30,6 +30,8 @@ PROGRAM_COST = 4000
 MOST_PROGRAM_INPUTS, MOST_PROGRAMS = 64, 16
 # A piece with nothing left to split is halved along an input so many times.
 RETRIES = 3
+# The first points are corners of the box for about so many neurons.
+MOST_CORNERS = 64
 # A batch takes about so many times the cost of its calls.
 BATCH_CALLS = 4
 
@@ -54,8 +56,9 @@ class Splitting:
         whole = self.roots.whole()
         moved = torch.zeros_like(whole.low, dtype=torch.bool)[:, None].repeat(1, 2, 1)
         own = {"node": self.builder.rests(root), "depth": root, "moved": moved, "retries": root}
-        self._points = [_middles(whole)]
-        self.frontier = Frontier(self._bounded(vars(whole) | own), limits.memory)
+        system = measure.system(whole)
+        self._points = [torch.cat([_middles(whole), self._corners(whole, system)])]
+        self.frontier = Frontier(vars(whole) | own | self._judged(whole, system), limits.memory)
 
     @property
     def bounds(self) -> Tensor:
@@ -99,6 +102,13 @@ class Splitting:
             leaves = joined([*self._bases, {key: self.frontier.column(key) for key in ("node", "basis")}])
             tree |= {BASED: leaves["node"].int().cpu(), BASES: leaves["basis"].cpu()}
         return tree
+
+    def _corners(self, whole: Subproblems, system: System) -> Tensor:
+        """Those of the box at which some neurons go furthest. Among many inputs, no random point does."""
+        low, high = (end[:, : whole.normal.shape[1]].nan_to_num(0, 0, 0) for end in (whole.low, whole.high))
+        gradients = self.brancher.gradients(system)[0, :: system.symbols // MOST_CORNERS + 1]
+        rising = low.new_zeros(len(gradients), low.shape[1]).index_copy(1, self.free, gradients) > 0
+        return torch.stack([high.where(rising, low), low.where(rising, high)], 1).flatten(0, 1)
 
     def _unfinished(self, batch: Batch) -> Batch:
         """Those that are to be split. The others stay leaves."""
@@ -182,7 +192,6 @@ class Splitting:
             own = parts[done : done + self._at_once]
             system, done = self.measure.system(own), done + len(own)
             self._at_once = self.measure.at_once(system)
-            self.work += len(own) * costs.piece_work(self.measure, system.symbols) + self.overhead / 8
             found.append(self._judged(own, system))
         batch = batch | joined(found)
         if self.measure.domain.is_bounded:
@@ -198,6 +207,7 @@ class Splitting:
         return batch
 
     def _judged(self, parts: Subproblems, system: System) -> Batch:
+        self.work += len(parts) * costs.piece_work(self.measure, system.symbols) + self.overhead / 8
         bases = axes_of(system).float()
         if self.measure.norm == 2 and system.inputs > 1:
             bases = branching.singular_vectors(system.central).float()
