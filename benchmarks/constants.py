@@ -76,7 +76,7 @@ def local(options):
 
 
 def interval_products(graph, low, high):
-    """For flat boxes (B, n), bounds on the L∞ constant. A state is the middles and radii of values and of J."""
+    """For flat boxes (B, n), bounds on the L∞ constant. A state is middles and radii of values and J."""
 
     def through_linear(node, *states):
         middles, radii, slopes, spreads = zip(*states, strict=True)
@@ -147,10 +147,8 @@ def curves(options):
         reached = next(now for now, bound in peer if bound <= final)
         matched, seconds = timed(certgsvd.lipschitz, network, limit=final, **asked)
         seconds = seconds if matched.upper <= final else math.inf
-        print(
-            f"| {name} | {peer[-1][1]:.6g} | {reached:.1f} | {seconds:.1f} | {runs[-1][0].upper:.6g} | {runs[-1][1]:.1f} |",
-            flush=True,
-        )
+        ours = f"{seconds:.1f} | {runs[-1][0].upper:.6g} | {runs[-1][1]:.1f}"
+        print(f"| {name} | {peer[-1][1]:.6g} | {reached:.1f} | {ours} |", flush=True)
         times = [seconds for _, seconds in runs]
         panel.plot(*zip(*peer, strict=True), color="#7c8594", label="interval products, bisected")
         panel.plot(

@@ -19,6 +19,7 @@ from certgsvd.core.lipschitz.norms import in_norm
 from certgsvd.core.lipschitz.output import OutputEllipsoid
 from certgsvd.core.lipschitz.pins import with_pins
 from certgsvd.core.rigor.scalar import UpperBound
+from certgsvd.frontends import layers
 from certgsvd.search.jacobians.branching import singular_vectors
 from tests.campaign import exact
 from tests.nets import build, mlp, random_layers
@@ -70,6 +71,9 @@ def test_any_graph_is_bounded_and_the_bounds_converge(seed):
     "body",
     [
         lambda b, x: b.length(x, 0.0),
+        lambda b, x: layers.max_pool(
+            b, b.reshape(x, (1, 1, 2)), [layers.sliding_windows(b, 2, 2, 1, 1, (0, 0), False)]
+        ),
         lambda b, x: b.normalize(x, 0.1, centered=True),
         lambda b, x: b.normalize(x, 1e-3, centered=False),
         lambda b, x: b.softmax(x, 1),
@@ -116,6 +120,23 @@ def test_a_taylor_model_loses_far_less_on_a_small_box(norm, transposed):
     seen = largest(jacobians_at(network, grid), norm)
     plain, curved = (bound(network, domain, norm, transposed, segments) - seen for segments in (0, 128))
     assert curved.min() >= 0 and curved.max() < plain.max() / 3
+
+
+@pytest.mark.parametrize("segments", [1, 2, 5])
+def test_a_few_segments_hold_a_curve_s_slope_everywhere(segments):
+    network, ends = (
+        build((1,), lambda b, x: b.activation(x, "relu")),
+        torch.tensor([[-1.0, -1], [1, 1]]).double(),
+    )
+    model = taylor_model(network.graph, torch.zeros(1).long(), ends[:1], ends[1:], segments)
+    x, (constant, slope) = torch.linspace(-1, 1, 200).double(), model.mid.flatten()
+    assert ((x > 0).double() - constant - slope * x).abs().max() <= model.rad.sum() < 1.1
+
+
+@pytest.mark.parametrize("length", [1.0, 0.9])
+def test_directions_need_not_be_singular_vectors_nor_of_length_1(length):
+    system = System(torch.ones(1, 2, 2).double(), (), torch.zeros(1).double(), torch.zeros(1, 0).long())
+    assert 2 <= norm_bounds(system, 2.0, length * axes_of(system)) < 2.001 / length
 
 
 def random_system(scale=1.0):

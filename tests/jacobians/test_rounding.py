@@ -39,6 +39,9 @@ def test_absolute_gains_are_rounded_up():
     gains = gains.double() / 7
     assert (rational(norms._steeper(node, {}, gains)) >= 3 * rational(gains)).all()
 
+    fork = build((1,), lambda b, x: b.concat([x, b.affine(x, scale=floats([2.0**-60]))], 0)).graph
+    assert norms._column_sums(fork, {}, floats([[1.0]])) > 1
+
     def pooled(b, x):
         return layers.max_pool(b, x, [layers.sliding_windows(b, 3, 2, 1, 1, (0, 0), False)])
 

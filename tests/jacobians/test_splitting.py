@@ -58,6 +58,13 @@ def test_derivatives_close_on_those_of_a_fine_grid():
     assert pair[0, 1] < pair[1, 1] and slope == pytest.approx(float(found.attained_low[2, 1]), abs=1e-6)
 
 
+def test_a_quotient_s_pieces_shrink_along_every_input():
+    network = certgsvd.trace(torch.nn.RMSNorm(2, 1e-9, elementwise_affine=False), torch.ones(1, 2))
+    found = certgsvd.jacobian(network, domain=certgsvd.Domain(1, 2), gap=0.05)
+    assert not found.notes and found.leaves < 2000
+    assert 4 * 2**0.5 / 5**1.5 <= found.high[0, 0] < 0.6
+
+
 def gated():
     """The second layer's two neurons are never on together, so the constant is 2 and not 3."""
     weights = [[[1.0]], [[1.0], [-1.0]], [[2.0, -1.0]]]

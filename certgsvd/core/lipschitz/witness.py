@@ -67,7 +67,7 @@ def _length_up(sizes: Tensor, norm: float) -> Tensor:
 
 def _length_down(sizes: Tensor, norm: float) -> Tensor:
     if norm == 1:
-        return down(sizes.sum(1).clamp(max=sys.float_info.max) * (1 - gamma(sizes.shape[1] + 4)))
+        return sizes.sum(1).clamp(max=sys.float_info.max) * (1 - gamma(sizes.shape[1] + 4))
     return norm_down(sizes) if norm == 2 else sizes.amax(1)
 
 

@@ -29,7 +29,10 @@ class Brancher:
 
     def __init__(self, measure: Measure, roots: Roots) -> None:
         self.measure, self.free, graph = measure, measure.free, measure.graph
-        self.kinks = torch.full_like(roots.whole().low, math.nan).repeat(2, 1)
+        whole = roots.whole()
+        self.kinks = torch.full_like(whole.low, math.nan).repeat(2, 1)
+        self.widths = (whole.high - whole.low)[0, self.free]
+        self.entrywise = all(isinstance(graph.nodes[i].op, ops.Activation) for i in graph.nonlinear)
         for node in graph.nodes:
             if isinstance(node.op, ops.Activation):
                 points = node.op.parameters if node.op.kind == "clamp" else KINKS.get(node.op.kind, ())
@@ -57,13 +60,21 @@ class Brancher:
         if not self.measure.domain.is_bounded:
             return entries, values
         low, high = parts.low[:, self.free], parts.high[:, self.free]
-        moves = F.normalize(self.gradients(system).abs() * (high - low)[:, None], p=1, dim=2, eps=1e-300)
+        moves = self._shares(self.gradients(system).abs(), high - low)
         gains, axes = ((scores[:, None] @ moves)[:, 0].nan_to_num(0) * _is_wide(low, high)).max(
             1, keepdim=True
         )
         by_input = (gains > len(self.free) * best * kinked.gather(1, symbols))[:, 0]
         middles = _middles(low, high).gather(1, axes)[:, 0]
         return self.free[axes[:, 0]].where(by_input, entries), middles.where(by_input, values)
+
+    def _shares(self, gradients: Tensor, widths: Tensor) -> Tensor:
+        """Each input's share (B, symbols, free) in what moves each symbol's factor."""
+        if not self.entrywise:
+            # A product's factor is moved by the other operand, and a norm's by its whole row.
+            usual = F.normalize(gradients * self.widths, p=1, dim=2, eps=1e-300).mean(1, keepdim=True)
+            gradients = (usual / self.widths).expand_as(gradients)
+        return F.normalize(gradients * widths[:, None], p=1, dim=2, eps=1e-300)
 
     def gradients(self, system: System) -> Tensor:
         """Each symbol's q in the free inputs, with the factors at their centres: (B, symbols, free)."""
