@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from certgsvd.frontends.properties import Property as Property
     from certgsvd.frontends.properties import read_property as read_property
     from certgsvd.frontends.properties import read_vnnlib as read_vnnlib
-    from certgsvd.frontends.pytorch import trace as trace
+    from certgsvd.frontends.pytorch.modules import trace as trace
     from certgsvd.reporting.black_box_figures import plot_roc as plot_roc
     from certgsvd.reporting.black_box_figures import plot_spectra as plot_spectra
     from certgsvd.reporting.figures import plot_bias as plot_bias
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `certgsvd --help` does not wait for torch.
 _HOMES = {
     "load": "frontends.load",
-    "trace": "frontends.pytorch",
+    "trace": "frontends.pytorch.modules",
     "register_rule": "frontends.custom",
     "read_vnnlib": "frontends.properties",
     "read_property": "frontends.properties",

@@ -59,3 +59,6 @@ def main() -> None:
         # Commands handle their own failures, so this is typer printing the help or a usage error.
         abandon(sys.stdout)
         sys.exit(complain(f"cannot print the help: {error.strerror}", BAD_INPUT))
+    finally:
+        # Or Python would scan them once more as it exits.
+        gc.freeze()

@@ -29,8 +29,8 @@ def verify(
     ] = None,
 ) -> Outcome:
     """Prove a stored certificate again, with no search."""
-    from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
     from certgsvd.frontends.published import WITHOUT_DEFAULT
+    from certgsvd.frontends.sources import NO_WEIGHTS, PARTLY_UNTRAINED
     from certgsvd.reporting.claims import statement
     from certgsvd.reporting.terminal import line
     from certgsvd.storage.certificates import read_certificate

@@ -21,16 +21,7 @@ from certgsvd.frontends.pytorch.isolation import private_randomness, silence, su
 from certgsvd.frontends.pytorch.observation import fingerprint
 from certgsvd.frontends.pytorch.running import one_at_a_time
 from certgsvd.frontends.pytorch.wrappers import nested
-
-# Certificates list these, and `verify` finds them by their text.
-NO_WEIGHTS = (
-    "No weights file was given: the weights are those that the factory returns, with the random "
-    "generators seeded at 0. Unless it loads trained ones itself, this is an untrained model."
-)
-PARTLY_UNTRAINED = (
-    "The weights file leaves some of the model's constants untrained: they are those that the factory "
-    "draws, with the random generators seeded at 0."
-)
+from certgsvd.frontends.sources import NO_WEIGHTS, PARTLY_UNTRAINED
 
 
 @dataclass(frozen=True)

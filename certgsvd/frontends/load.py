@@ -11,7 +11,6 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.locating import ModelFile, located
-from certgsvd.frontends.pytorch import load_archive, trace
 
 
 @standard_settings()
@@ -48,6 +47,8 @@ def load(
     ) as found:  # fmt: skip
         if isinstance(found, ModelFile):
             return _imported(found)
+        from certgsvd.frontends.pytorch.modules import trace
+
         example = torch.empty(1, *found.shape, device="meta")
         network = trace(found.module, example, mean=found.mean, std=found.std, **vars(found.ports))
         assumptions = (*found.untrained_assumptions(), *network.graph.assumptions)
@@ -56,7 +57,10 @@ def load(
 
 
 def _imported(file: ModelFile) -> Network:
+    # Each front end takes about half a second to import.
     if not file.is_onnx:
+        from certgsvd.frontends.pytorch.archive import load_archive
+
         return load_archive(file.path, input_shape=file.shape, mean=file.mean, std=file.std, ports=file.ports)
     from certgsvd.frontends.onnx import load_onnx
 

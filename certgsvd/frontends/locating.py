@@ -13,7 +13,6 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
 from certgsvd.files import reading
 from certgsvd.frontends.builder import Builder
-from certgsvd.frontends.building import built_module
 from certgsvd.frontends.data.arrays import READERS, read_arrays
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
@@ -74,6 +73,8 @@ def located(
         _require_whole_model(path, weights, trust_pickle)
         yield ModelFile(path, shape, ports, mean, std)
         return
+    from certgsvd.frontends.building import built_module
+
     with built_module(name, weights, shape, trust_pickle) as (module, origin):
         published = origin.published() if mean is None and std is None else None
         mean, std = published or (mean, std)

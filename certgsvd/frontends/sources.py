@@ -1,7 +1,17 @@
-"""The files behind a model's name, which no output may replace."""
+"""Where a model comes from: the files behind its name, which no output may replace, and its weights."""
 
 from collections.abc import Iterator
 from pathlib import Path
+
+# Certificates list these, and `verify` finds them by their text.
+NO_WEIGHTS = (
+    "No weights file was given: the weights are those that the factory returns, with the random "
+    "generators seeded at 0. Unless it loads trained ones itself, this is an untrained model."
+)
+PARTLY_UNTRAINED = (
+    "The weights file leaves some of the model's constants untrained: they are those that the factory "
+    "draws, with the random generators seeded at 0."
+)
 
 
 def names_onnx(path: Path) -> bool:

@@ -24,6 +24,11 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_an_onnx_model_does_not_import_the_compiler():
+    code = 'import sys, certgsvd as c; c.lipschitz(c.load(sys.argv[1]), effort="fast"); print(*sys.modules)'
+    assert "torch._dynamo" not in subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True)
+
+
 def test_both_front_ends_agree_on_the_example(answer):
     exported = answer("lipschitz", EXAMPLE, *FAST)
     weights = "--weights", EXAMPLES / "fashion_mlp.safetensors", "--input-shape", "1,28,28"

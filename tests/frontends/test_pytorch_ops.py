@@ -10,7 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 from certgsvd.core.graph import ops
 from certgsvd.frontends.load import load
-from certgsvd.frontends.pytorch import trace
+from certgsvd.frontends.pytorch.modules import trace
 
 
 class Branches(nn.Module):

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from certgsvd.core.errors import InputError, UnsupportedModel
-from certgsvd.frontends.pytorch import lowering, trace
+from certgsvd.frontends.pytorch import lowering
+from certgsvd.frontends.pytorch.modules import trace
 from certgsvd.frontends.pytorch.rule import Rule, aten
 
 

@@ -9,7 +9,7 @@ from torch import nn
 import certgsvd
 from certgsvd import load, load_bare
 from certgsvd.core.errors import InputError
-from certgsvd.frontends.building import NO_WEIGHTS, PARTLY_UNTRAINED
+from certgsvd.frontends.sources import NO_WEIGHTS, PARTLY_UNTRAINED
 
 FACTORIES = """
 import functools, random
