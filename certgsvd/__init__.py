@@ -48,6 +48,9 @@ if TYPE_CHECKING:
     from certgsvd.svdnet.pullbacks import Pullbacks as Pullbacks
     from certgsvd.svdnet.pullbacks import interpolate as interpolate
     from certgsvd.svdnet.pullbacks import null_samples as null_samples
+    from certgsvd.training.estimate import LipschitzEstimate as LipschitzEstimate
+    from certgsvd.training.losses import lipschitz_penalty as lipschitz_penalty
+    from certgsvd.training.losses import margin_loss as margin_loss
 
 # Imported on first use, so that `certgsvd --help` does not wait for torch.
 _HOMES = {
@@ -89,6 +92,9 @@ _HOMES = {
     "report": "reporting.report",
     "verify": "analyses.verification",
     "load_gsvd": "analyses.verification",
+    "LipschitzEstimate": "training.estimate",
+    "margin_loss": "training.losses",
+    "lipschitz_penalty": "training.losses",
 }
 
 __all__ = ["CertgsvdError", "InputError", "InvalidCertificate", "UnsupportedModel", *_HOMES]

@@ -71,6 +71,12 @@ def checked_number(number: float, option: str) -> float:
     return float(number)
 
 
+def checked_count(count: int, option: str) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
+        raise InputError(f"{option} must be a whole number, 1 or more, not {count!r}")
+    return int(count)
+
+
 def gap_for(gap: float | None, effort: Effort, timed: bool) -> float:
     """Where splitting for a constant or for derivatives stops."""
     if gap is not None:

@@ -109,7 +109,7 @@ def _exported(name: str, module: OneToOne, x: Tensor) -> tuple[ExportedProgram, 
     """x is a batch of one."""
 
     def exported(batch: int) -> ExportedProgram:
-        return _export(module, x.new_zeros(batch, *x.shape[1:]))
+        return export(module, x.new_zeros(batch, *x.shape[1:]))
 
     program = exported(1)
     _require_no_untraced_draws(module, torch.zeros_like(x))
@@ -157,7 +157,7 @@ def _require_no_untraced_draws(module: OneToOne, x: Tensor) -> None:
         raise UnsupportedModel(type(module.model).__name__, RANDOM)
 
 
-def _export(module: OneToOne, x: Tensor) -> ExportedProgram:
+def export(module: OneToOne, x: Tensor) -> ExportedProgram:
     try:
         with _exportable(module.model), standing_in(module, x):
             return functional(torch.export.export(module, (x,), strict=False))

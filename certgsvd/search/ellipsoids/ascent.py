@@ -95,6 +95,20 @@ class Ascent:
         x = self._jittered((1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x)
         self.x = x / x.norm()
 
+    def held_gain(self) -> Tensor:
+        """The gain with the columns and pushes held fixed, differentiable in the graph's constants.
+
+        At the ascent's fixed point its gradient is that of the SDP's optimum, by Danskin's theorem.
+        """
+
+        def push(node: Node[Any], z: Tensor) -> Tensor:
+            # Unlike a root of squares, this length has a finite gradient at 0.
+            length = group_sums(z * _unit(z.detach(), node.op.groups)[0], node.op.groups)
+            return self._pushed(node, z, length)
+
+        size = self.gain**-0.5
+        return self._read(forward(self.graph, self.x * size, push)).norm() / size
+
     def multipliers(self, times_radius: bool = False) -> Multipliers:
         """Those of the last step, in float64. They are a little too small until the ascent converges.
 
@@ -160,13 +174,16 @@ class Ascent:
 
     def _push(self, node: Node[Any], z: Tensor) -> Tensor:
         self.inputs[node.index] = _unit(z, node.op.groups)
-        w = node.op.radius * self.inputs[node.index][1] * self.pushes[node.index]
+        return self._pushed(node, z, self.inputs[node.index][1])
+
+    def _pushed(self, node: Node[Any], z: Tensor, length: Tensor) -> Tensor:
+        w = node.op.radius * length * self.pushes[node.index]
         return w if node.op.center is None else w.addcmul_(node.op.center, z)
 
     def _pull(self, node: Node[Any], v: Tensor) -> Tensor:
         groups = node.op.groups
         along, self.adjoint_lengths[node.index] = _unit(v, groups)
-        push, _ = _unit(self.pushes[node.index].lerp_(along, 1 + MOMENTUM), groups)
+        push, _ = _unit(self.pushes[node.index].lerp(along, 1 + MOMENTUM), groups)
         self.pushes[node.index] = push
         z = node.op.radius * group_sums(v * push, groups) * self.inputs[node.index][0]
         return z if node.op.center is None else z.addcmul_(node.op.center, v)

@@ -1,0 +1,1 @@
+"""Trains a model against an estimate of its Lipschitz bound. Only `analyses` certifies the result."""
