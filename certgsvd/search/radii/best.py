@@ -70,6 +70,10 @@ class BestRadii:
             if better:
                 self._found[sample].append((proof, row))
 
+    def route(self, sample: int) -> str | None:
+        """That of the sample's closest rival."""
+        return next((proof.route for proof in self.evidence(sample)), None)
+
     def evidence(self, sample: int) -> list[RadiusProof]:
         """Few proofs that give the sample's radius, starting with the one for its closest rival."""
         if not self._found[sample]:

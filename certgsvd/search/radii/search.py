@@ -13,7 +13,7 @@ from certgsvd.core.graph.activations import SMOOTH
 from certgsvd.core.radii.centres import AtSamples, at_samples, norms_apply
 from certgsvd.core.radii.constants import constant_radii
 from certgsvd.core.radii.query import Query
-from certgsvd.core.radii.routes import CONSTANTS, CROWN, OPTIMISED, ROUTES, Proofs
+from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, OPTIMISED, ROUTES, Proofs
 from certgsvd.options import Effort
 from certgsvd.search.attack.record import Record
 from certgsvd.search.cost import pass_cost
@@ -189,6 +189,9 @@ class Search:
     ) -> None:
         """With that much work for each sample, and an equal share of the time that is left."""
         samples = self.undecided.tolist() if crown_is_affordable(self.query) else []
+        if self.eps is None and limits.work <= ROUNDS[Effort.BALANCED].splitting_work:
+            # A small tree gains a little on CROWN's radius, and so nothing where an ellipsoid leads.
+            samples = [sample for sample in samples if self.best.route(sample) not in (ANCHORED, FORM)]
         for done, sample in enumerate(samples):
             report(done / len(samples))
             share = (limits.deadline - time.monotonic()) / (len(samples) - done)
