@@ -139,6 +139,15 @@ def test_without_a_clause_the_weights_count_for_nothing():
     assert (roots.bound(parts, state, duals)[0] <= 0).all()
 
 
+def test_a_subproblem_inherits_the_projections_of_its_own_root():
+    roots, parts, _ = around_runs("layer norm", math.inf, "real")
+    known = roots.inherited(parts).known
+    found = [
+        (known[i].projected, x.projected) for i, x in roots.state.known.items() if x.projected is not None
+    ]
+    assert found and all(torch.equal(own, root[:, parts.root]) for own, root in found)
+
+
 def test_a_cut_is_the_same_whether_or_not_dead_neurons_leave_the_rows():
     roots, parts, entries = around_runs("rectified input", math.inf, "real")
     parts, state = roots.refined(parts)
