@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -41,6 +42,11 @@ class DerivativeTable:
         free = self.domain.free
         return list(range(self.bounds.shape[2])) if free is None else free.flatten().nonzero()[:, 0].tolist()
 
+    @cached_property
+    def reached(self) -> Tensor:
+        """The attained ends, within the bounds. On a narrow domain, rounding can put them far outside."""
+        return self.attained.maximum(-self.bounds.flip(0)).where(self.attained > -math.inf, self.attained)
+
     @property
     def count(self) -> int:
         return self.bounds[0].numel()
@@ -53,7 +59,7 @@ class DerivativeTable:
     def row(self, output: int, column: int, digits: int = 6) -> tuple[str, ...]:
         """Bounds are rounded outwards. Attained slopes go to the nearest, since the two are often equal."""
         (high, low), (most, least) = (
-            ends[:, output, column].tolist() for ends in (self.bounds, self.attained)
+            ends[:, output, column].tolist() for ends in (self.bounds, self.reached)
         )
         signs = {"constant": max(high, low) <= 0, "increasing": low <= 0, "decreasing": high <= 0}
         sign = next(filter(signs.get, signs), "no" if min(most, least) > 0 else "unknown")
@@ -71,10 +77,11 @@ class DerivativeTable:
         """Of the `wanted` ends, which must not exceed 0, the derivative that comes off worst."""
         excess = self.attained if (self.attained[wanted] > 0).any() else self.bounds
         place = excess.masked_fill(~wanted, -math.inf).amax(0).argmax()
-        name, _, lowest, least, most, highest = self.row(*divmod(int(place), excess.shape[2]))
+        name, _, lowest, _, _, highest = self.row(*divmod(int(place), excess.shape[2]))
+        most, least = self.reached.flatten(1)[:, place].tolist()
         return (
-            f"The worst derivative, {name}, takes values from {least} to {most}, and is proved within "
-            f"[{lowest}, {highest}]."
+            f"The worst derivative, {name}, is proved within [{lowest}, {highest}]. Its least value is at "
+            f"most {above(0.0 - least)}, and its greatest at least {below(most)}."
         )
 
     @property
@@ -84,15 +91,15 @@ class DerivativeTable:
     @property
     def gap(self) -> float:
         """The furthest that a bound lies past its attained slope, over the steepest slope of its output."""
-        scales = self.attained.nan_to_num(0, 0, 0).abs().amax((0, 2), keepdim=True)
+        scales = self.reached.relu().amax((0, 2), keepdim=True)
         constant = (self.bounds <= 0).all(0)
         return float(
-            ((self.bounds - self.attained) / scales).masked_fill(constant, 0).nan_to_num(0, math.inf).max()
+            ((self.bounds - self.reached) / scales).masked_fill(constant, 0).nan_to_num(0, math.inf).max()
         )
 
     @property
     def gap_text(self) -> str:
-        return f"{above(100 * self.gap, 2)}%" if self.gap < math.inf else "unknown"
+        return f"{above(100 * self.gap, 2 if self.gap < 0.99 else 4)}%" if self.gap < math.inf else "unknown"
 
     @property
     def advice(self) -> Advice | None:

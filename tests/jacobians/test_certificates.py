@@ -11,6 +11,9 @@ import torch
 import certgsvd
 from certgsvd import testing
 from certgsvd.core.certificate.file import Certificate
+from certgsvd.core.jacobians.check import Measure
+from certgsvd.reporting.derivatives import DerivativeTable
+from certgsvd.search.jacobians.entries import Slopes
 from tests.frontends.onnx_models import make_model
 from tests.gate.conftest import folder, gate, run  # noqa: F401
 from tests.jacobians.test_splitting import BOX, gated, short_ascent  # noqa: F401
@@ -60,6 +63,29 @@ def test_no_end_of_a_derivative_can_be_forged():
     for reason, tensors in forgeries:
         with pytest.raises(certgsvd.InvalidCertificate, match=reason):
             certgsvd.verify(forged(certificate, tensors), NETWORK)
+
+
+def test_a_point_that_overflowed_is_not_stored():
+    slopes = Slopes(Measure(NETWORK.graph, certgsvd.Domain(-1e308, 1e308).fitted((2,)), None, False), 0)
+    slopes.seen.fill_(-math.inf)
+    slopes.offer(torch.tensor([[math.nan, 1], [1, 0]]).double())
+    slopes.offer(slopes.points[:0])
+    assert slopes.points.tolist() == [[1, 0]]
+
+
+def test_no_slope_is_shown_outside_its_bounds_on_a_box_too_narrow_to_measure_one():
+    found = certgsvd.jacobian(NETWORK, domain=certgsvd.Domain([3, 1], [3 + 1e-12, 1 + 1e-12]), effort="fast")
+    table = DerivativeTable.of(found)
+    assert found.attained_low[0, 0] > 4 and table.gap < 1e-5 and table.advice is None
+    assert table.row(0, 0)[2:] == ("2.99999", "3", "3", "3.00001")
+    said = table.worst(torch.arange(8).view(2, 2, 2) == 0)
+    assert said.endswith("Its least value is at most 3.00001, and its greatest at least 2.99999.")
+
+
+def test_a_gap_is_relative_to_a_slope_that_was_shown():
+    """The least slope is at most 50, and the greatest at least 2."""
+    ends = torch.tensor([[100.0, 100], [2, -50]]).view(2, 2, 1, 1)
+    assert DerivativeTable(BOX, *ends).gap_text == "7500%"
 
 
 def test_a_constant_holds_only_in_its_own_norm_and_with_its_tree():

@@ -41,9 +41,11 @@ class Slopes:
 
     def offer(self, points: Tensor) -> None:
         graph, free = self.measure.graph, self.measure.free
-        if not len(points := points[: jacobians_at_once(graph, free)]):
+        points = points[: jacobians_at_once(graph, free)].view(-1, *graph.input.shape)
+        points = project(self.measure.domain, points)
+        # A piece's point overflows in a huge box, and a kink's gradient is finite even at a NaN.
+        if not len(points := points[self.measure.domain.contains(points)]):
             return
-        points = project(self.measure.domain, points.view(-1, *graph.input.shape))
         found = jacobians(graph, points, free).flatten(1)
         best, rows = torch.cat([found, -found], 1).nan_to_num(-math.inf, -math.inf).max(0)
         starts = (rows + len(self.points)).where(best > self.seen, self.starts)
