@@ -88,7 +88,7 @@ def check_section(relaxation: Relaxation, proposals: Proposals) -> OutputEllipso
         else dense.from_diagonal(first, ones.expand(graph.input.size))
     )
     for stage in others:
-        state = advance(dense.advance, state, stage, proposals)
+        state = advance(dense.advance_last if stage is others[-1] else dense.advance, state, stage, proposals)
     if isinstance(state, dense.Factor):
         return OutputEllipsoid.spanned_by(Ball(state.rows, state.errors[:, None].expand_as(state.rows)), ONE)
     return OutputEllipsoid.spanned_by(Ball.exact(root_above(state)), ONE)

@@ -4,7 +4,7 @@ While M has low rank, as after a narrow layer, it is kept as a factor G (entries
 """
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from certgsvd.core.ellipsoids.steps import LEAST_LENGTH, Weights
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import linear
 from certgsvd.core.graph.graph import Node
-from certgsvd.core.rigor.definite import add_to_diagonal_, completion, cover, diagonal
+from certgsvd.core.rigor.definite import add_to_diagonal_, completion, cover, diagonal, root_above
 from certgsvd.core.rigor.gram import gram_above
 from certgsvd.core.rigor.rounding import down, gamma, inflate, norm_up, up
 
@@ -26,6 +26,8 @@ width = operator.attrgetter("size")
 CHUNK_ENTRIES = 2**20
 # The share of the unit ball that is set aside for a factor's own rounding.
 RESERVE = 2.0**-30
+# From this width on, an output that is twice as wide as its sources stays a factor. Only last digits differ.
+WIDE_OUTPUT = 512
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,15 @@ def advance(ellipsoid: Ellipsoid, stage: Stage, weights: Weights) -> Ellipsoid:
         return matrix
     squares = magnitudes(stage, steps.lengths(diagonal(matrix))).square()
     return steps.matrix_above(_push(stage, _push(stage, matrix).T), squares, gamma(2 * roundings(stage) + 4))
+
+
+def advance_last(ellipsoid: Ellipsoid, stage: Stage, weights: Weights) -> Ellipsoid:
+    """As `advance`, for a section's last stage (lemma `wide-output`)."""
+    if sum(map(width, stage.after)) < max(2 * sum(map(width, stage.sources)), WIDE_OUTPUT):
+        return advance(ellipsoid, stage, weights)
+    root = root_above(as_matrix(advance(ellipsoid, replace(stage, linear=(), after=stage.sources), weights)))
+    slack = inflate(gamma(roundings(stage) + 4) * (norm_up(root) + LEAST_LENGTH), 3)
+    return Factor(_push(stage, root.T).T, magnitudes(stage, slack))
 
 
 def linear_factor(stage: Stage, scales: Tensor) -> Factor:

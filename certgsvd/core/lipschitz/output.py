@@ -65,6 +65,14 @@ class OutputEllipsoid:
         squares = up(up(gram.diagonal()[:, None] + gram.diagonal()) - 2 * gram)
         return self.rescaled(up(squares.clamp(min=0).sqrt())).fill_diagonal_(0)
 
+    def margin_rows(self, labels: Tensor) -> Tensor:
+        """A bound for each f_label − fⱼ, as (labels, size), at a cost that is linear in `size`."""
+        if self.generators is None:
+            return self.rescaled(up(torch.full((len(labels), self.size), 2.0, dtype=torch.float64).sqrt()))
+        rows, (distinct, places) = self.generators, labels.cpu().unique(return_inverse=True)
+        gaps = (rows - Ball(rows.mid[label], rows.rad[label]) for label in distinct.tolist())
+        return self.rescaled(torch.stack([norm_up(gap.magnitude) for gap in gaps]))[places]
+
     def rescaled(self, lengths: Tensor) -> Tensor:
         """Upper bounds on `scale` times each length, on the CPU."""
         return up(lengths.cpu() * float(self.scale)).nan_to_num(math.inf, math.inf)

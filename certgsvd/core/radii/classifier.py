@@ -106,8 +106,9 @@ class Classifier:
         """Rows a, as (batch, margin_count, outputs): the label holds where every a·logits is positive."""
         if self.rule.threshold is not None:
             return (2.0 * labels - 1).double().view(len(labels), -1).diag_embed()
-        identity = torch.eye(self.graph.output.size, dtype=torch.float64, device=labels.device)
-        return identity[labels][:, None] - identity[self.rivals(labels)]
+        rows = labels.new_zeros(len(labels), self.margin_count, self.graph.output.size, dtype=torch.float64)
+        rivals = self.rivals(labels)[..., None]
+        return rows.scatter_(2, labels[:, None, None].expand_as(rivals), 1).scatter_(2, rivals, -1)
 
     def least_margins(self, labels: Tensor) -> Tensor:
         """What each of the `margins` must exceed, as (batch, margin_count)."""

@@ -28,9 +28,7 @@ def margin_constants(query: Query, labels: Tensor) -> Tensor:
         repeats = query.classifier.margin_count // query.graph.output.size
         constants = ellipsoid.output_constants().to(labels.device).repeat(len(labels), repeats)
     else:
-        constants = (
-            ellipsoid.margin_constants().to(labels.device)[labels].gather(1, query.classifier.rivals(labels))
-        )
+        constants = ellipsoid.margin_rows(labels).to(labels.device).gather(1, query.classifier.rivals(labels))
     return up(constants * query.euclidean)
 
 
