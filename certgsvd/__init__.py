@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from certgsvd.svdnet.pullbacks import interpolate as interpolate
     from certgsvd.svdnet.pullbacks import null_samples as null_samples
     from certgsvd.training.estimate import LipschitzEstimate as LipschitzEstimate
+    from certgsvd.training.hardening import Hardened as Hardened
+    from certgsvd.training.hardening import harden as harden
     from certgsvd.training.losses import lipschitz_penalty as lipschitz_penalty
     from certgsvd.training.losses import margin_loss as margin_loss
 
@@ -93,6 +95,8 @@ _HOMES = {
     "verify": "analyses.verification",
     "load_gsvd": "analyses.verification",
     "LipschitzEstimate": "training.estimate",
+    "harden": "training.hardening",
+    "Hardened": "training.hardening",
     "margin_loss": "training.losses",
     "lipschitz_penalty": "training.losses",
 }

@@ -67,16 +67,16 @@ class Model:
     output_name: Annotated[str | None, Option(metavar="NAME", help="One of several outputs.")] = None
 
     def load(self) -> "Network":
-        return self._loaded_by(certgsvd.load)
+        return self.loaded_by(certgsvd.load)
 
     def load_bare(self) -> "BareModel":
-        return self._loaded_by(certgsvd.load_bare)
+        return self.loaded_by(certgsvd.load_bare)
 
     def files(self) -> Iterator[Path]:
         yield from model_files(self.model)
         yield from map(Path, _assignments(self.fix or []).values())
 
-    def _loaded_by(self, loader: Callable[..., Loaded]) -> Loaded:
+    def loaded_by(self, loader: Callable[..., Loaded]) -> Loaded:
         return loader(
             self.model,
             weights=self.weights,

@@ -44,7 +44,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
     return grid
 
 
-def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableType:
+def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = "") -> RenderableType:
     lower, upper, where = text_down(bound.lower), bound.exact_upper, in_words(bound.domain)
     bracket = Bracket(bound.lower, upper.value, bound.method)
     gap = "" if bracket.gap is None else f": the gap is {bracket.gap_text}"
@@ -68,7 +68,8 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> RenderableTyp
         [line(f"{method}.{blocks * in_l2}")],
         first_rows(("Costliest blocks", "op", "bound", "decades"), rows * in_l2, text_columns=2),
         _remarks_on(bound.network, bound.notes),
-        [] if limit is None else [_verdict(f"--max {limit}", bound.verdict(limit))],
+        [line(remedy)] * bool(remedy),
+        [] if limit is None else [verdict_line(f"--max {limit}", bound.verdict(limit))],
     )
 
 
@@ -91,7 +92,7 @@ def of_gsvd(svd: GSVD) -> RenderableType:
     )
 
 
-def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType:
+def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "") -> RenderableType:
     norm, method, scope = NORM_NAMES[norm_key(radii.norm)], radii.method, Scope.of(radii)
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
     attacks = [attack_text(distance) if radii.attacked else "not run" for distance in broken]
@@ -121,6 +122,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> RenderableType
         _advice(advise(brackets)) if radii.certified else [],
         first_rows(("Least robust", "route", scope.kept, "radius", "attack"), rows, text_columns=2),
         _remarks_on(radii.network, radii.notes),
+        [line(remedy)] * bool(remedy),
         [] if radii.eps is None else _decision(radii, radii.eps, min_certified),
     )
 
@@ -130,7 +132,7 @@ def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Tex
     doubt = "" if radii.certified else " by auto_LiRPA's unchecked bounds"
     lines = [line(f"At eps {eps}{doubt}: {counts}.", "bold")]
     if min_certified is not None:
-        lines.append(_verdict(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
+        lines.append(verdict_line(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
     return lines
 
 
@@ -167,7 +169,7 @@ def of_jacobian(found: Jacobian, signs: Tensor | None = None) -> RenderableType:
     shown, verdict, decision = derivatives.DerivativeTable.of(found), None, []
     if signs is not None:
         verdict, wanted = found.verdict(signs), required_ends(signs, found.network, found.domain)
-        decision = [line(shown.worst(wanted)), _verdict("Monotonicity", verdict)]
+        decision = [line(shown.worst(wanted)), verdict_line("Monotonicity", verdict)]
     gap = f"Each bound is within {shown.gap_text} of an attained slope, relative to its output's steepest."
     return paragraphs(
         [line(f"{found.network.name}: {shown}", "bold"), *[line(gap)] * math.isfinite(shown.gap)],
@@ -197,7 +199,7 @@ def _advice(advice: Advice | None) -> list[Text]:
     return [line(advice.problem, "yellow"), line(advice.remedy)] if advice else []
 
 
-def _verdict(requirement: str, verdict: str) -> Text:
+def verdict_line(requirement: str, verdict: str) -> Text:
     return line(f"{requirement}: {verdict}", "green" if verdict == "proved" else "red")
 
 

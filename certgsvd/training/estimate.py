@@ -49,7 +49,7 @@ class LipschitzEstimate(nn.Module):
         example: Tensor,
         *,
         columns: int = 16,
-        steps: int = 2,
+        steps: int = 1,
         seed: int = 0,
         logits: bool = False,
         mean: Statistics = None,

@@ -34,6 +34,7 @@ MODELS = {
 }
 
 FAST = "--effort fast"
+TRAINABLE = "tests.training.models:mlp --input-shape 2 --untrained"
 BOX = "--box 0 1"
 CASES = {
     "lipschitz": f"lipschitz conv.onnx {FAST} -o bound.cert",
@@ -54,6 +55,7 @@ CASES = {
     "verify a GSVD": "verify gsvd.cert conv.onnx",
     "verify radii": "verify slopes.cert conv.onnx",
     "check": "check certgsvd.toml",
+    "harden": f"harden {TRAINABLE} points.npz --eps 0.01 --epochs 2 --held-out-count 1 {FAST} -o hardened.pt",
     "estimate": f"estimate conv.onnx conv.npz --queries 50 {FAST}",
     "bias": "bias svdnet.safetensors conv.npz",
     "pullback": "pullback svdnet.safetensors conv.npz --columns 2 --refine 1",
@@ -83,6 +85,7 @@ def fill(folder):
         (folder / f"{name}.onnx").write_bytes(make_model(body, ("N", *SHAPE), **weights).SerializeToString())
         labels = certgsvd.load(folder / f"{name}.onnx")(torch.from_numpy(x)).argmax(1)
         np.savez(folder / f"{name}.npz", x=x, y=labels.numpy())
+    np.savez(folder / "points.npz", x=x[:, 0, 0, :2])
     properties.fill(folder)
     ends = [(0, 1)] * 2 + [(0.1, 0.1)] * 34
     (folder / "pins.vnnlib").write_text(

@@ -32,6 +32,7 @@ LIMITS = {
     "verify a GSVD": (40, 190),
     "verify radii": (20, 30),
     "check": (70, 200),
+    "harden": (290, 1_500),
     "estimate": (50, 250),
     "bias": (15, 20),
     "pullback": (20, 40),

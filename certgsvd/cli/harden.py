@@ -1,0 +1,105 @@
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import certgsvd
+from certgsvd.cli.groups import Box, Data, Model, Reading, Work
+from certgsvd.cli.outputs import Written
+from certgsvd.cli.running import Outcome
+from certgsvd.cli.streams import tell
+from certgsvd.core.errors import InputError
+from certgsvd.core.options import Progress, Task
+
+
+@dataclass(frozen=True)
+class Training:
+    task: Annotated[
+        Task | None, Option(help="Default: classify with --eps, or if the labels are classes.")
+    ] = None
+    epochs: Annotated[
+        int | None, Option(min=1, metavar="N", help="Default: 10, or as many as make 1,000 steps.")
+    ] = None
+    batch_size: Annotated[int, Option(min=1, metavar="N")] = 256
+    learning_rate: Annotated[float, Option(metavar="R", help="Adam's, at the peak of its one cycle.")] = 1e-2
+    weight: Annotated[
+        float, Option(metavar="W", help="Train for W times --eps. More gives up accuracy for robustness.")
+    ] = 1.0
+    held_out_count: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Default: all of --held-out, or a tenth of the data, up to 1,000."),
+    ] = None
+
+
+def _check_weights(path: Path) -> Path:
+    from certgsvd.training.weights import check_weights_path
+
+    return check_weights_path(path)
+
+
+def harden(
+    model: Model,
+    data: Data,
+    training: Training,
+    reading: Reading,
+    work: Work,
+    progress: Progress,
+    output: Annotated[
+        Path,
+        Written(_check_weights),
+        Option("-o", "--output", metavar="WEIGHTS", help="A .safetensors or .pt file, written each epoch."),
+    ],
+    eps: Annotated[float | None, Option(metavar="E", help="Train for L2 radii of this size.")] = None,
+    bound: Annotated[
+        float | None,
+        Option(
+            "--max", metavar="L", help="Train for an L2 Lipschitz bound; exit with 1 unless it is proved."
+        ),
+    ] = None,
+    held_out: Annotated[
+        Path | None, Option(metavar="FILE", help="The samples to certify. Default: some of the data.")
+    ] = None,
+    box: Box = None,
+) -> Outcome:
+    """Fine-tune a PyTorch model until it certifies, and compare it before and after on held-out samples."""
+    import torch
+
+    from certgsvd.frontends.locating import ModelFile, located
+    from certgsvd.reporting import hardening
+    from certgsvd.training.mapped import open_samples
+
+    samples = open_samples(data.data, data.label_column, data.limit)
+    unseen = held_out and open_samples(held_out, data.label_column)
+    stamp = _stamp(output)
+    with model.loaded_by(located) as found:
+        if isinstance(found, ModelFile):
+            raise InputError(
+                f"{found.path} is a finished graph, which cannot be trained; give the PyTorch model that it "
+                "came from, as file.py:factory with --weights"
+            )
+        try:
+            result = certgsvd.harden(
+                found.module,
+                torch.zeros(1, *found.shape),
+                samples,
+                eps=eps,
+                limit=bound,
+                held_out=unseen,
+                path=output,
+                # As every other command will load them.
+                load=lambda weights: replace(model, weights=weights or model.weights).load(),
+                domain=certgsvd.Domain(*box or ()),
+                progress=progress,
+                **vars(found.ports) | vars(training) | vars(reading) | vars(work),
+            )
+        except BaseException:
+            if _stamp(output) != stamp:
+                tell(f"certgsvd: {output} holds the last whole epoch. To go on, pass it as --weights")
+            raise
+    holds = bound is None or result.after.bound.verdict(bound) == "proved"
+    return Outcome(hardening.as_document(result, output), hardening.for_terminal(result, output), holds)
+
+
+def _stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
