@@ -30,7 +30,7 @@ def lipschitz(
 ) -> Outcome:
     """Bracket the Lipschitz constant."""
     from certgsvd.gate import vacuity
-    from certgsvd.reporting import documents, terminal
+    from certgsvd.reporting import documents, failures, terminal
 
     limit = None if limit is None else checked_number(limit, "--max")
     network = model.load()
@@ -50,6 +50,9 @@ def lipschitz(
     )
     if output:
         bound.save(output)
-    document = documents.of_bound(bound, limit)
-    holds = limit is None or bound.verdict(limit) == "proved"
-    return Outcome(document, terminal.of_bound(bound, limit), holds)
+    if limit is None or (verdict := bound.verdict(limit)) == "proved":
+        return Outcome(documents.of_bound(bound, limit), terminal.of_bound(bound, limit))
+    subject = failures.Subject(vars(model) | vars(where) | vars(reading))
+    remedy = failures.on_bound(bound, limit, verdict, work.effort, subject)
+    document = documents.of_bound(bound, limit) | {"advice": remedy}
+    return Outcome(document, terminal.of_bound(bound, limit, remedy), holds=False)

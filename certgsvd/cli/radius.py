@@ -76,7 +76,7 @@ def radius(
     """
     from certgsvd.analyses.radius.analysis import check_norm
     from certgsvd.gate import vacuity
-    from certgsvd.reporting import documents, terminal
+    from certgsvd.reporting import documents, failures, terminal
     from certgsvd.runs.journal import Journal
 
     if min_certified is not None and (question.eps is None or not 0 < min_certified <= 1):
@@ -103,7 +103,12 @@ def radius(
             radii.save_counterexamples(counterexamples)
     if journal and journal.resumed:
         tell(f"certgsvd: {journal.resumed} samples came from an earlier run, proved again")
-    holds = min_certified is None or (
-        question.eps is not None and radii.verdict(question.eps, min_certified) == "proved"
+    document, eps, count = documents.of_radii(radii, min_certified), question.eps, len(radii.radius)
+    if min_certified is None or eps is None or (verdict := radii.verdict(eps, min_certified)) == "proved":
+        return Outcome(document, terminal.of_radii(radii, min_certified))
+    subject = failures.Subject(vars(model) | vars(data) | vars(where) | vars(reading))
+    most_wrong = sum(right / count >= min_certified for right in range(count))
+    remedy = failures.on_radii(radii, eps, most_wrong, verdict, work.effort, subject)
+    return Outcome(
+        document | {"advice": remedy}, terminal.of_radii(radii, min_certified, remedy), holds=False
     )
-    return Outcome(documents.of_radii(radii, min_certified), terminal.of_radii(radii, min_certified), holds)

@@ -13,6 +13,7 @@ from certgsvd.frontends.load import load
 from certgsvd.gate.config import Entry
 from certgsvd.gate.requirements import KINDS, OnRadii, Table
 from certgsvd.options import Effort, Method, choose
+from certgsvd.reporting.failures import Subject
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class Candidate:
     threshold: float | None = None
     raw_pixels: bool = False
     output_tolerance: float | None = None
+    subject: Subject = field(default_factory=Subject)
     _bounds: dict[tuple[Any, ...], tuple[float, LipschitzBound]] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -53,7 +55,16 @@ class Candidate:
             include={"effort", "device", "seed", "task", "threshold", "output_tolerance"}
         )
         # The data's reader has asked about the scale already.
-        return Candidate(network, x, y, domain, progress=progress, raw_pixels=True, **options)
+        return Candidate(
+            network,
+            x,
+            y,
+            domain,
+            progress=progress,
+            raw_pixels=True,
+            subject=Subject(entry.model_dump()),
+            **options,
+        )
 
     @property
     def fitted_domain(self) -> Domain:

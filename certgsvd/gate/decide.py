@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from decimal import MAX_EMAX, ROUND_FLOOR, Decimal, localcontext
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from certgsvd.analyses.jacobians.analysis import jacobian
@@ -26,7 +27,7 @@ from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
 from certgsvd.options import Effort, Method, Verdict
-from certgsvd.reporting import properties
+from certgsvd.reporting import failures, properties
 from certgsvd.reporting.advice import Advice
 from certgsvd.reporting.claims import lipschitz_title
 from certgsvd.reporting.derivatives import DerivativeTable
@@ -46,7 +47,8 @@ MORE_SPLITTING, SPLITTING_SHARE = 8, 10
 class Decision:
     """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
 
-    `finding` gives the figures, and `scope` what they are about. Only constants and radii have a quantity.
+    `finding` gives the figures, and `scope` what they are about. Only constants and radii have a quantity,
+    and `advice` on training. `remedy` says what to do about a failure.
     """
 
     verdict: Verdict
@@ -57,10 +59,12 @@ class Decision:
     limit: float | None
     effort: Effort
     evidence: LipschitzBound | Radii | Answer | Ranges | Jacobian
+    advice: Callable[[failures.Subject], str] | None = None
+    remedy: str = ""
 
     @property
     def message(self) -> str:
-        return f"{self.finding} {self.scope}".rstrip()
+        return " ".join(filter(None, (self.finding, self.scope, self.remedy)))
 
 
 @dataclass
@@ -126,10 +130,17 @@ class Tally:
 
 def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     decision = RULES[type(requirement)](requirement, candidate)
-    if decision.verdict != "not proved" or isinstance(decision.evidence, Answer):
+    if decision.verdict == "proved" or isinstance(decision.evidence, Answer):
         return decision
-    advice = "" if decision.effort is Effort.THOROUGH else " A higher effort may decide it."
-    return replace(decision, finding=f"{decision.finding} It is not refuted either.{advice}")
+    advice = decision.advice or (lambda _: failures.on_effort(decision.verdict, decision.effort))
+    # The certificate keeps the advice for its report, but not the paths of this machine.
+    note = f"The requirement {requirement} is {decision.verdict}. {advice(failures.Subject())}"
+    return replace(
+        decision,
+        finding=decision.finding + " It is not refuted either." * (decision.verdict == "not proved"),
+        remedy=advice(candidate.subject),
+        evidence=replace(decision.evidence, notes=(*decision.evidence.notes, note)),
+    )
 
 
 def _bound_at_most(limit: Decimal, wanted: requirements.OnConstant, candidate: Candidate) -> Decision:
@@ -153,7 +164,8 @@ def _bound_at_most(limit: Decimal, wanted: requirements.OnConstant, candidate: C
         f"{text_down(bound.lower)}; the limit is {rounded(limit)}."
     )
     scope = f"The constant is for {in_words(domain)}, in exact arithmetic."
-    return Decision(verdict, finding, scope, bound.lower, bound.upper, float(limit), effort, bound)
+    advice = partial(failures.on_bound, bound, float(limit), verdict, effort)
+    return Decision(verdict, finding, scope, bound.lower, bound.upper, float(limit), effort, bound, advice)
 
 
 def _radii_at_least(least: Fraction, eps: float | None, question: Question, candidate: Candidate) -> Decision:
@@ -190,7 +202,9 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
     scope = str(Scope.of(radii))
     if not eps and tally.across < math.inf:
         scope += f" A radius counts up to the domain's diameter, {tally.across:.6g}."
-    return Decision(tally.verdict, str(tally), scope, lower, upper, float(least), effort, radii)
+    most_wrong = math.floor(len(x) * (1 - least)) if eps else len(x) - 1
+    advice = partial(failures.on_radii, radii, eps or float(least), most_wrong, tally.verdict, effort)
+    return Decision(tally.verdict, str(tally), scope, lower, upper, float(least), effort, radii, advice)
 
 
 def _total(radii: Iterable[float], eps: float | None, most: float) -> Fraction:

@@ -17,7 +17,7 @@ NOTABLE_SHARE = 0.1
 COARSE = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}
 
 LOCAL = "a smaller domain (--box, or --center with --within)"
-RETRAINING = "training with spectral normalisation or weight decay"
+RETRAINING = "training for a smaller constant (certgsvd harden --max)"
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _on_radii(brackets: RadiusBrackets) -> Advice | None:
             ["checking the labels, and the inputs' units (--scale, --mean, --std)"],
         )
     box = [] if brackets.has_box else ["--box, if the inputs have a range"]
-    remedies = ["--effort thorough", *box, "training the model for robustness"]
+    remedies = ["--effort thorough", *box, "training for larger radii (certgsvd harden --eps)"]
     if coarse := COARSE.get(brackets.arithmetic):
         remedies[:0] = [
             f"--arithmetic real, to see whether {coarse}'s rounding is the cause",
