@@ -1,5 +1,6 @@
-"""Reads Fashion-MNIST, or MNIST, from its four idx files."""
+"""Reads Fashion-MNIST, or MNIST, from its four idx files. As a script, writes a split as .npz."""
 
+import argparse
 import gzip
 from pathlib import Path
 
@@ -31,3 +32,13 @@ def _read_idx(path: Path) -> Tensor:
     rank = content[3]
     shape = np.frombuffer(content, ">u4", count=rank, offset=4)
     return torch.tensor(np.frombuffer(content, np.uint8, offset=4 + 4 * rank).reshape(shape))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("split", choices=_PREFIXES)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--data", type=Path, default=DEBIAN_FOLDER, help="the folder of the idx files")
+    options = parser.parse_args()
+    x, y = load(options.split, options.data)
+    np.savez(options.output, x=x, y=y)

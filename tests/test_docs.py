@@ -20,6 +20,8 @@ STEP = re.compile(
     r"^```(python|toml)\n(.*?)^```|^(?:\$ |    )?(?:pip install \. && )?certgsvd ([a-z]+ ?[^\n]*)$",
     re.M | re.S,
 )
+# tests/training runs it.
+TUTORIAL = ROOT / "docs" / "hardening.md"
 COMMANDS = {command.name for command in app.registered_commands}
 # These need a cluster or the results of a long training run. Other tests cover the same options.
 ELSEWHERE = ("--ray", "build/", "epoch_10/")
@@ -84,7 +86,9 @@ def steps_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if steps_of(page)], ids=lambda page: str(page.relative_to(ROOT))
+    "page",
+    [page for page in PAGES if steps_of(page) and page != TUTORIAL],
+    ids=lambda page: str(page.relative_to(ROOT)),
 )
 def test_what_a_page_shows_works(page, given):
     for kind, code in steps_of(page):
