@@ -10,8 +10,12 @@ from certgsvd.core.errors import CertgsvdError, InputError, InvalidCertificate, 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from certgsvd.analyses.gsvd.analysis import anchored_gsvd as anchored_gsvd
     from certgsvd.analyses.gsvd.analysis import gsvd as gsvd
     from certgsvd.analyses.gsvd.result import GSVD as GSVD
+    from certgsvd.analyses.gsvd.result import AnchoredGSVD as AnchoredGSVD
+    from certgsvd.analyses.gsvd.spectra import Spectra as Spectra
+    from certgsvd.analyses.gsvd.spectra import spectra as spectra
     from certgsvd.analyses.jacobians.analysis import jacobian as jacobian
     from certgsvd.analyses.jacobians.result import Jacobian as Jacobian
     from certgsvd.analyses.lipschitz.analysis import lipschitz as lipschitz
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from certgsvd.analyses.radius.result import Radii as Radii
     from certgsvd.analyses.ranges.analysis import output_range as output_range
     from certgsvd.analyses.ranges.result import Ranges as Ranges
+    from certgsvd.analyses.verification import load_anchored_gsvd as load_anchored_gsvd
     from certgsvd.analyses.verification import load_gsvd as load_gsvd
     from certgsvd.analyses.verification import verify as verify
     from certgsvd.blackbox.detector import Detector as Detector
@@ -42,6 +47,8 @@ if TYPE_CHECKING:
     from certgsvd.reporting.figures import plot_bias as plot_bias
     from certgsvd.reporting.figures import plot_pullbacks as plot_pullbacks
     from certgsvd.reporting.report import report as report
+    from certgsvd.reporting.spectrum_figures import plot_against_radius as plot_against_radius
+    from certgsvd.reporting.spectrum_figures import plot_gsvd as plot_gsvd
     from certgsvd.svdnet.bias import Bias as Bias
     from certgsvd.svdnet.bias import bias as bias
     from certgsvd.svdnet.module import SVDNet as SVDNet
@@ -70,6 +77,13 @@ _HOMES = {
     "Jacobian": "analyses.jacobians.result",
     "gsvd": "analyses.gsvd.analysis",
     "GSVD": "analyses.gsvd.result",
+    "anchored_gsvd": "analyses.gsvd.analysis",
+    "AnchoredGSVD": "analyses.gsvd.result",
+    "spectra": "analyses.gsvd.spectra",
+    "Spectra": "analyses.gsvd.spectra",
+    "load_anchored_gsvd": "analyses.verification",
+    "plot_gsvd": "reporting.spectrum_figures",
+    "plot_against_radius": "reporting.spectrum_figures",
     "SVDNet": "svdnet.module",
     "bias": "svdnet.bias",
     "Bias": "svdnet.bias",

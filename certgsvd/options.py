@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 DEFAULT_SLACK = 0.1
+DEFAULT_RADII = (0.001, 0.01, 0.1, 0.3, 1.0, 3.0, 10.0)
 DEFAULT_HELD_OUT = 0.2
 DEFAULT_GAP = 0.001
 # For constants and derivatives below `thorough`. A smooth model takes far longer for each further digit.
@@ -47,6 +48,11 @@ class Method(StrEnum):
 class Construction(StrEnum):
     ELLIPSOID = "ellipsoid"
     GAINS = "gains"
+
+
+class Objective(StrEnum):
+    LARGEST = "largest"
+    VOLUME = "volume"
 
 
 class Engine(StrEnum):

@@ -26,6 +26,11 @@ def assert_lipschitz(network: Network, at_most: float, **options: Any) -> Decisi
     return _assert(network, None, None, options, max_lipschitz=float(at_most))
 
 
+def assert_sigma(network: Network, at_most: float, index: int = 1, **options: Any) -> Decision:
+    """Some GSVD, with the `slack` given, has its σ of that index, counted from 1, at most that."""
+    return _assert(network, None, None, options, max_sigma=float(at_most), index=index)
+
+
 def assert_certified(
     network: Network, x: Any, y: Any = None, *, eps: float, share: float = 1.0, **options: Any
 ) -> Decision:

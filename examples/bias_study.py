@@ -1,4 +1,4 @@
-"""Trains SVDNets on ever more imbalanced Fashion-MNIST, and draws four measures of bias."""
+"""Trains SVDNets, or ordinary models, on ever more imbalanced Fashion-MNIST, and draws measures of bias."""
 
 import argparse
 import json
@@ -7,11 +7,13 @@ from pathlib import Path
 import fashion_mnist
 import numpy as np
 import torch
+import train_svdnet
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from torch import Tensor
 
 import certgsvd
+from certgsvd.decomposition.training import Schedule
 from certgsvd.reporting.figures import drawing
 
 WIDTHS, BATCH = (64, 32), 128
@@ -34,12 +36,23 @@ def thinned(training: Split, minority: Tensor, ratio: float) -> Split:
     return x[torch.cat(kept)], y[torch.cat(kept)]
 
 
-def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: int) -> dict:
-    net = certgsvd.SVDNet(WIDTHS, test[0].shape[1:], 10, decoder=(64,))
+def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: int, ordinary: bool) -> dict:
     # About as many steps at every ratio, so that less data does not also mean less training.
     epochs = max(1, round(steps * BATCH / len(training[0])))
-    net.fit(*training, epochs=epochs, batch_size=BATCH, learning_rate=5e-3, seed=seed)
-    found = certgsvd.bias(net, *test)
+    schedule = Schedule(epochs=epochs, batch_size=BATCH, learning_rate=5e-3, seed=seed)
+    more = {}
+    if ordinary:
+        net = train_svdnet.plain(*training, schedule, WIDTHS)
+        svd = certgsvd.gsvd(certgsvd.trace(net, test[0][:1]), objective="volume", effort="fast")
+        more = {
+            "seen_ratio": float(svd.sigma_witness[0] / svd.sigma_witness[1]),
+            "majority_in_first_column": float(1 - svd.U[minority, 0].square().sum()),
+        }
+    else:
+        net = certgsvd.SVDNet(WIDTHS, test[0].shape[1:], 10, decoder=(64,))
+        net.fit(*training, **vars(schedule))
+        svd = net.gsvd()
+    found = certgsvd.bias(svd, *test)
     rare, correct = torch.isin(found.classes, minority), net(test[0]).argmax(1) == test[1]
     return {
         "sigma": found.sigma.tolist(),
@@ -49,6 +62,7 @@ def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: i
         "leading_share": float(found.leading_share[rare].mean()),
         "majority_leading_share": float(found.leading_share[~rare].mean()),
         "minority_accuracy": float(correct[torch.isin(test[1], minority)].double().mean()),
+        **more,
     }
 
 
@@ -60,7 +74,7 @@ def draw(runs: dict[float, list[dict]], path: Path) -> None:
             shares = (sigma / sigma.sum(1, keepdims=True)).mean(0)
             colour = colormaps["viridis"](shade)
             spectrum.plot(range(1, len(shares) + 1), shares, "o-", ms=3, color=colour, label=f"{ratio:g}")
-        spectrum.set(title="Spectrum of K, as σ/Σσ", xlabel="i", ylim=0)
+        spectrum.set(title="Spectrum, as σ/Σσ", xlabel="i", ylim=0)
         spectrum.legend(title="sampling ratio", frameon=False, ncols=2)
         for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
             trend(axes, list(runs), np.array([[run[key] for run in seeds] for seeds in runs.values()]), title)
@@ -81,6 +95,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("build"), help="folder for the results")
     parser.add_argument("--ratios", type=float, nargs="+", default=[1, 0.3, 0.1, 0.03, 0.01])
     parser.add_argument("--majority", type=int, nargs="+", default=[0], choices=range(10), help="kept whole")
+    parser.add_argument("--ordinary", action="store_true", help="plain models, through a certified GSVD")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=1400, help="of training, rounded to whole epochs")
     parser.add_argument("--limit", type=int, help="use the first LIMIT images of each split only")
@@ -99,12 +114,14 @@ def main(argv: list[str] | None = None) -> None:
     for ratio, seeds in runs.items():
         for seed in range(arguments.seeds):
             torch.manual_seed(seed)
-            seeds.append(measured(thinned(training, minority, ratio), test, minority, arguments.steps, seed))
+            kept = thinned(training, minority, ratio)
+            seeds.append(measured(kept, test, minority, arguments.steps, seed, arguments.ordinary))
         columns = {key: [run[key] for run in seeds] for key in seeds[0] if key != "sigma"}
         summary = (f"{key} {np.mean(values):.3f} ± {np.std(values):.3f}" for key, values in columns.items())
         print(f"ratio {ratio:g}:", ", ".join(summary), flush=True)
-    (arguments.out / "bias_study.json").write_text(json.dumps(runs, indent=1))
-    draw(runs, arguments.out / "bias_study.png")
+    name = "bias_study_ordinary" if arguments.ordinary else "bias_study"
+    (arguments.out / f"{name}.json").write_text(json.dumps(runs, indent=1))
+    draw(runs, arguments.out / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ WIDTHS = (256, 48)
 SAMPLES = 2000
 
 
-def plain(x: Tensor, y: Tensor, schedule: Schedule) -> nn.Module:
-    model = nn.Sequential(mlp(x[0].numel(), *WIDTHS), nn.Linear(WIDTHS[-1], 10))
+def plain(x: Tensor, y: Tensor, schedule: Schedule, widths: tuple[int, ...] = WIDTHS) -> nn.Module:
+    model = nn.Sequential(mlp(x[0].numel(), *widths), nn.Linear(widths[-1], 10))
     train(model, lambda batch: nn.functional.cross_entropy(model(x[batch]), y[batch]), len(x), schedule)
     return model
 

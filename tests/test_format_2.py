@@ -103,6 +103,7 @@ def test_the_samples_cover_every_route_and_kind():
     assert {claim.kind for claim in claims} >= {
         "lipschitz",
         "gsvd",
+        "anchored-gsvd",
         "radius",
         "property",
         "refutation",

@@ -121,7 +121,7 @@ def test_round_trip(kind, local, network, tmp_path):
 
 
 def test_load_gsvd_takes_no_other_kind(network):
-    with pytest.raises(InputError, match="not a GSVD"):
+    with pytest.raises(InputError, match="lipschitz, not a GSVD"):
         certgsvd.load_gsvd(SAMPLES / "lipschitz.cert", network)
 
 

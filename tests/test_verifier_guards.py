@@ -101,7 +101,9 @@ def test_a_statement_is_no_stronger_than_its_claim():
         return statement(new_certificate(IDENTITY, Domain(), claim, tensors))
 
     lower, upper = numbers("between # and #", said(LipschitzClaim(lower=2 / 3, upper="1.0000001")))
-    (sigma,) = numbers("σ₁ = #", said(GSVDClaim(construction="gains", slack=0.1), sigma=floats([1 / 3])))
+    (sigma,) = numbers(
+        "σ₁ = #", said(GSVDClaim(construction="gains", slack=0.1), sigma=floats([1 / 3]), U=floats([[1.0]]))
+    )
     (mean,) = numbers("over all is #", statement(radius_certificate([2 / 3])))
     assert lower <= 2 / 3 and upper > 1 and sigma >= 1 / 3 and mean <= 2 / 3
 

@@ -1,23 +1,29 @@
 """Proves a stored claim again."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD, CertifiedGSVD
 from certgsvd.analyses.lipschitz.formula import named_blocks
 from certgsvd.analyses.lipschitz.growth import stored_figures
 from certgsvd.analyses.prove.analysis import property_for
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Figures, GSVDClaim, PropertyClaim, RefutationClaim
+from certgsvd.core.certificate.schema import (
+    AnchoredGSVDClaim,
+    Figures,
+    GSVDClaim,
+    PropertyClaim,
+    RefutationClaim,
+)
 from certgsvd.core.claims.properties import Statement
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure, require
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of
+from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of, witnesses_of
 from certgsvd.frontends.properties import Property
 from certgsvd.frontends.published import WITHOUT_DEFAULT, as_certified
 from certgsvd.options import resolve_device
@@ -25,6 +31,8 @@ from certgsvd.storage.certificates import Verified, read_certificate
 from certgsvd.storage.contents import release
 from certgsvd.storage.format1 import Unconverted
 from certgsvd.storage.format1.details import BlockRow
+
+Loaded = TypeVar("Loaded", bound=CertifiedGSVD)
 
 
 @standard_settings()
@@ -66,10 +74,23 @@ def _require_about(certificate: Certificate, wanted: Property) -> None:
 
 @standard_settings()
 def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GSVD:
-    """The GSVD that `GSVD.save` wrote, verified."""
+    """The GSVD that `GSVD.save` wrote, verified. An anchored one is refused, since it claims less."""
+    return _loaded(GSVD, "a GSVD over all pairs", path, network, device)
+
+
+@standard_settings()
+def load_anchored_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> AnchoredGSVD:
+    """The GSVD that `AnchoredGSVD.save` wrote, verified."""
+    return _loaded(AnchoredGSVD, "an anchored GSVD", path, network, device)
+
+
+def _loaded(kind: type[Loaded], name: str, path: str | Path, network: Network, device: str) -> Loaded:
     certificate, found = _verified(path, network, device, silent)
-    if not isinstance(found, GSVD):
-        raise InputError(f"{path} is a {certificate.document.claim.kind} certificate, not a GSVD")
+    if not isinstance(found, kind):
+        opener = {GSVD: "; use load_gsvd", AnchoredGSVD: "; use load_anchored_gsvd"}.get(type(found), "")
+        raise InputError(
+            f"{path} holds a claim of the kind {certificate.document.claim.kind}, not {name}{opener}"
+        )
     return found
 
 
@@ -90,9 +111,13 @@ def _verified(
         found = check_claim(certificate, network, working, progress)
     require(intact, "it was changed after it was written")
     claim = certificate.document.claim
-    if isinstance(claim, GSVDClaim):
+    if isinstance(claim, GSVDClaim | AnchoredGSVDClaim):
         anchor = certificate.tensor("anchor", *network.input_shape)
-        found = GSVD(network, certificate.domain, anchor, found, claim.construction, evidence_of(certificate))
+        kind, witnesses = (
+            GSVD if isinstance(claim, GSVDClaim) else AnchoredGSVD,
+            witnesses_of(certificate, claim),
+        )
+        found = kind(network, certificate.domain, anchor, found, claim, evidence_of(certificate), witnesses)
     return certificate, found
 
 

@@ -19,6 +19,7 @@ from certgsvd.cli import (
     radius,
     ranges,
     report,
+    spectrum,
     verify,
 )
 from certgsvd.cli.running import BAD_INPUT, command
@@ -36,6 +37,7 @@ app = typer.Typer(
 for run in (
     lipschitz.lipschitz,
     gsvd.gsvd,
+    spectrum.spectrum,
     radius.radius,
     prove.prove,
     ranges.output_range,

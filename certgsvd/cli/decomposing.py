@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Anchor, Data, Model, Reading, Slack, Where, Work
+from certgsvd.cli.groups import Anchor, Data, Model, Reading, Shaping, Slack, Where, Work
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress
 from certgsvd.frontends.sources import model_files
-from certgsvd.options import DEFAULT_SLACK, resolve_device
+from certgsvd.options import DEFAULT_SLACK, Objective, resolve_device
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class Lens:
     anchor: Anchor = None
     slack: Slack = DEFAULT_SLACK
+    objective: Shaping = Objective.VOLUME
     encoder: Annotated[
         str | None, Option(metavar="file.py:factory", help="Builds a saved SVDNet's own encoder.")
     ] = None
@@ -51,6 +52,7 @@ class Lens:
         network = model.load()
         samples, anchor = data.read(network, reading), reading.sample(self.anchor, network)
         options = {"slack": self.slack, "domain": where.domain(network, reading), **vars(work)}
+        options |= {"objective": self.objective, "witnesses": False}
         return functools.partial(certgsvd.gsvd, network, anchor, **options, progress=progress), samples
 
     def _svdnet(self, model: Model, where: Where) -> "certgsvd.SVDNet":

@@ -59,7 +59,13 @@ def estimate(
     if compare and isinstance(function, certgsvd.Network):
         try:
             proved = certgsvd.gsvd(
-                function, svd.anchor, slack=svd.slack, domain=domain, **vars(work), progress=progress
+                function,
+                svd.anchor,
+                slack=svd.slack,
+                witnesses=False,
+                domain=domain,
+                **vars(work),
+                progress=progress,
             )
         except InputError as error:
             obstacle = str(error)

@@ -11,7 +11,7 @@ import certgsvd
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic
 from certgsvd.frontends.sources import model_files
-from certgsvd.options import Effort
+from certgsvd.options import Effort, Objective
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +36,9 @@ Timeout = Annotated[
 Rounding = Annotated[
     Arithmetic | None,
     Option(help="Whose rounding a proof covers. Default: that of the model's dtype. GPUs often use tf32."),
+]
+Shaping = Annotated[
+    Objective, Option(help="largest keeps σ₁ at the Lipschitz bound; volume makes all σ small together.")
 ]
 Slack = Annotated[float, Option(metavar="EPS", help="Trades σ against distortion.")]
 

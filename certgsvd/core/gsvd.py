@@ -2,6 +2,7 @@
 
 For p outputs, U (p, p) is orthogonal and σ (p,) descends. With a *slack* ε in (0, 1), the claim is
 ‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − ε)·‖x − x′‖² on the domain. It makes the lift v well defined.
+An *anchored* GSVD claims it for x′ = x₀ alone (lemma `anchored-gsvd`).
 """
 
 import math
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor
 
 from certgsvd.core.errors import ProofFailure
+from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.graph import Graph
 from certgsvd.core.lipschitz.output import OutputEllipsoid
+from certgsvd.core.lipschitz.witness import enclosed_rise, slopes_down
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.definite import diagonal, is_positive_definite
 from certgsvd.core.rigor.gram import gram_above
-from certgsvd.core.rigor.rounding import down, norm_up, up
+from certgsvd.core.rigor.rounding import down, norm_down, norm_up, up
 
 # Checking a dense U of size p errs by up to p²·2⁻⁵³, which is 7.5e-9 at 8,192 outputs.
 MOST_SKEW = 1e-8
@@ -23,12 +27,24 @@ MOST_SKEW = 1e-8
 
 @dataclass(frozen=True)
 class Factors:
-    """‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − slack)·‖x − x′‖² on the domain, and ‖UᵀU − I‖ ≤ `skew`."""
+    """‖diag(σ)⁻¹Uᵀ(f(x) − f(x′))‖² ≤ (1 − slack)·‖x − x′‖² for a claim's pairs; ‖UᵀU − I‖ ≤ `skew`."""
 
     U: Tensor
     sigma: Tensor
     slack: float
     skew: float
+
+
+@dataclass(frozen=True)
+class Witnesses:
+    """For each of U's first k columns, two inputs with |Uᵢᵀ(f(x) − f(x′))| ≥ slopeᵢ·‖x − x′‖.
+
+    `pairs` is (2, k, *shape) and `slopes` is (k,). `digits` is the precision that proves them: 0 for float64.
+    """
+
+    pairs: Tensor
+    slopes: Tensor
+    digits: int = 0
 
 
 def check_gains(gains: Tensor, U: Tensor, sigma: Tensor, slack: float) -> Factors:
@@ -60,6 +76,41 @@ def check_ellipsoid(ellipsoid: OutputEllipsoid, U: Tensor, sigma: Tensor, slack:
     if not is_positive_definite(room):
         raise ProofFailure("σ is smaller than the output's ellipsoid allows")
     return Factors(U, sigma, slack, skew)
+
+
+def check_witnesses(graph: Graph, domain: Domain, U: Tensor, witnesses: Witnesses) -> None:
+    """ProofFailure unless the pairs show their slopes in the fitted domain (lemma `sigma-witness`)."""
+    pairs = witnesses.pairs.flatten(0, 1).to(graph.device)
+    if not domain.contains(pairs).all():
+        raise ProofFailure("a witness of σ lies outside the domain")
+    try:
+        proved = slopes_along(U, enclosed_rise(graph, pairs, witnesses.digits, domain), pairs).cpu()
+    except OverflowError as error:
+        raise ProofFailure("the witnesses of σ overflow") from error
+    if not ((witnesses.slopes >= 0) & (witnesses.slopes <= proved)).all():
+        raise ProofFailure("a witness of σ does not show the slope that is claimed for it")
+
+
+def slopes_along(U: Tensor, rises: Ball, pairs: Tensor) -> Tensor:
+    """Lower bounds on the slope of pair i along column i. `pairs` is the firsts, then the seconds."""
+    columns = Ball.exact(U.T[: len(rises.mid)].to(pairs))
+    return slopes_down((rises * columns).sum(1, keepdim=True), pairs)
+
+
+def coordinates(factors: Factors, moves: Ball) -> Ball:
+    """diag(σ)⁻¹Uᵀ times each row of `moves`, which are differences of outputs."""
+    inverse = 1 / factors.sigma.to(moves.mid)
+    return (moves @ Ball.exact(factors.U.to(inverse))) * Ball.between(down(inverse), up(inverse))
+
+
+def least_distances(gaps: Ball, slack: float) -> Tensor:
+    """How far apart two inputs at least are, if their coordinates differ by a row of `gaps`.
+
+    That holds for the pairs that the factors are about (lemma `input-distance`). It is 0 after an overflow.
+    """
+    root = math.nextafter(math.sqrt(math.nextafter(1 - slack, 1)), math.inf)
+    lengths = norm_down(gaps.least_magnitude.nan_to_num(0, 0, 0))
+    return down(lengths / lengths.new_full((), root)).nan_to_num(0, 0, 0).clamp(min=0)
 
 
 def rotated_gram(ellipsoid: OutputEllipsoid, U: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import DOMAIN, Certificate
 from certgsvd.core.certificate.schema import (
+    AnchoredGSVDClaim,
     Document,
     Figures,
     GSVDClaim,
@@ -20,6 +21,7 @@ from certgsvd.core.certificate.schema import (
     RadiusClaim,
     RangeClaim,
     RefutationClaim,
+    SpectrumClaim,
     TreeClaim,
 )
 from certgsvd.core.claims.jacobians import ENDS, check_derivatives
@@ -27,6 +29,7 @@ from certgsvd.core.claims.properties import STATEMENT, check_property, check_ref
 from certgsvd.core.claims.ranges import check_range
 from certgsvd.core.claims.trees import TREES, stored_trees
 from certgsvd.core.crown import refinement
+from certgsvd.core.ellipsoids.anchored import AnchoredRanges
 from certgsvd.core.ellipsoids.check import Evidence, check
 from certgsvd.core.ellipsoids.relaxation import Section
 from certgsvd.core.errors import InputError, InvalidCertificate, ProofFailure, require
@@ -35,7 +38,7 @@ from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.execution import FROM_THE_LEFT
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
-from certgsvd.core.gsvd import Factors, check_ellipsoid, check_gains
+from certgsvd.core.gsvd import Factors, Witnesses, check_ellipsoid, check_gains, check_witnesses
 from certgsvd.core.jacobians.check import check_jacobian
 from certgsvd.core.lipschitz.blocks import Matrices, bound_units
 from certgsvd.core.lipschitz.figures import check_figures, figures_of, witness_growth
@@ -57,6 +60,7 @@ from certgsvd.core.rigor.scalar import UpperBound
 TENSORS = {
     "lipschitz": ("witness",),
     "gsvd": ("U", "sigma", "anchor"),
+    "anchored-gsvd": ("U", "sigma", "anchor"),
     "radius": ("samples", "counterexamples"),
     "property": STATEMENT,
     "range": ("points",),
@@ -78,7 +82,7 @@ def check_claim(certificate: Certificate, network: Network, device: torch.device
     claim, graph = certificate.document.claim, network.graph.to(device)
     if certificate.document.pins:
         graph = with_pins(graph, certificate.domain)
-        require(isinstance(claim, LipschitzClaim | GSVDClaim) and has_pins(graph), UNUSED)
+        require(isinstance(claim, LipschitzClaim | SpectrumClaim) and has_pins(graph), UNUSED)
     try:
         return CHECKS[type(claim)](certificate, claim, network, graph, progress)
     except (ProofFailure, InputError) as failure:
@@ -120,6 +124,8 @@ def _require_known(certificate: Certificate) -> None:
     """What a later release adds may change the meaning of the rest, so nothing is passed over."""
     claim, refined = certificate.document.claim, "refined" in certificate.tensors
     known = {*DOMAIN, *TENSORS[claim.kind]}
+    if isinstance(claim, SpectrumClaim) and claim.witnesses:
+        known |= {"witness", "sigma_witness"}
     groups = ["multipliers/", *[f"{TREES}0/"] * isinstance(claim, LipschitzClaim | JacobianClaim)]
     if isinstance(claim, RadiusClaim):
         groups += [f"proofs/{number}/" for number in range(len(claim.proofs))]
@@ -159,8 +165,22 @@ def _lipschitz(
     return figures
 
 
+def witnesses_of(certificate: Certificate, claim: SpectrumClaim) -> Witnesses | None:
+    subject, count = certificate.document.model, claim.witnesses
+    require(count <= subject.outputs, "it has more witnesses than σ")
+    require(count or not claim.digits, UNUSED)
+    if not count:
+        return None
+    pairs = certificate.tensor("witness", 2, count, *subject.input_shape)
+    return Witnesses(pairs, certificate.tensor("sigma_witness", count), claim.digits)
+
+
 def _gsvd(
-    certificate: Certificate, claim: GSVDClaim, network: Network, graph: Graph, progress: Progress
+    certificate: Certificate,
+    claim: GSVDClaim | AnchoredGSVDClaim,
+    network: Network,
+    graph: Graph,
+    progress: Progress,
 ) -> Factors:
     domain, evidence, size = certificate.domain, evidence_of(certificate), network.output_size
     anchor = certificate.tensor("anchor", *network.input_shape)
@@ -170,7 +190,13 @@ def _gsvd(
         certificate.tensor("sigma", size),
         _ranges(graph, domain, evidence),
     )
-    if claim.construction == "gains":
+    fitted, witnesses = domain.fitted(network.input_shape, graph.device), witnesses_of(certificate, claim)
+    if witnesses:
+        check_witnesses(graph, fitted, U, witnesses)
+    if isinstance(claim, AnchoredGSVDClaim):
+        require(not witnesses or (witnesses.pairs[1] == anchor).all(), "a witness of σ is not anchored")
+        ranges = AnchoredRanges(graph, ranges, fitted.enclosure(anchor[None].to(graph.device)), claim.parts)
+    elif claim.construction == "gains":
         units = bound_units(graph, ranges, evidence.matrices, progress)
         require(evidence.matrices == gain_matrices(units), UNUSED)
         require(not (evidence.sections or evidence.multipliers or evidence.centred), UNUSED)
@@ -257,6 +283,7 @@ def _samples(
 CHECKS: dict[type, Callable[..., Any]] = {
     LipschitzClaim: _lipschitz,
     GSVDClaim: _gsvd,
+    AnchoredGSVDClaim: _gsvd,
     RadiusClaim: _radius,
     PropertyClaim: check_property,
     RangeClaim: check_range,

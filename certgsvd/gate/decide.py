@@ -1,5 +1,6 @@
 """Decides one requirement: the cheapest method and effort first, and no sample more than it takes."""
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -9,6 +10,8 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
+from certgsvd.analyses.gsvd.analysis import gsvd
+from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.analyses.jacobians.analysis import jacobian
 from certgsvd.analyses.jacobians.result import Jacobian, required_ends, signs_for
 from certgsvd.analyses.lipschitz.analysis import STOPPED_EARLY
@@ -20,13 +23,14 @@ from certgsvd.analyses.radius.result import Radii
 from certgsvd.analyses.ranges.analysis import output_range
 from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.errors import InputError
+from certgsvd.core.gsvd import MOST_SKEW
 from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
-from certgsvd.options import Effort, Method, Verdict
+from certgsvd.options import Effort, Method, Objective, Verdict
 from certgsvd.reporting import failures, properties
 from certgsvd.reporting.advice import Advice
 from certgsvd.reporting.claims import lipschitz_title
@@ -47,8 +51,8 @@ MORE_SPLITTING, SPLITTING_SHARE = 8, 10
 class Decision:
     """The quantity lies between `lower` and `upper`. `effort` is the last one that was tried.
 
-    `finding` gives the figures, and `scope` what they are about. Only constants and radii have a quantity,
-    and `advice` on training. `remedy` says what to do about a failure.
+    `finding` gives the figures, and `scope` what they are about. Constants and radii have a quantity, as σ
+    does, and `advice` on training. `remedy` says what to do about a failure.
     """
 
     verdict: Verdict
@@ -58,7 +62,7 @@ class Decision:
     upper: float | None
     limit: float | None
     effort: Effort
-    evidence: LipschitzBound | Radii | Answer | Ranges | Jacobian
+    evidence: LipschitzBound | Radii | Answer | Ranges | Jacobian | GSVD
     advice: Callable[[failures.Subject], str] | None = None
     remedy: str = ""
 
@@ -135,11 +139,16 @@ def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     advice = decision.advice or (lambda _: failures.on_effort(decision.verdict, decision.effort))
     # The certificate keeps the advice for its report, but not the paths of this machine.
     note = f"The requirement {requirement} is {decision.verdict}. {advice(failures.Subject())}"
+    evidence, notes = decision.evidence, (*decision.evidence.notes, note)
+    if isinstance(evidence, GSVD):
+        evidence.notes = notes
+    else:
+        evidence = replace(evidence, notes=notes)
     return replace(
         decision,
         finding=decision.finding + " It is not refuted either." * (decision.verdict == "not proved"),
         remedy=advice(candidate.subject),
-        evidence=replace(decision.evidence, notes=(*decision.evidence.notes, note)),
+        evidence=evidence,
     )
 
 
@@ -302,6 +311,37 @@ def _monotone(wanted: requirements.Monotone, candidate: Candidate) -> Decision:
     return Decision(found.verdict(signs), finding, scope, None, None, None, effort, found)
 
 
+def _max_sigma(wanted: requirements.MaxSigma, candidate: Candidate) -> Decision:
+    verdict: Verdict
+    network, domain, limit = candidate.network, candidate.fitted_domain, _typed(wanted.max_sigma)
+    vacuity.require_two_points(domain)
+    if wanted.index > network.output_size:
+        raise InputError(f"there is no σ at index {wanted.index}: they are 1 to {network.output_size}")
+    first = wanted.index == 1
+    objectives = [Objective.LARGEST] if first else [Objective.VOLUME, Objective.LARGEST]
+    tried, lower = [], 0.0
+    for effort, objective in itertools.product(candidate.efforts, objectives):
+        tried.append(
+            gsvd(network, slack=wanted.slack, objective=objective, effort=effort, **candidate.options)
+        )
+        svd = min(tried, key=lambda own: float(own.sigma[wanted.index - 1]))
+        # A witness bounds σ₁ of every GSVD from below, but a later σ only for its own U.
+        seen = float(tried[-1].sigma_witness.max()) if first else 0.0
+        # The last factor outweighs the skew of both GSVDs' U, and the rounding here.
+        lower = max(lower, seen / math.sqrt(1 - wanted.slack) * (1 - 4 * MOST_SKEW))
+        upper = float(svd.sigma[wanted.index - 1])
+        verdict = (
+            "proved" if Decimal(upper) <= limit else "refuted" if Decimal(lower) > limit else "not proved"
+        )
+        if verdict != "not proved":
+            break
+    shown = f", and a witness shows that no GSVD's is below {text_down(lower)}" * bool(lower)
+    rounded = text_up if verdict == "proved" else text_down
+    finding = f"At index {wanted.index}, σ is {text_up(upper)}{shown}; the limit is {rounded(limit)}."
+    scope = f"That is for {in_words(domain)}, in exact arithmetic."
+    return Decision(verdict, finding, scope, lower, upper, float(limit), effort, svd)
+
+
 RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.MaxLipschitz: lambda r, candidate: _bound_at_most(_typed(r.max_lipschitz), r, candidate),
     requirements.MinCertified: lambda r, candidate: _radii_at_least(
@@ -318,4 +358,5 @@ RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
     requirements.HoldsProperty: _property,
     requirements.OutputRange: _output_range,
     requirements.Monotone: _monotone,
+    requirements.MaxSigma: _max_sigma,
 }

@@ -20,7 +20,7 @@ from pydantic import (
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic, Task
 from certgsvd.frontends.properties import Property
-from certgsvd.options import norm_key
+from certgsvd.options import DEFAULT_SLACK, norm_key
 from certgsvd.reporting.claims import NORM_NAMES
 
 BACKSLASHES = "write a path with forward slashes, since TOML reads a backslash as an escape"
@@ -71,6 +71,17 @@ class LipschitzBaseline(OnConstant):
 
     def __str__(self) -> str:
         return f"lipschitz_baseline = {self.lipschitz_baseline}, tolerance {self.tolerance}{self.terms}"
+
+
+class MaxSigma(Table):
+    """Some GSVD over all pairs of the domain has its σ numbered `index`, from 1, at most that."""
+
+    max_sigma: Positive
+    index: Annotated[int, Field(ge=1)] = 1
+    slack: Annotated[float, Field(ge=1e-12, le=1 - 1e-6)] = DEFAULT_SLACK
+
+    def __str__(self) -> str:
+        return f"max_sigma = {self.max_sigma} at index {self.index} (slack {self.slack})"
 
 
 class OnRadii(Table):
@@ -180,6 +191,7 @@ KINDS: dict[str, type[Table]] = {
     "property": HoldsProperty,
     "output_range": OutputRange,
     "monotone": Monotone,
+    "max_sigma": MaxSigma,
 }
 REQUIREMENT_KEYS = {key for kind in KINDS.values() for key in kind.model_fields}
 

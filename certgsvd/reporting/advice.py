@@ -11,6 +11,7 @@ from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
 NEAR_GAP, LOOSE_GAP, USELESS_GAP = 1.1, 10, 1000
 # Past this constant, a margin of 10 between two logits certifies a radius below 1e-5.
 ASTRONOMICAL = 10**6
+TIED = 1.05
 LOOSE_RADII = 5
 NOTABLE_SHARE = 0.1
 # The arithmetics whose products keep 11 significant bits or fewer, where float32's keep 24.
@@ -55,6 +56,7 @@ class Bracket:
 class Spectrum:
     sigma: Sequence[float]
     construction: str
+    objective: str | None = None
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,15 @@ def _on_spectrum(spectrum: Spectrum) -> Advice | None:
         return Advice(f"With σ₁ = {text_up(spectrum.sigma[0], 3)}, Σ is of no use for robustness.", remedies)
     if gains and len(spectrum.sigma) > 1:
         return Advice("The gains construction bounds each output alone, so Σ may be loose.", remedies[:1])
+    if (
+        spectrum.objective == "largest"
+        and len(spectrum.sigma) > 1
+        and 0 < spectrum.sigma[0] < TIED * spectrum.sigma[1]
+    ):
+        problem = (
+            "σ₁ and σ₂ nearly tie. Making σ₁ least flattens the spectrum, so that may not be the model's."
+        )
+        return Advice(problem, ["--objective volume"])
     return None
 
 

@@ -7,12 +7,12 @@ from decimal import Decimal
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import (
-    GSVDClaim,
     JacobianClaim,
     LipschitzClaim,
     PropertyClaim,
     RangeClaim,
     RefutationClaim,
+    SpectrumClaim,
 )
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
@@ -20,6 +20,7 @@ from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.properties import stored_verdict
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, units
+from certgsvd.reporting.spectra import SpectrumTable
 from certgsvd.reporting.text import clipped
 
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
@@ -54,9 +55,8 @@ def statement(certificate: Certificate) -> str:
         said = (
             f"On {where}, the {NORM_NAMES[claim.norm]} Lipschitz constant lies between {lower} and {upper}."
         )
-    elif isinstance(claim, GSVDClaim):
-        largest = text_up(float(certificate.tensor("sigma", subject.outputs)[0]))
-        said = f"On {where}, f(x) = f(x₀) + UΣv(x) with ‖v(x)‖ = ‖x − x₀‖ and σ₁ = {largest}."
+    elif isinstance(claim, SpectrumClaim):
+        said = str(SpectrumTable.stored(certificate))
     elif isinstance(claim, PropertyClaim | RefutationClaim):
         said = stored_verdict(claim)
     elif isinstance(claim, RangeClaim):

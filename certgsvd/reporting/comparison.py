@@ -59,7 +59,7 @@ def _caveats(entries: Entries) -> list[str]:
         scopes = [(label, str(stored.scope)) for label, stored in entries]
         shared = len({scope for _, scope in scopes}) == 1
         notes += [scopes[0][1]] if shared else [f"{label}: {scope}" for label, scope in scopes]
-    if len(entries) > MOST_CURVES and entries[0][1].claim.kind in ("gsvd", "radius"):
+    if len(entries) > MOST_CURVES and entries[0][1].claim.kind in ("gsvd", "anchored-gsvd", "radius"):
         notes.append(f"The plot shows the first {MOST_CURVES} of {len(entries)} certificates.")
     return notes
 
@@ -78,6 +78,9 @@ def _setting(stored: Stored) -> dict[str, object]:
         "eps": (stored.eps, bool(getattr(claim, "eps_only", None))),
         "arithmetic": getattr(claim, "arithmetic", None),
         "slack": getattr(claim, "slack", None),
+        "objective": getattr(claim, "objective", None) == "volume",
+        "anchor": claim.kind == "anchored-gsvd"
+        and digest([certificate.tensors["anchor"].double().flatten()]),
     }
 
 
@@ -106,15 +109,18 @@ def _gsvd(entries: Entries) -> Section:
     rows = [
         (
             label,
-            stored.claim.construction,
-            text_up(stored.spectrum.sigma[0]),
-            text_up(stored.spectrum.sigma[-1]),
+            stored.spectrum.method,
+            text_up(float(stored.spectrum.sigma[0])),
+            text_up(float(stored.spectrum.sigma[-1])),
         )
         for label, stored in entries
     ]
-    series = [spectrum_series(stored, label, i) for i, (label, stored) in enumerate(entries[:MOST_CURVES])]
-    table = Table("Singular values", ("Checkpoint", "Construction", "Largest", "Smallest"), rows, 2)
-    return Section("Generalized SVD", plot=spectrum_plot(series), table=table)
+    series = [
+        spectrum_series(stored.spectrum.sigma, label, i)
+        for i, (label, stored) in enumerate(entries[:MOST_CURVES])
+    ]
+    table = Table("Singular values", ("Checkpoint", "Method", "Largest", "Smallest"), rows, 2)
+    return Section(entries[0][1].spectrum.title, plot=spectrum_plot(series), table=table)
 
 
 def _radius(entries: Entries) -> Section:
@@ -159,6 +165,7 @@ def _jacobian(entries: Entries) -> Section:
 COMPARISONS: dict[str, Callable[[Entries], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
+    "anchored-gsvd": _gsvd,
     "radius": _radius,
     "range": _range,
     "jacobian": _jacobian,

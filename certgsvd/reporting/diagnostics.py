@@ -42,7 +42,7 @@ def bias_display(bias: Bias, model: str, certified: bool, labelled: bool) -> Ren
         f"… and {len(rows) - CLASSES_SHOWN} more classes (see --json)": len(rows) > CLASSES_SHOWN,
         f"Samples left out, because they are the anchor: {bias.left_out}.": bias.left_out > 0,
         "σ₁ and σ₂ nearly tie, so the leading direction is arbitrary in their plane.": bias.sigma_ratio < TIE,
-        "σ is a proved bound: the search flattens its top, and looseness fills the null space.": certified,
+        "σ is a proved bound on the steepest slopes, so most energy lies in the null space.": certified,
     }
     return Group(
         line(f"{model}: {rank}, σ₁/σ₂ = {bias.sigma_ratio:.4g}", "bold"),

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD
+from certgsvd.analyses.gsvd.spectra import Spectra, proved_slopes
 from certgsvd.analyses.jacobians.result import Jacobian
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
@@ -77,11 +78,14 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
     }
 
 
-def of_gsvd(svd: GSVD) -> dict[str, Any]:
+def of_gsvd(svd: GSVD | AnchoredGSVD) -> dict[str, Any]:
     return {
         **_model(svd.network),
         "sigma": svd.sigma.tolist(),
+        "sigma_witness": svd.sigma_witness.tolist(),
         "slack": svd.slack,
+        "anchored": svd.anchored,
+        "objective": svd.objective,
         "construction": svd.construction,
         "certified": svd.certified,
         "distortion": list(svd.distortion),
@@ -89,6 +93,23 @@ def of_gsvd(svd: GSVD) -> dict[str, Any]:
         "domain": in_words(svd.domain),
         "notes": list(svd.notes),
         "assumptions": list(svd.network.graph.assumptions),
+    }
+
+
+def of_spectra(found: Spectra) -> dict[str, Any]:
+    first, whole = found.gsvds[0][0], found.whole
+    return {
+        **_model(first.network),
+        "anchored": True,
+        "radii": listed(found.radii),
+        "slopes": listed(found.slopes),
+        "sigma_witness": listed(found.sigma_witness),
+        "jacobian": listed(found.jacobian),
+        "all_pairs": None if whole is None else listed(proved_slopes(whole)),
+        "slack": first.slack,
+        "objective": first.objective,
+        "notes": list(found.notes),
+        "assumptions": list(first.network.graph.assumptions),
     }
 
 

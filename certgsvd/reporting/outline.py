@@ -58,12 +58,16 @@ class Plot:
 
 @dataclass(frozen=True)
 class Exhibit:
-    """A sample that is an image, as (height, width, channels), and the attack on it if one was found."""
+    """A sample that is an image, as (height, width, channels), and the attack on it if one was found.
+
+    If `signed`, the image is a difference of inputs.
+    """
 
     title: str
     caption: str
     sample: Tensor
     counterexample: Tensor | None
+    signed: bool = False
 
 
 @dataclass(frozen=True)

@@ -163,8 +163,15 @@ def as_image(sample: Tensor) -> Tensor | None:
     return sample if is_image else None
 
 
+def signed_image(change: Tensor) -> Tensor:
+    """Magnified to fill the range from 0 to 1, with 0 at grey."""
+    return (0.5 + change / change.abs().max() / 2).nan_to_num(0.5)
+
+
 def panels(exhibit: Exhibit) -> dict[str, str]:
     """By caption: the sample and, on the same scale, its counterexample, then their difference magnified."""
+    if exhibit.signed:
+        return {"change": _png(signed_image(exhibit.sample))}
     images = {"sample": exhibit.sample}
     if exhibit.counterexample is not None:
         images["attacked"] = exhibit.counterexample
@@ -172,8 +179,7 @@ def panels(exhibit: Exhibit) -> dict[str, str]:
     low, high = (0.0, 1.0) if low >= 0 and high <= 1 else (low, high)
     shown = {caption: (image - low) / (high - low) for caption, image in images.items()}
     if exhibit.counterexample is not None:
-        change = exhibit.counterexample - exhibit.sample
-        shown["change"] = 0.5 + change / change.abs().max() / 2
+        shown["change"] = signed_image(exhibit.counterexample - exhibit.sample)
     return {caption: _png(image) for caption, image in shown.items()}
 
 

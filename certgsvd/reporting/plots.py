@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from certgsvd.analyses.lipschitz.growth import Layer
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.outline import Plot, Series
+from certgsvd.reporting.spectra import SLOPES, SpectrumTable
 from certgsvd.reporting.stored import Stored
 
 CURVE_POINTS = 400
@@ -40,14 +42,24 @@ def growth_plot(layers: Sequence[Layer]) -> Plot | None:
     return Plot("layers", "Growth through the layers", caption, "", "gain from the input", series, names)
 
 
-def spectrum_series(stored: Stored, label: str, colour: int) -> Series:
-    decades = [math.log10(value) for value in stored.spectrum.sigma if value]
-    return Series(label, range(1, len(decades) + 1), decades, colour)
+def spectrum_series(values: Tensor, label: str, colour: int, dashed: bool = False) -> Series:
+    decades = {rank: math.log10(value) for rank, value in enumerate(values.tolist(), 1) if value}
+    return Series(label, list(decades), list(decades.values()), colour, dashed)
 
 
 def spectrum_plot(series: Sequence[Series]) -> Plot:
     caption = "Along column i of U, the output moves from f(x₀) at most σᵢ times as far as x is from x₀."
     return Plot("ranks", "Spectrum", caption, "i", "σ", series)
+
+
+def slopes_plot(table: SpectrumTable) -> Plot:
+    if not table.seen.any():
+        return spectrum_plot([spectrum_series(table.sigma, "σ", PROVED)])
+    series = [
+        spectrum_series(table.slopes, "Proved", PROVED),
+        spectrum_series(table.seen, "Seen", FOUND, True),
+    ]
+    return Plot("ranks", "Spectrum", SLOPES, "i", "slope", series)
 
 
 def heat_map(table: DerivativeTable) -> Plot:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from certgsvd.core.certificate.schema import PropertyShape, SampleClaim
 from certgsvd.core.claims.trees import TREES
 from certgsvd.core.rigor.scalar import text_down, text_up
-from certgsvd.reporting import derivatives
+from certgsvd.reporting import derivatives, spectra
 from certgsvd.reporting.advice import advise
 from certgsvd.reporting.blocks import Breakdown
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, lipschitz_title
@@ -19,8 +19,7 @@ from certgsvd.reporting.plots import (
     accuracy_plot,
     growth_plot,
     heat_map,
-    spectrum_plot,
-    spectrum_series,
+    slopes_plot,
 )
 from certgsvd.reporting.property_sections import property_section, refutation_section
 from certgsvd.reporting.ranges import HEADINGS
@@ -103,21 +102,36 @@ def _formula(breakdown: Breakdown) -> str:
 
 
 def _gsvd(stored: Stored) -> Section:
-    sigma, U = stored.spectrum.sigma, stored.certificate.tensors["U"]
-    rows = [
-        (str(rank + 1), text_up(value), str(int(U[:, rank].abs().argmax())))
-        for rank, value in enumerate(sigma[:ROWS_SHOWN])
+    table = stored.spectrum
+    images = [as_image(direction) for direction in table.directions[:ROWS_SHOWN]]
+    exhibits = [
+        Exhibit(
+            f"Direction {row[0]}",
+            f"slope {text_down(seen, 4)}, mostly output {row[-1]}",
+            image,
+            None,
+            signed=True,
+        )
+        for row, seen, image in zip(table.rows, table.seen.tolist(), images, strict=False)
+        if image is not None and seen
     ]
     return Section(
-        "Generalized SVD",
+        table.title,
         figures=[
-            Figure("Largest σ", text_up(sigma[0]), f"by the {stored.claim.construction} construction"),
-            Figure("Smallest σ", text_up(sigma[-1]), f"of {len(sigma)}"),
-            Figure("Slack", str(stored.claim.slack), "trades σ against distortion"),
+            Figure("Largest σ", text_up(float(table.sigma[0])), f"by the {table.method}"),
+            Figure(
+                "Smallest σ",
+                text_up(float(table.sigma[-1])),
+                f"of {len(table.sigma)}, at slack {table.claim.slack}",
+            ),
+            Figure("Gap", table.gap_text, "the median slope proved over that seen"),
         ],
-        advice=advise(stored.spectrum),
-        plot=spectrum_plot([spectrum_series(stored, "σ", PROVED)]),
-        table=Table("Largest singular values", ("i", "σ", "Mostly output"), rows),
+        advice=advise(table.spectrum),
+        plot=slopes_plot(table),
+        table=Table("Largest singular values", spectra.HEADINGS, table.rows[:ROWS_SHOWN]),
+        exhibits=exhibits,
+        exhibits_title="Input directions",
+        exhibits_caption="Each is the difference between the two inputs of a witness.",
     )
 
 
@@ -207,6 +221,7 @@ def _jacobian(stored: Stored) -> Section:
 SECTIONS: dict[str, Callable[[Stored], Section]] = {
     "lipschitz": _lipschitz,
     "gsvd": _gsvd,
+    "anchored-gsvd": _gsvd,
     "radius": _radius,
     "range": _range,
     "jacobian": _jacobian,

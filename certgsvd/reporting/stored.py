@@ -12,23 +12,24 @@ from typing import Any, Protocol, runtime_checkable
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import (
-    GSVDClaim,
     JacobianClaim,
     LipschitzClaim,
     PropertyClaim,
     RangeClaim,
     RefutationClaim,
     SampleClaim,
+    SpectrumClaim,
 )
 from certgsvd.core.claims.properties import Statement
 from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.rigor.scalar import text_down
-from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum
+from certgsvd.reporting.advice import Bracket, RadiusBrackets
 from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
 from certgsvd.reporting.claims import statement
 from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope
+from certgsvd.reporting.spectra import SpectrumTable
 from certgsvd.reporting.text import clipped, percent
 from certgsvd.storage.certificates import read_certificate
 from certgsvd.storage.format1 import Unconverted
@@ -76,9 +77,9 @@ class Stored:
         tried = any((radii == eps).any() for key, radii in tensors.items() if key.endswith("/radius"))
         return eps if tried else None
 
-    @property
-    def spectrum(self) -> Spectrum:
-        return Spectrum(self.certificate.tensors["sigma"].tolist(), self.claim.construction)
+    @cached_property
+    def spectrum(self) -> SpectrumTable:
+        return SpectrumTable.stored(self.certificate)
 
     @cached_property
     def ranges(self) -> RangeTable:
@@ -150,11 +151,11 @@ def _checked_statement(certificate: Certificate) -> str:
         consistent = Decimal(claim.lower) <= Decimal(claim.upper) and (
             not claim.figures or is_wired(claim.figures)
         )
-    elif isinstance(claim, GSVDClaim):
+    elif isinstance(claim, SpectrumClaim):
         certificate.tensor("anchor", *subject.input_shape)
-        certificate.tensor("U", subject.outputs, subject.outputs)
-        sigma = certificate.tensor("sigma", subject.outputs)
-        consistent = bool(sigma[-1] >= 0 and (sigma.diff() <= 0).all())
+        found = SpectrumTable.stored(certificate)
+        within = (found.seen >= 0) & (found.seen <= found.slopes[: len(found.seen)])
+        consistent = bool(found.sigma[-1] >= 0 and (found.sigma.diff() <= 0).all() and within.all())
     elif isinstance(claim, PropertyClaim | RefutationClaim):
         Statement.stored(certificate, claim)
         if isinstance(claim, RefutationClaim):

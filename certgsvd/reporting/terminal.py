@@ -9,7 +9,8 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD
+from certgsvd.analyses.gsvd.spectra import Spectra, proved_slopes
 from certgsvd.analyses.jacobians.result import Jacobian, required_ends
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.result import Answer
@@ -19,12 +20,13 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.options import norm_key
-from certgsvd.reporting import derivatives
-from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, Spectrum, advise
+from certgsvd.reporting import derivatives, spectra
+from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
 from certgsvd.reporting.properties import counted, finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
 from certgsvd.reporting.scope import Scope, units
+from certgsvd.reporting.spectra import SpectrumTable
 from certgsvd.reporting.text import ROWS_SHOWN, printable
 
 FORMULA_SHOWN = 600
@@ -73,22 +75,56 @@ def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = ""
     )
 
 
-def of_gsvd(svd: GSVD) -> RenderableType:
-    low, high = svd.distortion
-    sigma, lifted = svd.sigma.tolist(), len(svd.sigma) + math.prod(svd.anchor.shape)
-    outputs = svd.U.abs().argmax(0).tolist()
-    rows = [(str(rank + 1), text_up(value), str(outputs[rank])) for rank, value in enumerate(sigma)]
-    name, where = svd.network.name, in_words(svd.domain)
+def of_gsvd(svd: GSVD | AnchoredGSVD) -> RenderableType:
+    (low, high), found, sigma = svd.distortion, SpectrumTable.stored(svd.certificate()), svd.sigma.tolist()
+    scaled = f"at least {text_down(low)}" if high is None else f"{text_down(low)} to {text_up(high)}"
+    gap = f" The median slope proved is {found.gap_text} times that seen." * math.isfinite(found.gap)
     return paragraphs(
         [
-            line(f"{name}: f(x) = f(x₀) + UΣv(x), certified ({svd.construction} construction)", "bold"),
-            line(f"On {where}, v has {lifted} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."),
-            line(f"At slack {svd.slack} it scales other distances by {text_down(low)} to {text_up(high)}."),
-            line(f"σ runs from {text_up(sigma[0])} down to {text_up(sigma[-1])}."),
+            line(f"{svd.network.name}: f(x) = f(x₀) + UΣv(x), certified ({found.method})", "bold"),
+            line(
+                f"On {found.where}, v has {svd.lifted_size} entries, is injective, and has ‖v(x)‖ = ‖x − x₀‖."
+            ),
+            *[line(spectra.ANCHORED)] * svd.anchored,
+            line(f"At slack {svd.slack} it scales other distances by {scaled}."),
+            line(f"σ runs from {text_up(sigma[0])} down to {text_up(sigma[-1])}.{gap}"),
         ],
-        _advice(advise(Spectrum(sigma, svd.construction))),
-        first_rows(("i", "σ", "mostly output"), rows),
+        _advice(advise(found.spectrum)),
+        first_rows([heading.lower() for heading in spectra.HEADINGS], found.rows),
+        [line(spectra.SLOPES)],
         _remarks_on(svd.network, svd.notes),
+    )
+
+
+def of_spectra(found: Spectra) -> RenderableType:
+    def row(name: str, slopes: Tensor, seen: Tensor | None) -> list[str]:
+        """Each figure is the largest over the anchors."""
+        ends = slopes[:, 0], slopes.log().mean(1).exp(), slopes[:, -1]
+        gap = math.inf if seen is None else float((slopes / seen).quantile(0.5, interpolation="higher"))
+        return [
+            name,
+            *(text_up(float(end.max()), 4) for end in ends),
+            text_up(gap, 3) if math.isfinite(gap) else "",
+        ]
+
+    slopes, seen, network = found.slopes, found.sigma_witness, found.gsvds[0][0].network
+    rows = [row("0 (the Jacobian)", found.jacobian, None)]
+    rows += [row(f"{radius:g}", slopes[:, r], seen[:, r]) for r, radius in enumerate(found.radii.tolist())]
+    if found.whole is not None:
+        rows.append(row("all pairs", proved_slopes(found.whole)[None], found.whole.sigma_witness[None]))
+    return paragraphs(
+        [
+            line(
+                f"{network.name}: anchored GSVDs around {counted(len(slopes), 'sample', 'samples')}", "bold"
+            ),
+            line(
+                "Within each radius, a slope from the sample along a column of U is at most σᵢ·√(1 − slack)."
+            ),
+            line("These are no Lipschitz bounds. The first row is computed, and the others are proved."),
+        ],
+        [table(("radius", "largest", "geometric mean", "smallest", "median gap"), rows, text_columns=1)],
+        [line("Each slope is the largest over the samples. A gap is a proved slope over the one seen.")],
+        _remarks_on(network, found.notes),
     )
 
 

@@ -36,7 +36,7 @@ def _hold(s, name, case):
     options = {"domain": case.domain, "effort": "fast"}
     if s.network.output_size <= MOST_GSVD_OUTPUTS and case.pick(True, False):
         result = certgsvd.gsvd(
-            s.network, construction=case.pick("ellipsoid", "ellipsoid", "gains"), **options
+            s.network, construction=case.pick("ellipsoid", "ellipsoid", "gains"), witnesses=False, **options
         )
         claims = slopes.decomposition(f"GSVD {name}", result)
     else:

@@ -15,6 +15,7 @@ import torch
 
 import certgsvd
 from certgsvd.analyses.gsvd.result import GSVD
+from certgsvd.core.certificate.schema import GSVDClaim
 from certgsvd.core.crown.region import Region
 from certgsvd.core.ellipsoids.centring import CENTRED_RULES
 from certgsvd.core.ellipsoids.check import Evidence, conclude
@@ -38,7 +39,7 @@ from certgsvd.search.factors import from_ellipsoid, from_gains
 from certgsvd.search.radii.outputs import usual_rule
 from certgsvd.search.radii.proofs import batched
 from certgsvd.search.witness.digits import Witness, proved_witness
-from tests.campaign import exact, jacobians, local, questions, radii, ranges, slopes, trees
+from tests.campaign import exact, jacobians, local, questions, radii, ranges, slopes, spectra, trees
 from tests.crown.passes import margin_bounds, ranges_on
 from tests.nets import classifier_of
 from tests.radii.forms import constants_with, perturbed, short_attempt
@@ -187,15 +188,24 @@ def _gsvd(s):
     else:
         factors = from_ellipsoid(s.proof.ellipsoid, slack, linear=all(n.is_linear for n in s.graph.nodes[1:]))
     anchor = domain.middle(s.case.spec.shape)
-    return _of_gsvd(s, GSVD(s.network, domain, anchor, factors, construction, Evidence()))
+    claim = GSVDClaim(construction=construction, slack=slack)
+    return _of_gsvd(s, GSVD(s.network, domain, anchor, factors, claim, Evidence()))
 
 
 def _public_gsvd(s):
     (slack, construction), effort = _gsvd_options(s.case), s.effort("gsvd()")
+    objective = s.case.pick("largest", "volume" if construction == "ellipsoid" else "largest")
     svd = certgsvd.gsvd(
-        s.network, domain=s.case.domain, slack=slack, construction=construction, effort=effort
+        s.network,
+        domain=s.case.domain,
+        slack=slack,
+        construction=construction,
+        objective=objective,
+        effort=effort,
     )
     s.verify(svd)
+    spectra.hold_witnesses(s.case, svd)
+    spectra.hold_distances(s.case, svd)
     return _of_gsvd(s, svd)
 
 
@@ -361,6 +371,7 @@ PARTS = {
     "output_range()": Part(0.03, _has_ranges, ranges.output_range),
     "pinned inputs": Part(0.05, _among("vector", "image", "products"), local.pinned),
     "near a point": Part(0.1, _mixes_entries, local.near_a_point),
+    "anchored_gsvd()": Part(0.06, _has_ranges, spectra.anchored),
     "proof trees": Part(0.1, _always, trees.planted),
     "split constant": Part(0.04, jacobians.fits, jacobians.constant),
     "jacobian()": Part(0.04, jacobians.fits, jacobians.derivatives),

@@ -58,15 +58,15 @@ def decomposition(name, factors):
 def hold(case, claims):
     for oracle, (first, second) in _pairs(case, claims):
         if case.contains(first) and case.contains(second):
-            rise, run = _Rise(case.spec, first, second), exact.squared(first - second)
+            rise, run = Rise(case.spec, first, second), exact.squared(first - second)
             for claim in claims:
-                case.expect(claim.name, oracle, partial(_obeys, claim, rise, run))
+                case.expect(claim.name, oracle, partial(obeys, claim, rise, run))
     if case.spec.family == "planar":
         for claim in claims:
             case.expect(claim.name, "activation patterns", partial(_obeyed_in_regions, claim, case.regions))
 
 
-class _Rise:
+class Rise:
     """f(first) − f(second), worked out once for each precision."""
 
     def __init__(self, spec, first, second):
@@ -79,7 +79,7 @@ class _Rise:
         return self.known[bits]
 
 
-def _obeys(claim, rise, run):
+def obeys(claim, rise, run):
     return exact.squared(claim.read(rise())) <= claim.squared_limit * run
 
 

@@ -18,7 +18,7 @@ def saved(tmp_path):
 
 def test_bias_of_an_ordinary_model(answer, tmp_path):
     found = answer("bias", EXAMPLE, SAMPLES, "--effort", "fast", "--plot", tmp_path / "bias.png")
-    assert found["sigma"] == answer("gsvd", EXAMPLE, "--effort", "fast")["sigma"]
+    assert found["sigma"] == answer("gsvd", EXAMPLE, "--effort", "fast", "--objective", "volume")["sigma"]
     assert [row["count"] for row in found["classes"]] == np.bincount(np.load(SAMPLES)["y"]).tolist()
     assert all(0.1 <= row["null_share"] <= 1 - row["leading_share"] for row in found["classes"])
     assert matplotlib.image.imread(tmp_path / "bias.png").std() > 0

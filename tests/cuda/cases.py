@@ -41,6 +41,7 @@ CASES = {
     "lipschitz on a box": f"lipschitz mixed.onnx {BOX} {FAST} -o box.cert",
     "lipschitz with pins": f"lipschitz conv.onnx --vnnlib pins.vnnlib {FAST} -o pins.cert",
     "gsvd": f"gsvd conv.onnx {BOX} {FAST} -o gsvd.cert",
+    "spectrum": f"spectrum conv.onnx conv.npz --limit 1 --radii 0.5 {FAST}",
     "gsvd by gains": f"gsvd mixed.onnx {BOX} --construction gains {FAST}",
     "radius in L2": f"radius conv.onnx conv.npz --limit 2 {BOX} {FAST} -o l2.cert",
     "radius in L∞": f"radius mixed.onnx mixed.npz --limit 2 --norm inf --eps 1e-4 --eps-only {FAST}",

@@ -17,7 +17,8 @@ LIMITS = {
     "lipschitz": (90, 440),
     "lipschitz on a box": (220, 11_000),
     "lipschitz with pins": (105, 500),
-    "gsvd": (50, 270),
+    "gsvd": (75, 740),
+    "spectrum": (135, 1_100),
     "gsvd by gains": (30, 140),
     "radius in L2": (70, 460),
     "radius in L∞": (20, 70),
@@ -33,7 +34,7 @@ LIMITS = {
     "verify radii": (20, 30),
     "check": (70, 200),
     "harden": (290, 1_500),
-    "estimate": (50, 250),
+    "estimate": (75, 700),
     "bias": (15, 20),
     "pullback": (20, 40),
 }

@@ -1,6 +1,7 @@
 import importlib
 import json
 import re
+import runpy
 from pathlib import Path
 
 import matplotlib.image
@@ -54,3 +55,12 @@ def test_the_bias_study(script, data_set, tmp_path):
     (balanced,), (skewed,) = json.loads((tmp_path / "bias_study.json").read_text()).values()
     assert skewed["minority_accuracy"] < balanced["minority_accuracy"]
     assert drawn(tmp_path) == {"bias_study"}
+
+
+def test_reading_a_model(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("sys.argv", ["", "--out", str(tmp_path), "--anchors", "1", "--effort", "fast"])
+    runpy.run_path(str(EXAMPLES / "read_a_model.py"))
+    printed = capsys.readouterr().out
+    brackets = re.findall(r"between ([\d.]+) and ([\d.]*\d)", printed)
+    assert brackets and all(0 < float(lower) <= float(upper) for lower, upper in brackets)
+    assert drawn(tmp_path) == {"directions", "against_radius", "anchored_directions", "coordinates"}

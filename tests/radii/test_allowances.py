@@ -7,6 +7,7 @@ import torch
 
 import certgsvd
 from certgsvd.core.crown import propagation
+from certgsvd.core.ellipsoids.anchored import anchored_slopes
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.evaluate import VALUE_RULES
@@ -138,13 +139,13 @@ def test_a_margin_that_overflows_gives_no_radius():
 
 def test_a_leak_s_anchored_slopes_hold_its_secants():
     node = build((1,), lambda b, x: b.activation(x, "leaky_relu", -1.0)).graph.output
-    least, most = anchored.anchored_slopes(node, Ball.exact(floats([1.0])), (floats([-3.0]), floats([1.0])))
+    least, most = anchored_slopes(node, Ball.exact(floats([1.0])), (floats([-3.0]), floats([1.0])))
     assert -0.501 < least <= -0.5 and most >= 1
 
 
 def test_only_kinks_at_zero_have_anchored_slopes():
     node = build((1,), lambda b, x: b.activation(x, "tanh")).graph.output
-    least, _ = anchored.anchored_slopes(node, Ball.exact(floats([1.0])), (floats([1.0]), floats([2.0])))
+    least, _ = anchored_slopes(node, Ball.exact(floats([1.0])), (floats([1.0]), floats([2.0])))
     assert least <= math.tanh(2) - math.tanh(1)
 
 

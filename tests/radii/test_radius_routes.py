@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 
 import certgsvd
+from certgsvd.core.ellipsoids.anchored import anchored_slopes
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import rule_for
-from certgsvd.core.radii.anchored import anchored_slopes
 from certgsvd.core.radii.routes import ANCHORED, CONSTANTS, CROWN, FORM, ROUTES
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.search.radii import search

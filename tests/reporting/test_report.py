@@ -110,7 +110,13 @@ def test_extreme_radii_are_plotted(certificates, written, radius, predicted):
 
 def test_a_constant_model_is_reported(certificates, written):
     flat = edited(certificates["lipschitz"], {"lower": 0.0, "upper": "0", "figures": None})
-    page = written([flat, edited(certificates["gsvd"], tensors={"sigma": torch.zeros(3)})], ".html")
+    page = written(
+        [
+            flat,
+            edited(certificates["gsvd"], tensors=dict.fromkeys(("sigma", "sigma_witness"), torch.zeros(3))),
+        ],
+        ".html",
+    )
     assert "between 0 and 0" in page and "What would help" not in page
 
 

@@ -76,10 +76,30 @@ class JacobianClaim(Record):
     points: Annotated[Count, Field(ge=1)]
 
 
-class GSVDClaim(Record):
+class SpectrumClaim(Record):
+    """The base of both kinds of GSVD. `objective` is only a label.
+
+    The first `witnesses` columns of U each have a pair of inputs, whose slopes are proved with `digits`.
+    """
+
+    slack: Annotated[float, Field(gt=0, lt=1)]
+    objective: Literal["largest", "volume"] | None = None
+    witnesses: Count = 0
+    digits: Annotated[int, Field(ge=0, le=MOST_DIGITS)] = 0
+
+
+class GSVDClaim(SpectrumClaim):
+    """About all pairs of inputs of the domain."""
+
     kind: Literal["gsvd"] = "gsvd"
     construction: Literal["ellipsoid", "gains"]
-    slack: Annotated[float, Field(gt=0, lt=1)]
+
+
+class AnchoredGSVDClaim(SpectrumClaim):
+    """About the pairs (x, anchor) alone. `parts` is evidence: see `ellipsoids.anchored`."""
+
+    kind: Literal["anchored-gsvd"] = "anchored-gsvd"
+    parts: Annotated[int, Field(ge=1, le=64)]
 
 
 class ProofBatch(Record):
@@ -190,7 +210,14 @@ class RangeClaim(TreeClaim):
 
 
 Claim = (
-    LipschitzClaim | GSVDClaim | RadiusClaim | PropertyClaim | RefutationClaim | RangeClaim | JacobianClaim
+    LipschitzClaim
+    | GSVDClaim
+    | AnchoredGSVDClaim
+    | RadiusClaim
+    | PropertyClaim
+    | RefutationClaim
+    | RangeClaim
+    | JacobianClaim
 )
 
 

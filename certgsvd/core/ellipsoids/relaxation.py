@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from certgsvd.core.ellipsoids.anchored import slopes_within
 from certgsvd.core.ellipsoids.centring import CENTRED_RULES
 from certgsvd.core.ellipsoids.embedding import crop, embed
 from certgsvd.core.ellipsoids.sectors import Builder, Sector, between_slopes, scaling
@@ -23,7 +24,6 @@ from certgsvd.core.lipschitz.rules import (
     Ranges,
     feeds_max_pool,
     normalize_gains,
-    slopes_on,
     steepest,
 )
 from certgsvd.core.rigor.ball import Ball
@@ -134,7 +134,7 @@ def _spread(builder: Builder, node: Node[Any], x: Node[Any]) -> Node[Any]:
 
 
 def _activation(builder: Builder, node: Node[ops.Activation], ranges: Ranges, x: Node[Any]) -> Node[Any]:
-    key, slopes = str(node.index), slopes_on(node, ranges.get(node.inputs[0]))
+    key, slopes = str(node.index), slopes_within(ranges, node)
     if node.moving is None:
         return builder.add(node.name, between_slopes(key, node.shape, *slopes), [x], node.shape)
     x = builder.add(node.name, ops.Gather(node.moving), [x], (len(node.moving),))

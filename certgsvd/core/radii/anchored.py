@@ -11,37 +11,22 @@ from torch import Tensor
 from certgsvd.core.crown.propagation import node_ranges
 from certgsvd.core.crown.refinement import Refiner
 from certgsvd.core.ellipsoids import dense, steps
+from certgsvd.core.ellipsoids.anchored import anchored_slopes
 from certgsvd.core.ellipsoids.check import Proposals, advance
 from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.core.ellipsoids.sectors import Sector, between_slopes
 from certgsvd.core.ellipsoids.stages import Stage
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import linear, ops
-from certgsvd.core.graph.activations import Interval
 from certgsvd.core.graph.enclose import ENCLOSURE_RULES
 from certgsvd.core.graph.execution import execution_error
 from certgsvd.core.graph.graph import Node, walk
 from certgsvd.core.lipschitz.chains import MOST_ENTRIES
-from certgsvd.core.lipschitz.rules import feeds_max_pool, slopes_on
+from certgsvd.core.lipschitz.rules import feeds_max_pool
 from certgsvd.core.radii.query import Query
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.definite import add_to_diagonal_, diagonal
 from certgsvd.core.rigor.rounding import down, inflate, up
-
-
-def anchored_slopes(node: Node[ops.Activation], anchor: Ball, box: Interval) -> Interval:
-    """Bounds on the secant slopes between the anchor and any point of the box, which holds the anchor."""
-    least, most = slopes_on(node, box)
-    if node.op.kind not in ("relu", "leaky_relu"):
-        return least, most
-    low, high = box
-    floor = torch.where(anchor.low > 0, down(anchor.low / up(anchor.low - low.clamp(max=0))), 0)
-    ceiling = torch.where(anchor.high < 0, up(high.clamp(min=0) / down(high.clamp(min=0) - anchor.high)), 1)
-    slopes = Ball.between(floor.nan_to_num(0).clamp(0, 1), ceiling.nan_to_num(1).clamp(0, 1))
-    if node.op.parameters:
-        leak = Ball.exact(node.op.parameters[0])
-        slopes = leak + (Ball.exact(torch.ones_like(low)) - leak) * slopes
-    return least.fmax(slopes.low), most.fmin(slopes.high)
 
 
 class Anchored:

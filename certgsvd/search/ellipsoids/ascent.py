@@ -86,12 +86,11 @@ class Ascent:
     def step(self) -> None:
         # Both sweeps start at the root of 1/gain, which centres them in the dtype's range.
         size = self.gain**-0.5
-        y = self._read(forward(self.graph, self.x * size, self._push))
-        length = float(y.norm())
+        length, gradient = self._measured(self._read(forward(self.graph, self.x * size, self._push)))
         if not 1 / WIDEST < length / size < WIDEST:
             raise ProofFailure("the search for multipliers overflowed or found no slope")
         self.gain = length / size
-        x = backward(self.graph, self._jittered(self._read(y / length)) * size, self._pull)
+        x = backward(self.graph, self._jittered(self._read(gradient)) * size, self._pull)
         x = self._jittered((1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x)
         self.x = x / x.norm()
 
@@ -164,6 +163,11 @@ class Ascent:
 
     def _jittered(self, vectors: Tensor) -> Tensor:
         return vectors + self.noise * vectors.norm() * self._random(*vectors.shape)
+
+    def _measured(self, y: Tensor) -> tuple[float, Tensor]:
+        """The norm of the output that the ascent raises, and its gradient."""
+        length = float(y.norm())
+        return length, y / length
 
     def _read(self, y: Tensor) -> Tensor:
         """Each column's output, projected on its readout, and scaled by that readout's length."""

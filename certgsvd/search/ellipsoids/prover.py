@@ -200,28 +200,47 @@ def _step_work(graph: Graph, columns: int) -> float:
 def _attempt(relaxation: Relaxation, budget: Budget, work: float, seed: int, progress: Progress) -> Attempt:
     if not depths(relaxation.graph):
         return Attempt(check_section(relaxation, lambda sector: ()), {}, 0.0)
-    graph = folded(relaxation.graph)
-    try:
-        found = _search(graph, torch.float32, budget, work, seed, progress)
-    except ProofFailure:
-        found = _search(graph, torch.float64, budget, work, seed, progress)
-    multipliers, excess, gain = found
+    multipliers, excess, gain = search(relaxation, budget, work, seed, progress)
     attempt = checked(relaxation, multipliers, excess, gain, progress)
-    if attempt.gap > 4 * (excess - 1) * (max(depths(graph).values()) + 1) and not relaxation.handover:
+    if (
+        attempt.gap > 4 * (excess - 1) * (max(depths(relaxation.graph).values()) + 1)
+        and not relaxation.handover
+    ):
         # The excess was underestimated, and retries at one level cost more than a wider margin at all.
         wider = checked(relaxation, multipliers, 1 + 4 * (excess - 1), gain, progress)
         return min(attempt, wider, key=lambda tried: tried.ellipsoid.radius)
     return attempt
 
 
+def search(
+    relaxation: Relaxation,
+    budget: Budget,
+    work: float,
+    seed: int,
+    progress: Progress,
+    kind: type[Ascent] = Ascent,
+) -> tuple[Multipliers, float, float]:
+    """The most promising multipliers of that kind of ascent, their excess, and the best gain."""
+    graph = folded(relaxation.graph)
+    try:
+        return _search(graph, torch.float32, budget, work, seed, progress, kind)
+    except ProofFailure:
+        return _search(graph, torch.float64, budget, work, seed, progress, kind)
+
+
 @torch.no_grad()
 def _search(
-    graph: Graph, dtype: torch.dtype, budget: Budget, work: float, seed: int, progress: Progress
+    graph: Graph,
+    dtype: torch.dtype,
+    budget: Budget,
+    work: float,
+    seed: int,
+    progress: Progress,
+    kind: type[Ascent],
 ) -> tuple[Multipliers, float, float]:
-    """The most promising multipliers, their excess, and the best gain."""
     columns = min(max(int(work / WANTED_STEPS / (4 * pass_cost(graph))), LEAST_COLUMNS), budget.columns)
     steps = min(max(int(work / _step_work(graph, columns)), FIRST_CHECK), budget.most_steps)
-    ascent, levels = Ascent(graph, columns, dtype, seed), max(depths(graph).values()) + 1
+    ascent, levels = kind(graph, columns, dtype, seed), max(depths(graph).values()) + 1
     best, least, gain, due = None, math.inf, 0.0, FIRST_CHECK
     for step in range(1, steps + 1):
         progress("Searching for multipliers", step / steps)

@@ -44,15 +44,16 @@ def ascend(
     steps: int,
     report: Callable[[float], None],
     norm: float,
+    readouts: Tensor | None = None,
 ) -> Candidates:
-    """The steepest candidate on the path from each start."""
+    """The steepest candidate on the path from each start: of the whole output, or of its own readout."""
     best, free = start, free_axes(domain)
     ascent = SlopeAscent(start.points, start.directions, MOMENTUM, partial(project, domain), norm)
     for step in range(steps):
         done, points = step / steps, ascent.points
         report(done)
         blur, move = (first * (last / first) ** done for first, last in (BLUR, MOVE))
-        in_x, in_v = gradients(graph, points.to(dtype), ascent.directions.to(dtype), blur, norm)
+        in_x, in_v = gradients(graph, points.to(dtype), ascent.directions.to(dtype), blur, norm, readouts)
         gains = ascent.step(in_x * free, in_v * free, move * math.sqrt(graph.input.size) * scales)
         better = per_sample(gains > best.gains, points)
         best = Candidates(

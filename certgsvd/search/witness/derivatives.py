@@ -36,12 +36,24 @@ JACOBIAN_WORK = 2e8
 
 @torch.enable_grad()
 def gradients(
-    graph: Graph, points: Tensor, directions: Tensor, blur: float, norm: float = 2
+    graph: Graph,
+    points: Tensor,
+    directions: Tensor,
+    blur: float,
+    norm: float = 2,
+    readouts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The blurred gradient of each ‖Jv‖ in x, and its exact gradient in v, in float64."""
+    """The blurred gradient of each ‖Jv‖ in x, and its exact gradient in v, in float64.
+
+    With `readouts` (batch, outputs), the slope is each point's readout times Jv.
+    """
     leaves = points.detach().requires_grad_(), directions.detach().requires_grad_()
     _, tangent = walk_to_output(graph, tangent_rules(blur), leaves)
-    weights = uphill(tangent.detach(), DUAL_NORMS[norm])[0]
+    weights = (
+        uphill(tangent.detach(), DUAL_NORMS[norm])[0]
+        if readouts is None
+        else readouts.to(tangent).view_as(tangent)
+    )
     in_x, in_v = torch.autograd.grad(tangent, leaves, weights, materialize_grads=True)
     return in_x.double(), in_v.double()
 

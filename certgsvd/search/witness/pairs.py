@@ -66,7 +66,7 @@ def find_witness(
     best = Witness(free.middle.cpu(), free.middle.cpu(), 0.0)
     generator = torch.Generator().manual_seed(seed)
     rounds, cost = ROUNDS[: len(effort.rungs)], pass_cost(graph)
-    dtype = _search_dtype(free.graph, _starts(free.graph, free.domain, 1, generator)[0])
+    dtype = search_dtype(free.graph, random_starts(free.graph, free.domain, 1, generator)[0])
     rounded = free.graph.to(dtype=dtype)
     steepest: list[Candidates] = []
     for number, plan in enumerate(rounds):
@@ -120,7 +120,7 @@ def _with_short_pair(
     if not candidate.gains > WORTHWHILE * best.slope:
         return best
     return _better(
-        best, graph, domain, _pairs(free, candidate, candidate.gains.new_tensor([SHORT_STEP])), norm
+        best, graph, domain, pairs_along(free, candidate, candidate.gains.new_tensor([SHORT_STEP])), norm
     )
 
 
@@ -141,7 +141,7 @@ def _climb(
     count = min(max(affordable // steps, 1), plan.most_starts)
     spent = steps * (count * step_cost + visits)
     generations = min(max(int(plan.work / spent), 1), MOST_GENERATIONS)
-    candidates, scales = _starts(graph, domain, count, generator)
+    candidates, scales = random_starts(graph, domain, count, generator)
     for generation in range(generations):
 
         def report_part(done: float, generation: int = generation) -> None:
@@ -157,7 +157,7 @@ def _restarts(
     graph: Graph, domain: Domain, candidates: Candidates, generator: torch.Generator
 ) -> tuple[Candidates, Tensor]:
     """The steepest eighth of the candidates, and new ones scattered around them, with their scales."""
-    fresh, scales = _starts(graph, domain, len(candidates.gains), generator)
+    fresh, scales = random_starts(graph, domain, len(candidates.gains), generator)
     elite = candidates.gains.argsort(descending=True, stable=True)[: 1 + len(candidates.gains) // 8]
     parents = elite.repeat(8)[: len(candidates.gains)]
     offsets = NEARBY * (fresh.points - domain.middle(graph.input.shape).to(scales))
@@ -167,14 +167,14 @@ def _restarts(
     ), NEARBY * scales
 
 
-def _search_dtype(graph: Graph, start: Candidates) -> torch.dtype:
+def search_dtype(graph: Graph, start: Candidates) -> torch.dtype:
     """float32, unless the model's gain leaves it too little range."""
     single = graph.to(dtype=torch.float32)
     _, in_v = gradients(single, start.points.float(), start.directions.float(), 1.0)
     return torch.float32 if 1e-12 < lengths(in_v) < 1e12 else torch.float64
 
 
-def _starts(
+def random_starts(
     graph: Graph, domain: Domain, count: int, generator: torch.Generator
 ) -> tuple[Candidates, Tensor]:
     """Random candidates around the domain's middle, and the scale, entry by entry, at which each lies."""
@@ -221,14 +221,14 @@ def _best_in_float64(
     """Of so many pairs of different lengths, the steepest that float64 balls prove, if there is one."""
     if count == 0:
         return None
-    pairs = _pairs(
+    pairs = pairs_along(
         free, candidate, torch.logspace(0, -30, count, base=2, dtype=torch.float32).to(candidate.points)
     )
     slope, top = slopes_down(enclosed_rise(graph, pairs, 0, domain), pairs, norm).max(0)
     return torch.stack([half[top] for half in pairs.chunk(2)]) if slope > 0 else None
 
 
-def _pairs(free: FreeInputs, candidate: Candidates, shares: Tensor) -> Tensor:
+def pairs_along(free: FreeInputs, candidate: Candidates, shares: Tensor) -> Tensor:
     """The first points, then the second points, of pairs as long as those shares of the candidate's ‖x‖."""
     domain, point = free.domain, candidate.points
     reach = per_sample(shares * lengths(point).clamp(min=1e-3), point) * candidate.directions / 2
