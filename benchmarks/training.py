@@ -31,7 +31,7 @@ import fashion_mnist
 EPS, BATCH, RATE, VALIDATION = 0.5, 256, 1e-2, 5000
 EXAMPLE = torch.zeros(1, 1, 28, 28)
 # From `weights`.
-BEST = {"sdp": 1.0, "product": 1.0, "torchlip": 1.0}
+BEST = {"sdp": 1.0, "product": 0.5, "torchlip": 1.0}
 # A 1-Lipschitz net cannot choose the scale of its logits, as the others do.
 TORCHLIP_SCALE = 4.0
 
@@ -100,7 +100,7 @@ def trained(method, weight, x, y, count, seed):
 
 
 def certified(network, x, y):
-    radii = certgsvd.radius(network, x, y, eps=EPS, eps_only=True, attack=False, splitting=0)
+    radii = certgsvd.radius(network, x, y, eps=EPS, eps_only=True, attack=False, global_only=True)
     return 100 * radii.accuracy, 100 * radii.certified_accuracy(EPS)
 
 
@@ -174,13 +174,13 @@ def residual(options):
     fashion_cnns.train_plainly(net := fashion_cnns.resnet(), x, y, epochs=2)
     start = time.process_time()
     result = certgsvd.harden(
-        net, EXAMPLE, (x, y), eps=EPS, held_out=test, held_out_count=1000, epochs=options.epochs or 6
+        net, EXAMPLE, (x, y), eps=EPS, held_out=test, held_out_count=1000, epochs=options.epochs or 2
     )
     print(f"{result.epochs} epochs and both certifications: {time.process_time() - start:.0f} s")
-    print("| | Clean | Certified | Of | Witness | Proved bound | Estimate |")
+    print("| | Clean | Certified | Witness | Proved bound | Estimate |")
     for name, own in {"before": result.before, "after": result.after}.items():
         shares = own.score, own.radii.certified_accuracy(EPS)
-        cells = [f"{100 * share:.1f}" for share in shares] + [str(len(own.radii.radius))]
+        cells = [f"{100 * share:.1f}" for share in shares]
         cells += [f"{value:.4g}" for value in (own.bound.lower, own.bound.upper, own.estimate)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

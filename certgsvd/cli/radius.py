@@ -44,6 +44,10 @@ class Question:
         float,
         Option(metavar="FACTOR", help="Multiply the effort's work on branch and bound. 0 leaves it out."),
     ] = 1.0
+    global_only: Annotated[
+        bool,
+        Option("--global-only", help="Use the global bound alone: far quicker, and enough after harden."),
+    ] = False
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="After the effort's work, go on splitting until then.")
     ] = None

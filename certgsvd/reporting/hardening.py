@@ -69,7 +69,6 @@ def _figures(result: Hardened, own: Assessment) -> dict[str, Any]:
     figures = {"rmse" if result.task is Task.REGRESSION else "accuracy": finite(own.score)}
     if own.radii and result.eps:
         figures["certified_accuracy"] = own.radii.certified_accuracy(result.eps)
-        figures["samples_tried"] = len(own.radii.radius)
     return figures | {
         "upper": finite(own.bound.upper),
         "upper_log10": finite(own.bound.upper_log10),
@@ -87,9 +86,7 @@ def _cells(result: Hardened, own: Assessment) -> dict[str, str]:
     else:
         cells = {"Accuracy": share(own.score)}
     if own.radii and result.eps:
-        tried, certified = len(own.radii.radius), own.radii.certified_accuracy(result.eps)
-        said = share(certified) if tried == result.held_out else f"0 of the first {tried}"
-        cells[f"Certified at L2 radius {result.eps}"] = said
+        cells[f"Certified at L2 radius {result.eps}"] = share(own.radii.certified_accuracy(result.eps))
     return cells | {
         "L2 Lipschitz bound, proved": str(own.bound.exact_upper),
         "Steepest slope found": text_down(own.bound.lower),
@@ -99,6 +96,7 @@ def _cells(result: Hardened, own: Assessment) -> dict[str, str]:
 
 def _notes(result: Hardened) -> list[str]:
     said = {
+        "These radii rest on the global bound alone. certgsvd radius may certify more.": result.eps,
         "The bound held already, so the weights are unchanged.": not result.epochs,
         "The data has no labels, so the original model's predictions stand in for them.": not result.labelled,
         "The held-out samples were drawn from the data, and this run did not train on them. If an earlier "

@@ -41,8 +41,6 @@ from certgsvd.training.weights import Checkpoint, check_weights_path, require_ot
 USUAL_EPOCHS, LEAST_STEPS = 10, 1000
 # Of the estimate, wherever its value matters and not just its gradient.
 SETTLING_STEPS = 32
-# An ordinary network's radii are slow to find. If so many samples have none, the others are not tried.
-SCREENED = 20
 # Training aims this far below a limit. If the proof still misses it, a shorter round aims lower.
 HEADROOM, MOST_ROUNDS, LATER_SHARE = 0.98, 4, 0.25
 
@@ -52,7 +50,6 @@ class Assessment:
     """A model's proved `bound` and, for an `eps`, its `radii` on the held-out samples.
 
     `score` is its accuracy on them, or a regression's root mean squared error. `estimate` is not proved.
-    Before training, the radii may be those of the first few samples, of which none is certified.
     """
 
     bound: LipschitzBound
@@ -159,7 +156,7 @@ def harden(
 
         def assessed(own: Network, title: str) -> Assessment:
             work = options | {"seed": seed, "progress": lambda doing, done: shown(f"{title}: {doing}", done)}
-            return _assessed(own, trainer, x, targets, eps, limit, work, screened=own is network)
+            return _assessed(own, trainer, x, targets, eps, limit, work)
 
         def assessed_anew() -> Assessment:
             if kept.path:
@@ -225,17 +222,11 @@ def _assessed(
     eps: float | None,
     limit: float | None,
     work: dict[str, Any],
-    screened: bool,
 ) -> Assessment:
     radii = None
     if eps:
-        question: dict[str, Any] = {"eps": eps, "eps_only": True, "attack": False, "splitting": 0}
-        question |= {"task": trainer.fit.task, "raw_pixels": True, **work}
-        if screened and len(x) > SCREENED:
-            quick: dict[str, Any] = {**question, "effort": Effort.FAST}
-            radii = radius(network, x[:SCREENED], targets[:SCREENED], **quick)
-        if radii is None or radii.certified_accuracy(eps):
-            radii = radius(network, x, targets, **question)
+        question: dict[str, Any] = {"eps": eps, "eps_only": True, "attack": False, "global_only": True}
+        radii = radius(network, x, targets, task=trainer.fit.task, raw_pixels=True, **question, **work)
     with torch.no_grad():
         estimate = float(trainer.estimate(SETTLING_STEPS))
         outputs = torch.cat([network.original(part) for part in x.split(64)])

@@ -116,6 +116,7 @@ def test_a_softmax_with_batch_norm_gains_radii_from_a_loader_and_the_original_is
     assert (
         result.before.radii.certified_accuracy(0.4) < 0.5 < 0.9 < result.after.radii.certified_accuracy(0.4)
     )
+    assert set(result.before.radii.method) <= {"none", "lipschitz"}
     x = blobs(12, 1)[0]
     torch.testing.assert_close(result.module(x / 2), result.after.radii.network(x).float())
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)

@@ -21,6 +21,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic, Progress, Task, silent
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Constants, Query
+from certgsvd.core.radii.routes import FORM
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import in_words
 from certgsvd.frontends.labels import as_labels
@@ -58,6 +59,7 @@ def radius(
     engine: str = Engine.NATIVE,
     effort: str = Effort.BALANCED,
     splitting: float = 1.0,
+    global_only: bool = False,
     timeout: float | None = None,
     device: str = "auto",
     seed: int = 0,
@@ -76,6 +78,7 @@ def radius(
     Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
     Without `attack`, no counterexample is looked for. `splitting` multiplies the effort's work on branch and
     bound. With `timeout`, that goes on after the effort's work until about so many seconds have passed.
+    With `global_only`, only the routes that rest on the global bound are tried, which are far quicker.
     `enough` sees each chunk's findings in turn; once it returns True, the later samples are left out.
     Finished chunks are kept in the folder `journal`, from which a rerun resumes. `ray` is the address of a
     Ray cluster that does the work, or "local".
@@ -95,6 +98,8 @@ def radius(
         raise InputError(f"--splitting must be a number that is 0 or more, not {splitting!r}")
     if timeout is not None and deadline_after(timeout) and engine is not Engine.NATIVE:
         raise InputError("--timeout is for branch and bound, which --engine auto-lirpa does not do")
+    if global_only and (timeout is not None or engine is not Engine.NATIVE):
+        raise InputError("--global-only leaves out what --timeout and --engine auto-lirpa are for")
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
     x = checked_samples(x, network, domain).clone()  # The caller may reuse the tensor.
@@ -110,7 +115,8 @@ def radius(
             network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None
         )
         seconds = None if timeout is None else float(timeout) / len(x)
-        job = with_routes(replace(job, splitting=float(splitting), seconds=seconds), x, labels)
+        routes = (FORM,) if global_only else job.routes
+        job = with_routes(replace(job, splitting=float(splitting), seconds=seconds, routes=routes), x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))
     return Radii(
         **vars(found),
