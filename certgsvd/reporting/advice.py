@@ -54,9 +54,12 @@ class Bracket:
 
 @dataclass(frozen=True)
 class Spectrum:
+    """`gap` is the median of the proved slopes over their witnesses', infinite if that is not known."""
+
     sigma: Sequence[float]
     construction: str
     objective: str | None = None
+    gap: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,10 @@ def _on_spectrum(spectrum: Spectrum) -> Advice | None:
         return Advice(f"With σ₁ = {text_up(spectrum.sigma[0], 3)}, Σ is of no use for robustness.", remedies)
     if gains and len(spectrum.sigma) > 1:
         return Advice("The gains construction bounds each output alone, so Σ may be loose.", remedies[:1])
+    if LOOSE_GAP <= spectrum.gap < math.inf:
+        return Advice(
+            "The slopes seen are far smaller, so Σ may describe the bound, not the model.", remedies
+        )
     if (
         spectrum.objective == "largest"
         and len(spectrum.sigma) > 1

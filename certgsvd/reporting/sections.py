@@ -107,7 +107,7 @@ def _gsvd(stored: Stored) -> Section:
     exhibits = [
         Exhibit(
             f"Direction {row[0]}",
-            f"slope {text_down(seen, 4)}, mostly output {row[-1]}",
+            f"slope {text_down(seen, 4)}",
             image,
             None,
             signed=True,

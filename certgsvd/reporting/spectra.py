@@ -77,7 +77,7 @@ class SpectrumTable:
 
     @property
     def spectrum(self) -> Spectrum:
-        return Spectrum(self.sigma.tolist(), self.construction, self.claim.objective)
+        return Spectrum(self.sigma.tolist(), self.construction, self.claim.objective, self.gap)
 
     @property
     def rows(self) -> list[tuple[str, ...]]:

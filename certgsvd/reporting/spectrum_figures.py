@@ -22,7 +22,7 @@ from certgsvd.reporting.pictures import INK, PALETTE, as_image, signed_image
 
 DIRECTIONS_SHOWN, DIRECTIONS_ACROSS = 10, 5
 ANCHORS_SHOWN, ANCHORS_ACROSS, CURVES_SHOWN = 6, 3, 10
-# Slopes this far below the largest are σ's floor, which would squeeze the others together.
+# Slopes this far below their curve's largest are σ's floor, which would squeeze the others together.
 LEAST_SHARE = 1e-4
 
 
@@ -43,7 +43,7 @@ def plot_gsvd(svd: CertifiedGSVD, path: str | Path) -> None:
         pairs = "from the anchor" if svd.anchored else "between any two inputs"
         axes.set(title=f"Slopes {pairs}", xlabel="column i of U")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        _logarithmic(axes, torch.cat([slopes, seen]))
+        _logarithmic(axes, slopes, seen)
         axes.legend(frameon=False)
 
 
@@ -100,8 +100,8 @@ def plot_against_radius(found: Spectra, path: str | Path) -> None:
             axes.set(title=f"Anchor {number}", xlabel="radius of the ball", xscale="log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(NullFormatter())
-        ends = [slopes[:count].flatten(), seen[:count].flatten(), found.jacobian[:count, :curves].flatten()]
-        _logarithmic(grid[0, 0], torch.cat(ends if whole is None else [*ends, whole]))
+        ends = [slopes[:count], seen[:count], found.jacobian[:count, :curves]]
+        _logarithmic(grid[0, 0], *ends, *[] if whole is None else [whole])
         grid[0, 0].set(ylabel="slope from the anchor")
         marks: dict[str, Any] = {
             "the Jacobian": ("D", ""),
@@ -119,9 +119,9 @@ def plot_against_radius(found: Spectra, path: str | Path) -> None:
         bar.minorticks_off()
 
 
-def _logarithmic(axes: Axes, values: Tensor) -> None:
-    high = float(values.max())
-    low = float(values[values >= LEAST_SHARE * high].min())
+def _logarithmic(axes: Axes, *curves: Tensor) -> None:
+    shown = torch.cat([values[values > LEAST_SHARE * values.max()] for values in curves])
+    low, high = map(float, shown.aminmax())
     axes.set(yscale="log", ylim=(low / 1.25, high * 1.25))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
     axes.yaxis.set_major_formatter("{x:g}")

@@ -19,9 +19,10 @@ from certgsvd.cli import app
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import GSVDClaim
 from certgsvd.core.ellipsoids.anchored import AnchoredRanges
-from certgsvd.core.gsvd import least_distances
+from certgsvd.core.gsvd import Factors, coordinates, least_distances
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.frontends import layers
+from certgsvd.reporting.advice import Spectrum, advise
 from certgsvd.reporting.spectra import SpectrumTable
 from certgsvd.search.ellipsoids import spectrum
 from certgsvd.search.witness import columns
@@ -155,7 +156,9 @@ def test_a_large_input_gets_the_leading_witnesses(monkeypatch):
 
 def test_witnesses_are_checked(linear, hinge):
     stored, seen = linear.certificate(), linear.sigma_witness
+    mixed = certgsvd.verify(stored, linear.network).tensors["witness"][:, :1].expand(2, 2, 3)
     for change in (
+        {"witness": mixed.clone()},
         {"sigma_witness": seen * 1.0001},
         {"sigma_witness": -seen},
         {"witness": linear.witnesses.pairs.flip(1)},
@@ -170,6 +173,12 @@ def test_witnesses_are_checked(linear, hinge):
             certgsvd.verify(
                 stored.sealed(claim=stored.document.claim.model_copy(update=update)), linear.network
             )
+
+
+def test_a_tie_and_a_wide_gap_get_advice():
+    assert advise(Spectrum([2.0, 1.99], "ellipsoid", "largest", 1.5)).remedies == ["--objective volume"]
+    assert advise(Spectrum([2.0, 1.99], "ellipsoid", "volume", 1.5)) is None
+    assert "not the model" in advise(Spectrum([2.0, 1.0], "ellipsoid", "volume", 50.0)).problem
 
 
 def test_a_table_rounds_outward(linear):
@@ -273,15 +282,29 @@ def test_coordinates_bound_distances(linear):
     near = linear.coordinates(linear.directions).least_distances(linear.coordinates([[0.0, 0.0, 0.0]]))
     assert near.shape == (2, 1) and (near <= 1).all() and (near > 0.9999).all()
     with pytest.raises(InputError, match="two GSVDs"):
-        found.least_distances(linear.coordinates([[0.0, 0.0, 0.0]]))
+        found.least_distances(certgsvd.gsvd(network, **BARE).coordinates(x))
     with pytest.raises(InputError, match="outside the domain"):
         certgsvd.gsvd(network, domain=Domain(0.0, 1.0), **BARE).coordinates(x)
+
+
+def test_coordinates_hold_their_exact_values():
+    sigma, moves = (
+        torch.rand(64, dtype=torch.float64),
+        Ball(floats([[1.0] * 64] * 2), floats([[0.0], [0.5]]).expand(2, 64)),
+    )
+    found = coordinates(Factors(torch.eye(64, dtype=torch.float64).roll(1, 0), sigma, 0.1, 0.0), moves)
+    for row, move in enumerate((1, Fraction(3, 2))):
+        for value, low, high in zip(
+            sigma.tolist(), found.low[row].tolist(), found.high[row].tolist(), strict=True
+        ):
+            assert Fraction(low) <= move / Fraction(value) <= Fraction(high) < 1.0001 * move / value
 
 
 def test_least_distances_round_down():
     gaps = torch.rand(300, 1, dtype=torch.float64)
     for gap, found in zip(gaps[:, 0].tolist(), least_distances(Ball.exact(gaps), 0.3).tolist(), strict=True):
         assert 0.999999 * gap**2 < Fraction(found) ** 2 * (1 - Fraction(0.3)) <= Fraction(gap) ** 2
+    assert least_distances(Ball(floats([[3.0]]), floats([[1.0]])), 0.75) == pytest.approx(4)
     assert not least_distances(Ball.exact(floats([[math.inf], [math.nan]])), 0.1).any()
 
 
