@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from certgsvd.core.graph.network import Network as Network
     from certgsvd.frontends.bare import load_bare as load_bare
     from certgsvd.frontends.custom import register_rule as register_rule
+    from certgsvd.frontends.data import Samples as Samples
+    from certgsvd.frontends.data import read_data as read_data
     from certgsvd.frontends.load import load as load
     from certgsvd.frontends.properties import Property as Property
     from certgsvd.frontends.properties import read_property as read_property
@@ -65,6 +67,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "load": "frontends.load",
     "trace": "frontends.pytorch.modules",
+    "read_data": "frontends.data",
+    "Samples": "frontends.data",
     "register_rule": "frontends.custom",
     "read_vnnlib": "frontends.properties",
     "read_property": "frontends.properties",
@@ -119,6 +123,8 @@ __all__ = ["CertgsvdError", "InputError", "InvalidCertificate", "UnsupportedMode
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("certgsvd.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'certgsvd' has no attribute {name!r}")
     return getattr(importlib.import_module(f"certgsvd.{_HOMES[name]}"), name)

@@ -9,6 +9,7 @@ from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD, CertifiedGSVD
 from certgsvd.analyses.lipschitz.formula import named_blocks
 from certgsvd.analyses.lipschitz.growth import stored_figures
 from certgsvd.analyses.prove.analysis import property_for
+from certgsvd.calls import public
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import (
@@ -24,6 +25,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.verifier import TENSORS, check_claim, check_subject, evidence_of, witnesses_of
+from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties import Property
 from certgsvd.frontends.published import WITHOUT_DEFAULT, as_certified
 from certgsvd.options import resolve_device
@@ -35,10 +37,11 @@ from certgsvd.storage.format1.details import BlockRow
 Loaded = TypeVar("Loaded", bound=CertifiedGSVD)
 
 
+@public
 @standard_settings()
 def verify(
     certificate: str | Path | Certificate,
-    network: Network,
+    network: Model,
     *,
     property: Property | str | Path | None = None,
     device: str = "auto",
@@ -51,6 +54,7 @@ def verify(
     which.
     """
     stored = certificate if isinstance(certificate, Certificate) else read_certificate(certificate)
+    network = _network_for(stored, network)
     wanted = None if property is None else property_for(network, property)
     if wanted is not None:
         _require_about(stored, wanted)
@@ -60,6 +64,10 @@ def verify(
         violated = wanted.violated_by(proved.tensors["counterexample"], found)
         require(violated, f"its counterexample does not violate {wanted.name} as that is stated")
     return Verified(proved.document, proved.tensors)
+
+
+def _network_for(certificate: Certificate, model: Model) -> Network:
+    return as_network(model, shape=tuple(certificate.document.model.input_shape))
 
 
 def _require_about(certificate: Certificate, wanted: Property) -> None:
@@ -72,20 +80,23 @@ def _require_about(certificate: Certificate, wanted: Property) -> None:
     require(same, f"it is about another property than {wanted.name}: the boxes or the clauses differ")
 
 
+@public
 @standard_settings()
-def load_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> GSVD:
+def load_gsvd(path: str | Path, network: Model, *, device: str = "auto") -> GSVD:
     """The GSVD that `GSVD.save` wrote, verified. An anchored one is refused, since it claims less."""
     return _loaded(GSVD, "a GSVD over all pairs", path, network, device)
 
 
+@public
 @standard_settings()
-def load_anchored_gsvd(path: str | Path, network: Network, *, device: str = "auto") -> AnchoredGSVD:
+def load_anchored_gsvd(path: str | Path, network: Model, *, device: str = "auto") -> AnchoredGSVD:
     """The GSVD that `AnchoredGSVD.save` wrote, verified."""
     return _loaded(AnchoredGSVD, "an anchored GSVD", path, network, device)
 
 
-def _loaded(kind: type[Loaded], name: str, path: str | Path, network: Network, device: str) -> Loaded:
-    certificate, found = _verified(path, network, device, silent)
+def _loaded(kind: type[Loaded], name: str, path: str | Path, network: Model, device: str) -> Loaded:
+    stored = read_certificate(path)
+    certificate, found = _verified(stored, _network_for(stored, network), device, silent)
     if not isinstance(found, kind):
         opener = {GSVD: "; use load_gsvd", AnchoredGSVD: "; use load_anchored_gsvd"}.get(type(found), "")
         raise InputError(
@@ -96,9 +107,8 @@ def _loaded(kind: type[Loaded], name: str, path: str | Path, network: Network, d
 
 @torch.no_grad()
 def _verified(
-    source: str | Path | Certificate, network: Network, device: str, progress: Progress
+    certificate: Certificate, network: Network, device: str, progress: Progress
 ) -> tuple[Certificate, Any]:
-    certificate = source if isinstance(source, Certificate) else read_certificate(source)
     given = network
     network = as_certified(given, certificate.document.model, isinstance(certificate, Unconverted))
     check_subject(certificate.document, network)

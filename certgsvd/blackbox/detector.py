@@ -10,8 +10,11 @@ from certgsvd.analyses.gsvd.lift import Decomposition
 from certgsvd.blackbox.decision import Decision
 from certgsvd.blackbox.estimation import ANCHOR_QUERIES, estimate, head_shares
 from certgsvd.blackbox.queries import BlackBox
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import as_numbers
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.frontends.data.streams import stacked
 
 FOLDS, LEAST_PERTURBED = 5, 10
 # Distances are computed for about this many pairs at a time.
@@ -26,8 +29,9 @@ class Detector:
     moved for each unit of distance from the anchor x₀.
     """
 
+    @public
     def __init__(self, svd: Decomposition, clean: Any) -> None:
-        self.svd, self.heads = svd, head_shares(svd, clean).detach()
+        self.svd, self.heads = svd, head_shares(svd, stacked(clean)[0]).detach()
 
     def score(self, x: Any) -> Tensor:
         """The scores (batch,) of x (batch, *shape). Higher is more suspect. Each input is scored alone."""
@@ -68,6 +72,7 @@ class Detection:
     queries: int
 
 
+@public
 @repeatable()
 @torch.no_grad()
 def detection(
@@ -79,6 +84,8 @@ def detection(
     A perturbed input and its original are scored by a GSVD and a detector fitted without either. One output
     means class 1 above `threshold`.
     """
+    x, perturbed = stacked(x)[0], stacked(perturbed)[0]
+    as_numbers(index, "the index")
     model = BlackBox(function, x)
     x, index = model.samples(x), torch.as_tensor(index)
     if index.ndim != 1 or len(index.unique()) < LEAST_PERTURBED:

@@ -11,11 +11,14 @@ from certgsvd.analyses.gsvd.analysis import MAX_OUTPUTS
 from certgsvd.analyses.gsvd.lift import Decomposition
 from certgsvd.blackbox.gain_ascent import GainAscent
 from certgsvd.blackbox.queries import BlackBox
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
+from certgsvd.core.graph.domain import Domain, as_batch
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
 from certgsvd.domains import anchor_in, in_words
+from certgsvd.frontends.arguments import Inputs, as_domain
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.options import ASCENT_QUERIES, DEFAULT_HELD_OUT, DEFAULT_SLACK
 from certgsvd.search.factors import check_slack, from_gains
 
@@ -68,6 +71,7 @@ def head_shares(svd: Decomposition, x: Any) -> Tensor:
     return torch.where(length > 0, head / torch.where(length > 0, length, 1), 0)
 
 
+@public
 @repeatable()
 def estimate(
     function: Any,
@@ -75,7 +79,7 @@ def estimate(
     anchor: Any = None,
     *,
     slack: float = DEFAULT_SLACK,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     queries: int | None = None,
     gradients: bool = True,
     held_out: float = DEFAULT_HELD_OUT,
@@ -93,6 +97,7 @@ def estimate(
     The function is evaluated on at most `queries` inputs, the data included. A random share `held_out` of the
     samples serves only to test the result.
     """
+    x, domain = stacked(x)[0], as_domain(domain)
     model, slack = BlackBox(function, x), check_slack(slack)
     x, domain = model.samples(x), domain.fitted(model.shape)
     anchor = anchor_in(domain, anchor, model.shape)

@@ -15,15 +15,18 @@ from certgsvd.blackbox.differences import DOUBLINGS, Cosines, probe_length, smoo
 from certgsvd.blackbox.estimation import require_inside
 from certgsvd.blackbox.queries import BlackBox
 from certgsvd.blackbox.row_space import RowSpace
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
+from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
 from certgsvd.core.rigor.rounding import norm_up, up
 from certgsvd.domains import flat_box
 from certgsvd.files import write_arrays
+from certgsvd.frontends.arguments import Inputs, as_domain
 from certgsvd.frontends.bare import BareModel
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
 from certgsvd.options import ATTACK_QUERIES
 
@@ -97,6 +100,7 @@ class Attacks:
         )
 
 
+@public
 @repeatable()
 @torch.no_grad()
 def guided_attack(
@@ -105,7 +109,7 @@ def guided_attack(
     y: Any = None,
     *,
     queries: int = ATTACK_QUERIES,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     guided: bool = True,
     task: str | None = None,
     threshold: float | None = None,
@@ -121,6 +125,7 @@ def guided_attack(
     If `guided`, it learns which input directions move the outputs, and later measures only those. A sample
     takes at most `queries` evaluations, all in the domain, which is a box or all inputs.
     """
+    (x, y), domain = stacked(x, y), as_domain(domain)
     model = BlackBox(_original_of(function), x)
     wide = getattr(x, "dtype", None) in (torch.float64, np.float64)
     x, domain = model.samples(x), domain.fitted(model.shape)

@@ -125,24 +125,27 @@ class Reading:
 
 @dataclass(frozen=True)
 class Data:
-    data: Annotated[Path, Argument(help="Samples, and labels if any: .npz, .npy, .pt, .safetensors or .csv.")]
+    data: Annotated[
+        Path, Argument(help="Samples and any labels: .npz, .npy, .pt, .safetensors, .csv or an image folder.")
+    ]
     label_column: Annotated[str | None, Option(help="A CSV's column of labels, by name or position.")] = None
     limit: Annotated[int | None, Option(metavar="N", help="Use the first N samples only.")] = None
 
     def read(
         self, network: "Network | BareModel | certgsvd.SVDNet", reading: Reading, labelled: bool = True
     ) -> "Samples":
-        from certgsvd.frontends.data import read_data
+        from certgsvd.frontends.data import read_data, read_data_for
 
-        shape = network.input_shape
-        samples = read_data(
-            self.data,
-            shape,
-            label_column=self.label_column,
-            limit=self.limit,
-            labelled=labelled,
+        options = {
+            "label_column": self.label_column,
+            "limit": self.limit,
+            "labelled": labelled,
             **vars(reading),
-        )
+        }
+        if isinstance(network, certgsvd.Network):
+            samples = read_data_for(network, self.data, **options)
+        else:
+            samples = read_data(self.data, network.input_shape, **options)
         if not isinstance(network, certgsvd.SVDNet):
             _require_unnormalized(samples.x, network)
         return samples

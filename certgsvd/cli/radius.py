@@ -90,17 +90,14 @@ def radius(
     network = model.load()
     labelled = not ignore_labels and question.task is not Task.REGRESSION
     samples, domain = data.read(network, reading, labelled), where.domain(network, reading)
-    labels = samples.y
     if min_certified is not None and question.eps is not None:
         if labelled:
-            vacuity.require_labels(labels, "--ignore-labels")
+            vacuity.require_labels(samples.y, "--ignore-labels")
         vacuity.require_room(question.eps, domain.fitted(network.input_shape), check_norm(question.norm))
     with Journal(f"{output}.journal") if output else contextlib.nullcontext() as journal:
         running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
         # The data's reader has asked about the scale already.
-        radii = certgsvd.radius(
-            network, samples.x, labels, **vars(question), domain=domain, raw_pixels=True, **running
-        )
+        radii = certgsvd.radius(network, samples, **vars(question), domain=domain, raw_pixels=True, **running)
         if output:
             radii.save(output)
         if counterexamples:

@@ -50,7 +50,7 @@ from certgsvd.core.lipschitz.rules import Ranges
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.options import Arithmetic, Progress, Task
 from certgsvd.core.radii.classifier import TIE, Classifier, same
-from certgsvd.core.radii.counterexamples import distances_to
+from certgsvd.core.radii.counterexamples import distances_to, replay_batches
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import CONSTANTS, FORM, OPTIMISED, Proofs, proved_radii, stored_batches
 from certgsvd.core.rigor.machine import standard_settings
@@ -278,6 +278,15 @@ def _samples(
     require_each(
         ~same(labels, predicted) | (found * (1 - TIE) <= attacks), "has no counterexample as near as it says"
     )
+    named = torch.tensor([s.attacked and s.reached is not None for s in samples], device=x.device)
+    for rows in replay_batches(classifier, named):
+        own = [samples[row] for row in rows.tolist()]
+        valid = all(s.reached != s.label and classifier.can_give(s.reached or 0) for s in own)
+        reached = rows.new_tensor([s.reached for s in own])
+        require(
+            valid and classifier.may_predict(evaluate(classifier.graph, points[rows]), reached).all(),
+            "a counterexample does not have the class that the certificate says",
+        )
 
 
 CHECKS: dict[type, Callable[..., Any]] = {

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import layers
@@ -35,6 +36,7 @@ class BareModel:
         return self.original(x)
 
 
+@public
 def load_bare(model: str | Path, **options: Any) -> BareModel:
     """Take what `certgsvd.load` takes, but leave the model in its own runtime, on the CPU.
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from certgsvd.calls import public
 from certgsvd.core.certificate.digest import digest
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph import custom, ops
@@ -35,6 +36,7 @@ class UserRule:
 _RULES: weakref.WeakKeyDictionary[type, UserRule] = weakref.WeakKeyDictionary()
 
 
+@public
 def register_rule(
     layer: type[nn.Module],
     *,

@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.locating import ModelFile, located
 
 
+@public
 @standard_settings()
 def load(
     model: str | Path,

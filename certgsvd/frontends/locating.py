@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
 from certgsvd.files import reading
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.data.arrays import READERS, read_arrays
 from certgsvd.frontends.layers import Statistics
-from certgsvd.frontends.ports import Ports
+from certgsvd.frontends.ports import Ports, as_fixed
 from certgsvd.frontends.sources import names_onnx
 
 
@@ -52,6 +52,7 @@ class ModelCode:
 
 
 @contextlib.contextmanager
+@public
 def located(
     model: str | Path,
     *,
@@ -84,7 +85,7 @@ def located(
 
 def _fixed_value(name: str, value: Tensor | str | Path) -> Tensor:
     if not isinstance(value, str | Path):
-        return torch.as_tensor(value)
+        return as_fixed(name, value)
     path = Path(value)
     if not path.is_file() or path.suffix.lower() not in READERS:
         raise InputError(

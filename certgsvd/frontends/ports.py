@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from certgsvd.core.errors import InputError
@@ -24,6 +26,15 @@ class Ports:
             yield f"The result holds only for the given values of {listed(list(self.fixed))}."
         if self.output is not None:
             yield f"The output is '{self.output}'."
+
+
+def as_fixed(name: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"the fixed value of '{name}' must be a tensor, not a {type(value).__name__}"
+        ) from error
 
 
 def assign(

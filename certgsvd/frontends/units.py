@@ -9,6 +9,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
+from certgsvd.frontends.spool import pieces
 
 # Bicubic resizing takes pixels about this far outside 0..1.
 OVERSHOOT = 0.125
@@ -31,9 +32,8 @@ def require_meant_units(
     fitted domain whose box ends at 255, or a mean or std in those units. The data readers ask for --scale
     instead, so a caller whose samples came through one passes `raw_pixels=True`.
     """
-    in_pixel_units = any(value > 1 for value in (*(network.mean or ()), *(network.std or ())))
     boxed = domain.high is not None and 255 <= float(domain.high.max()) <= 256
-    if not (raw_pixels or in_pixel_units or boxed) and look_like_bytes(x, network.input_shape):
+    if not (raw_pixels or in_pixel_units(network) or boxed) and look_like_bytes(x, network.input_shape):
         raise InputError(
             "the samples look like images of whole numbers up to 255, and their scale is not known; divide "
             "them by 255 if the model takes values from 0 to 1, or pass raw_pixels=True if it takes them "
@@ -42,9 +42,22 @@ def require_meant_units(
     require_unnormalized(x, network)
 
 
+def in_pixel_units(network: Network) -> bool:
+    """Whether its mean or std is too large for pixels from 0 to 1."""
+    return any(value > 1 for value in (*(network.mean or ()), *(network.std or ())))
+
+
 def look_like_bytes(x: Tensor, shape: Shape) -> bool:
     """Whether samples for an input of that shape look like 8-bit images, whatever their type."""
-    return bool(x.min() >= 0 and _least_peak(shape) <= x.max() <= 255 and (x == x.round()).all())
+    if not all((piece == piece.round()).all() for piece in pieces(x)):
+        return False
+    low, high = _extremes(x)
+    return low >= 0 and _least_peak(shape) <= high <= 255
+
+
+def _extremes(x: Tensor) -> tuple[float, float]:
+    lows, highs = zip(*((float(piece.min()), float(piece.max())) for piece in pieces(x)), strict=True)
+    return min(lows), max(highs)
 
 
 def _least_peak(shape: Shape) -> int:
@@ -60,7 +73,7 @@ def require_unnormalized(x: Tensor, model: Model) -> None:
     """A model that applies its published mean and std takes pixels from 0 to 1."""
     if not model.default_normalization:
         return
-    low, high = float(x.min()), float(x.max())
+    low, high = _extremes(x)
     if low < -OVERSHOOT or high > 1 + OVERSHOOT:
         raise InputError(
             f"{model.name} applies its own mean and std to pixels from 0 to 1, but the samples run from "

@@ -45,6 +45,10 @@ def stored_radii(wanted: RadiusBaseline, candidate: Candidate, question: Questio
     _same([sample.label for sample in claim.samples] == expected, path, "data set (the labels differ)")
     # A search that aims at one eps leaves the radii short of what can be proved elsewhere.
     eps = claim.eps
+    if any(sample.eps for sample in claim.samples):
+        raise InputError(
+            f"the baseline {path} was made with an eps for each sample; write it with one or none"
+        )
     if eps not in (None, wanted.eps):
         figure = f"the share at eps {wanted.eps}" if wanted.eps else "the mean radius"
         raise InputError(

@@ -8,7 +8,7 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, Task, silent
-from certgsvd.frontends.data import read_data, read_domain
+from certgsvd.frontends.data import read_data_for, read_domain
 from certgsvd.frontends.load import load
 from certgsvd.gate.config import Entry
 from certgsvd.gate.requirements import KINDS, OnRadii, Table
@@ -33,6 +33,7 @@ class Candidate:
     raw_pixels: bool = False
     output_tolerance: float | None = None
     subject: Subject = field(default_factory=Subject)
+    classes: tuple[str, ...] | None = None
     _bounds: dict[tuple[Any, ...], tuple[float, LipschitzBound]] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -42,13 +43,11 @@ class Candidate:
         options = entry.model_dump(include=loading)
         output = None if entry.output_name is None else str(entry.output_name)
         network = load(entry.model, **options, fixed=entry.fix, output=output)
-        x = y = None
+        x = y = classes = None
         if entry.data:
             options = entry.model_dump(include={"label_column", "limit", "scale", "layout"})
-            samples = read_data(
-                entry.data, network.input_shape, **options, labelled=not _only_regresses(entry)
-            )
-            x, y = samples.x, samples.y
+            samples = read_data_for(network, entry.data, **options, labelled=not _only_regresses(entry))
+            x, y, classes = samples.x, samples.y, samples.classes
         options = entry.model_dump(include={"box", "center", "within", "vnnlib", "scale", "layout"})
         domain = read_domain(network.input_shape, **options).fitted(network.input_shape)
         options = entry.model_dump(
@@ -63,6 +62,7 @@ class Candidate:
             progress=progress,
             raw_pixels=True,
             subject=Subject(entry.model_dump()),
+            classes=classes,
             **options,
         )
 

@@ -193,6 +193,7 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
             splitting=splitting,
             enough=tally.add,
             raw_pixels=candidate.raw_pixels,
+            classes=candidate.classes,
             **question.options,
             **candidate.options,
         )

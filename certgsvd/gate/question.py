@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from certgsvd.analyses.radius.analysis import checked_samples
 from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
+from certgsvd.analyses.radius.samples import gathered
 from certgsvd.core.certificate.schema import DecisionRule
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic, Task
@@ -35,7 +35,7 @@ class Question:
         task = terms.task or candidate.task
         unlabelled = terms.ignore_labels or task == Task.REGRESSION
         network, y = candidate.network, None if unlabelled else candidate.y
-        x = checked_samples(candidate.x, network, candidate.fitted_domain)
+        x = gathered(network, candidate.x, None, candidate.domain)[1].x
         if not unlabelled:
             vacuity.require_labels(y, "the requirement's ignore_labels")
         threshold = candidate.threshold if terms.threshold is None else terms.threshold

@@ -35,13 +35,21 @@ def attack_text(distance: float | None, digits: int = 6) -> str:
     return text_up(distance, digits) if distance is not None and math.isfinite(distance) else "none found"
 
 
-def label_text(label: int | Sequence[int] | Sequence[float]) -> str:
+def label_text(label: int | Sequence[int] | Sequence[float], names: Sequence[str] | None = None) -> str:
     """A class, a regression's outputs, or of a multilabel row the set of the labels that are 1."""
+
+    def named(number: int) -> str:
+        return names[number] if names and number < len(names) else str(number)
+
     if isinstance(label, int):
-        return str(label)
+        return clipped(named(label), LABEL_SHOWN)
     if any(isinstance(value, float) for value in label):
         return clipped(", ".join(f"{value:.4g}" for value in label), LABEL_SHOWN)
-    return clipped(f"{{{', '.join(str(place) for place, on in enumerate(label) if on)}}}", LABEL_SHOWN)
+    return clipped(f"{{{', '.join(named(place) for place, on in enumerate(label) if on)}}}", LABEL_SHOWN)
+
+
+def reached_text(reached: int | None, names: Sequence[str] | None) -> str:
+    return "" if reached is None else label_text(reached, names)
 
 
 def statement(certificate: Certificate) -> str:

@@ -75,7 +75,11 @@ def _setting(stored: Stored) -> dict[str, object]:
         "normalisation": normalisation(subject.mean, subject.std),
         "labels": claim.kind == "radius" and stored.scope.labelled and [s.label for s in claim.samples],
         "decision rule": getattr(claim, "rule", None),
-        "eps": (stored.eps, bool(getattr(claim, "eps_only", None))),
+        "eps": (
+            stored.eps,
+            bool(getattr(claim, "eps_only", None)),
+            [s.eps for s in getattr(claim, "samples", ()) if s.eps],
+        ),
         "arithmetic": getattr(claim, "arithmetic", None),
         "slack": getattr(claim, "slack", None),
         "objective": getattr(claim, "objective", None) == "volume",

@@ -120,6 +120,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "predicted": radii.predicted.tolist(),
         "radius": listed(radii.radius),
         "attack_radius": listed(radii.attack_radius),
+        "reached": radii.reached,
         "method": radii.method,
     }
     decision: dict[str, Any] = {}
@@ -148,6 +149,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "tolerance": radii.rule.tolerance,
         "rule": str(radii.rule),
         "labelled": radii.labelled,
+        "classes": radii.classes,
         "accuracy": radii.accuracy if radii.labelled else None,
         "mean_radius": radii.mean_radius,
         **decision,

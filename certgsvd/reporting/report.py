@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress, silent
 from certgsvd.files import check_apart, check_writable, write_whole
@@ -19,6 +20,7 @@ FORMATS: dict[str, Callable[[Sequence[Chapter]], str]] = {
 }
 
 
+@public
 def report(certificates: Source | Iterable[Source], path: str | Path, *, progress: Progress = silent) -> None:
     """Write an .html page or .md text on certificates, given as paths or as the results that would save them.
 

@@ -9,7 +9,7 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim
 from certgsvd.core.graph.domain import Domain
 from certgsvd.domains import in_words
-from certgsvd.reporting.advice import COARSE
+from certgsvd.reporting.advice import COARSE, RadiusBrackets
 
 ARITHMETIC_NAMES = {
     "real": "exact arithmetic only",
@@ -72,6 +72,14 @@ class Scope:
             f"The domain is only {across:.6g} across. A larger radius, as for {count} of the samples, "
             f"means that the {self.kept} holds on the whole domain, and says nothing of inputs outside it.",
         ]
+
+
+def brackets_of(radii: Radii) -> RadiusBrackets:
+    pairs = list(
+        zip(radii.radius[radii.correct].tolist(), radii.attack_radius[radii.correct].tolist(), strict=True)
+    )
+    eps = radii.eps if isinstance(radii.eps, float) else None
+    return RadiusBrackets(pairs, eps, radii.arithmetic, radii.domain.low is not None, radii.labelled)
 
 
 def diameter(domain: Domain, norm: float) -> float:

@@ -10,7 +10,7 @@ from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.reporting import derivatives, spectra
 from certgsvd.reporting.advice import advise
 from certgsvd.reporting.blocks import Breakdown
-from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, lipschitz_title
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, lipschitz_title, reached_text
 from certgsvd.reporting.outline import Chapter, Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import (
@@ -150,18 +150,23 @@ def _radius(stored: Stored) -> Section:
         )
         remark = f"{broken} falsified, {correct - certified - broken} unknown"
         figures.append(Figure(f"Certified at {eps}", stored.share(certified), remark))
+    elif all(s.eps for s in stored.claim.samples):
+        certified = sum(s.radius >= (s.eps or 0) for s in stored.correct.values())
+        figures.append(Figure("Certified", stored.share(certified), "at each sample's own eps"))
+    names, reaches = stored.claim.classes, any(_reached(s) is not None for s in stored.correct.values())
     weakest = sorted(stored.correct.items(), key=lambda item: item[1].radius)[:ROWS_SHOWN]
     rows = [
         (
             str(index),
             s.route,
-            label_text(s.label),
+            label_text(s.label, names),
             text_down(s.radius, 4),
             attack_text(s.attack_radius, 4),
+            *[reached_text(_reached(s), names)] * reaches,
         )
         for index, s in weakest
     ]
-    headings = ("Sample", "Route", stored.scope.kept.capitalize(), "Radius", "Attack")
+    headings = ("Sample", "Route", stored.scope.kept.capitalize(), "Radius", "Attack", *["Reaches"] * reaches)
     return Section(
         f"{norm} robustness",
         figures=figures,
@@ -174,6 +179,11 @@ def _radius(stored: Stored) -> Section:
     )
 
 
+def _reached(sample: SampleClaim) -> int | None:
+    """`verify` checks it only beside a counterexample."""
+    return sample.reached if sample.attacked else None
+
+
 def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> list[Exhibit]:
     tensors, exhibits = stored.certificate.tensors, []
     points = stored.certificate.counterexamples(stored.claim.samples)
@@ -181,7 +191,9 @@ def _exhibits(stored: Stored, weakest: Sequence[tuple[int, SampleClaim]]) -> lis
         if (image := as_image(tensors["samples"][index])) is not None:
             attack = None if claim.attack_radius is None else as_image(points[index])
             caption = f"radius {text_down(claim.radius, 4)}, attack {attack_text(claim.attack_radius, 4)}"
-            title = f"Sample {index}, {stored.scope.kept} {label_text(claim.label)}"
+            title = f"Sample {index}, {stored.scope.kept} {label_text(claim.label, stored.claim.classes)}"
+            if reached := reached_text(_reached(claim), stored.claim.classes):
+                title += f" → {reached}"
             exhibits.append(Exhibit(title, caption, image, attack))
     return exhibits
 

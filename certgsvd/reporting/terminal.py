@@ -21,11 +21,11 @@ from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.options import norm_key
 from certgsvd.reporting import derivatives, spectra
-from certgsvd.reporting.advice import Advice, Bracket, RadiusBrackets, advise
-from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text
+from certgsvd.reporting.advice import Advice, Bracket, advise
+from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, reached_text
 from certgsvd.reporting.properties import counted, finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
-from certgsvd.reporting.scope import Scope, units
+from certgsvd.reporting.scope import Scope, brackets_of, units
 from certgsvd.reporting.spectra import SpectrumTable
 from certgsvd.reporting.text import ROWS_SHOWN, printable
 
@@ -133,11 +133,17 @@ def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "")
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
     attacks = [attack_text(distance) if radii.attacked else "not run" for distance in broken]
     correct = sorted(radii.correct.nonzero()[:, 0].tolist(), key=proved.__getitem__)
-    rows = [(str(i), method[i], label_text(labels[i]), text_down(proved[i]), attacks[i]) for i in correct]
-    pairs = [(proved[i], broken[i]) for i in correct]
-    brackets = RadiusBrackets(
-        pairs, radii.eps, radii.arithmetic, radii.domain.low is not None, radii.labelled
-    )
+    rows: list[tuple[str, ...]] = [
+        (str(i), method[i], label_text(labels[i], radii.classes), text_down(proved[i]), attacks[i])
+        for i in correct
+    ]
+    headings: tuple[str, ...] = ("Least robust", "route", scope.kept, "radius", "attack")
+    if any(reached is not None for reached in radii.reached):
+        rows = [
+            (*row, reached_text(radii.reached[i], radii.classes))
+            for i, row in zip(correct, rows, strict=True)
+        ]
+        headings += ("reaches",)
     kind = "certified" if radii.certified else "unchecked"
     others = "; the others count as radius 0" * (len(correct) < len(labels))
     accuracy = (
@@ -147,7 +153,8 @@ def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "")
     said = {
         accuracy: radii.labelled,
         f"{keeping} of {len(labels)} samples keep their {scope.kept} within their radius.": keeping,
-        "The search aimed at eps, so larger radii may be provable.": radii.certified and radii.eps,
+        "The search aimed at eps, so larger radii may be provable.": radii.certified
+        and radii.eps is not None,
     }
     return paragraphs(
         [
@@ -155,18 +162,19 @@ def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "")
             *(line(sentence) for sentence, applies in said.items() if applies),
             *map(line, scope.sentences(proved if radii.certified else ())),
         ],
-        _advice(advise(brackets)) if radii.certified else [],
-        first_rows(("Least robust", "route", scope.kept, "radius", "attack"), rows, text_columns=2),
+        _advice(advise(brackets_of(radii))) if radii.certified else [],
+        first_rows(headings, rows, text_columns=2),
         _remarks_on(radii.network, radii.notes),
         [line(remedy)] * bool(remedy),
         [] if radii.eps is None else _decision(radii, radii.eps, min_certified),
     )
 
 
-def _decision(radii: Radii, eps: float, min_certified: float | None) -> list[Text]:
+def _decision(radii: Radii, eps: float | Tensor, min_certified: float | None) -> list[Text]:
     counts = ", ".join(f"{n} {status}" for status, n in sorted(Counter(radii.status(eps)).items()))
+    at = "each sample's eps" if isinstance(eps, Tensor) else f"eps {eps}"
     doubt = "" if radii.certified else " by auto_LiRPA's unchecked bounds"
-    lines = [line(f"At eps {eps}{doubt}: {counts}.", "bold")]
+    lines = [line(f"At {at}{doubt}: {counts}.", "bold")]
     if min_certified is not None:
         lines.append(verdict_line(f"--min-certified {min_certified}", radii.verdict(eps, min_certified)))
     return lines

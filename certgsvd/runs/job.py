@@ -43,6 +43,7 @@ class Chunk:
 class Job:
     """With `eps_only`, samples are only decided at `eps`: no radius beyond it is looked for.
 
+    `eps` is one number, or has one for each sample of the data set.
     `device_type` is that of the process that runs the chunks. `attack` is the attack's effort, or None for no
     attack. `routes` are those to try after the global constants, where the effort and the model allow them.
     `splitting` multiplies the work on branch and bound. With `seconds` for each sample, that goes by the
@@ -53,7 +54,7 @@ class Job:
     query: Query
     effort: Effort
     engine: Engine
-    eps: float | None
+    eps: float | Tensor | None
     eps_only: bool
     seed: int
     device_type: str
@@ -104,7 +105,8 @@ class Job:
         radius, distance, points = x.new_zeros(len(x)), x.new_zeros(len(x)), x.clone()
         proofs: list[list[RadiusProof]] = [[] for _ in x]
         if len(correct):
-            search = Search(self.query, x[correct], labels[correct], self.eps, at and at[correct])
+            eps = self.eps[chunk.first + correct.cpu()] if isinstance(self.eps, Tensor) else self.eps
+            search = Search(self.query, x[correct], labels[correct], eps, at and at[correct])
             points[correct], distance[correct] = self._work(search, chunk.first + correct, progress)
             radius[correct] = search.best.radii
             for row, sample in enumerate(correct.tolist()):
@@ -195,7 +197,7 @@ class Job:
 
             route = f"auto-lirpa crown{'-optimized' * optimised}"
             search.by_unchecked_bounds(
-                route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps)
+                route, bound, beyond_eps=not self.eps_only and not (optimised and self.eps is not None)
             )
 
 

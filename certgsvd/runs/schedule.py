@@ -27,7 +27,7 @@ def in_order(
                 if journal:
                     journal.save(finished, found)
                 done[finished.first] = found
-            yield done[chunk.first]
+            yield done.pop(chunk.first)
 
 
 def _here(job: Job, chunks: Sequence[Chunk], progress: Progress) -> Finished:

@@ -8,6 +8,7 @@ from typing import Any
 import pydantic
 import safetensors.torch
 
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import FORMAT, VERSION
 from certgsvd.core.errors import InvalidCertificate
@@ -36,6 +37,7 @@ DAMAGE = (
 class Verified(Certificate):
     """What `certgsvd.verify` returns: a certificate whose claim is proved, in today's format."""
 
+    @public
     def save(self, path: str | Path) -> None:
         write_certificate(path, self)
 

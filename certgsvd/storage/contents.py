@@ -10,7 +10,7 @@ from torch import Tensor
 
 from certgsvd.core.certificate.digest import graph_digest
 from certgsvd.core.certificate.file import Certificate
-from certgsvd.core.certificate.schema import Claim, Document, LipschitzClaim, Subject
+from certgsvd.core.certificate.schema import Claim, Document, LipschitzClaim, RadiusClaim, Record, Subject
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InvalidCertificate
 from certgsvd.core.graph.domain import Domain
@@ -48,8 +48,15 @@ def new_certificate(
     # Every field is then set, and so is written, but for those that earlier releases would refuse.
     in_l2 = isinstance(claim, LipschitzClaim) and claim.norm == "2"
     later: Any = {"pins": True, "centred": True} | ({"claim": {"norm"}} if in_l2 else {})
+    if isinstance(claim, RadiusClaim):
+        unused = {row: _empty(sample, "reached", "eps") for row, sample in enumerate(claim.samples)}
+        later["claim"] = {"samples": unused, **_empty(claim, "classes")}
     document = _document(document.model_dump(exclude=later))
     return with_evidence(Certificate(document, {**ends, **tensors}), evidence)
+
+
+def _empty(record: Record, *fields: str) -> dict[str, bool]:
+    return {field: True for field in fields if getattr(record, field) is None}
 
 
 def with_evidence(certificate: Certificate, evidence: Evidence) -> Certificate:

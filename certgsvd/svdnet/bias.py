@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from certgsvd.analyses.gsvd.lift import Decomposition, lengths
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
 from certgsvd.svdnet.module import SVDNet, as_decomposition
 
@@ -45,6 +47,7 @@ class Bias:
         return float(self.sigma[0] / self.sigma[1]) if len(self.sigma) > 1 else math.inf
 
 
+@public
 @repeatable()
 @torch.no_grad()
 def bias(svd: Decomposition | SVDNet, x: Any, y: Any = None, *, progress: Progress = silent) -> Bias:
@@ -53,7 +56,7 @@ def bias(svd: Decomposition | SVDNet, x: Any, y: Any = None, *, progress: Progre
     `x` is (samples, *shape), and `y` (samples,) numbers any groups, by default the predicted classes. Of a
     lift v, the null share is the part of ‖v‖² that Σ sends to 0, and the leading share is v₁²/‖v‖².
     """
-    svd = as_decomposition(svd)
+    svd, (x, y) = as_decomposition(svd), stacked(x, y)
     x = as_batch(x, tuple(svd.anchor.shape), "the data")
     if not len(x):
         raise InputError("there are no samples to measure")

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from certgsvd.analyses.gsvd.lift import Decomposition, lengths
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
 from certgsvd.core.rigor.machine import repeatable
 from certgsvd.files import write_arrays
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.svdnet.module import SVDNet, as_decomposition
 
 MOST_ROWS = MOST_COLUMNS = 64
@@ -47,12 +49,14 @@ class Pullbacks:
         """The error over ‖target − f(x₀)‖."""
         return torch.where(self.error == 0, 0, self.error / (self.target - self.anchor_output).norm(dim=2))
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write an .npz of `x`, `target`, `output` and `error`, row after row."""
         names = "x", "target", "output", "error"
         write_arrays(path, **{name: getattr(self, name).flatten(0, 1) for name in names})
 
 
+@public
 @repeatable()
 @torch.no_grad()
 def null_samples(
@@ -83,6 +87,7 @@ def null_samples(
     return _decoded(svd, svd.row_space(own) + null, x, refine, x[samples], None)
 
 
+@public
 @repeatable()
 @torch.no_grad()
 def interpolate(
@@ -107,7 +112,7 @@ def _checked(
     svd: Decomposition | SVDNet, x: Any, indices: Any, row_shape: tuple[int, ...], columns: int, refine: int
 ) -> tuple[Decomposition, Tensor, Tensor]:
     svd = as_decomposition(svd)
-    x = as_batch(x, tuple(svd.anchor.shape), "the data").detach().cpu()
+    x = as_batch(stacked(x)[0], tuple(svd.anchor.shape), "the data").detach().cpu()
     indices = np.asarray(indices)
     if not indices.ndim or indices.shape[1:] != row_shape or not 1 <= len(indices) <= MOST_ROWS:
         raise InputError(f"give 1 to {MOST_ROWS} {'pairs of ' * len(row_shape)}sample numbers")

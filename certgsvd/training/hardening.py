@@ -1,6 +1,5 @@
 """Fine-tunes a module, and has the analyses certify it before and after on samples that it did not see."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,11 +15,12 @@ from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.radius.analysis import radius
 from certgsvd.analyses.radius.defaults import rule_for
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
-from certgsvd.core.options import Progress, Task
+from certgsvd.core.options import Progress, Task, silent
 from certgsvd.files import check_apart
+from certgsvd.frontends.arguments import Inputs, as_domain
 from certgsvd.frontends.checkpoints import load_weights
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
@@ -30,7 +30,6 @@ from certgsvd.frontends.pytorch.modules import trace
 from certgsvd.frontends.pytorch.wrappers import unwrapped
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, checked_count, checked_number, choose, resolve_device
-from certgsvd.progress import progress_bar
 from certgsvd.training.loop import Schedule
 from certgsvd.training.objectives import Margins, UnderLimit
 from certgsvd.training.streams import Stream
@@ -84,6 +83,7 @@ def schedule_for(epochs: int, batch_size: int, learning_rate: float, seed: int) 
     return Schedule(epochs, batch_size, learning_rate, weight_decay=0.0, seed=seed, warm_up=0.1, beta2=0.95)
 
 
+@public
 def harden(
     module: nn.Module,
     example: Tensor,
@@ -102,7 +102,7 @@ def harden(
     load: Callable[[Path | None], Network] | None = None,
     scale: float | None = None,
     layout: str | None = None,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     mean: Statistics = None,
     std: Statistics = None,
     input: str | None = None,
@@ -111,7 +111,7 @@ def harden(
     effort: str = Effort.BALANCED,
     device: str = "auto",
     seed: int = 0,
-    progress: Progress | None = None,
+    progress: Progress = silent,
 ) -> Hardened:
     """Train a copy of the module for L2 radii of `eps`, or for an L2 Lipschitz bound of at most `limit`.
 
@@ -130,16 +130,15 @@ def harden(
     if held_out_count is not None:
         checked_count(held_out_count, "--held-out-count")
     schedule = schedule_for(USUAL_EPOCHS if epochs is None else epochs, batch_size, learning_rate, seed)
-    ports = Ports(input, fixed or {}, output)
-    if not isinstance(module, nn.Module) or not list(module.parameters()):
+    ports, domain = Ports(input, fixed or {}, output), as_domain(domain)
+    if not list(module.parameters()):
         raise InputError("harden needs a torch.nn.Module with parameters to train")
     module, kept = unwrapped(module), Checkpoint(None if path is None else check_weights_path(path))
     if kept.path:
         check_apart([kept.path], [Path(own) for own in (data, held_out) if isinstance(own, str | Path)])
         require_other_weights(kept.path, module)
-    bar = progress_bar("Hardening") if progress is None else contextlib.nullcontext(progress)
 
-    with bar as shown, private_randomness(seed):
+    with private_randomness(seed):
         result = private_copy(module).eval()
 
         def loaded(weights: Path | None) -> Network:
@@ -155,7 +154,10 @@ def harden(
         options: dict[str, Any] = {"domain": domain, "effort": choose(Effort, effort), "device": device}
 
         def assessed(own: Network, title: str) -> Assessment:
-            work = options | {"seed": seed, "progress": lambda doing, done: shown(f"{title}: {doing}", done)}
+            work = options | {
+                "seed": seed,
+                "progress": lambda doing, done: progress(f"{title}: {doing}", done),
+            }
             return _assessed(own, trainer, x, targets, eps, limit, work)
 
         def assessed_anew() -> Assessment:
@@ -166,7 +168,7 @@ def harden(
             return assessed(loaded(kept.path), "After")
 
         def trained(objective: Objective, plan: Schedule) -> Assessment:
-            trainer.train(objective, stream, plan, kept, shown)
+            trainer.train(objective, stream, plan, kept, progress)
             return assessed_anew()
 
         before = assessed(network, "Before")

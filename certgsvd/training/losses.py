@@ -6,10 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.options import checked_number
 
 
+@public
 def margin_loss(logits: Tensor, labels: Tensor, estimate: Tensor | float, eps: float) -> Tensor:
     """The mean cross-entropy after every margin has lost what a step of L2 length `eps` can take from it.
 
@@ -30,6 +32,7 @@ def margin_loss(logits: Tensor, labels: Tensor, estimate: Tensor | float, eps: f
     return F.cross_entropy(logits + math.sqrt(2) * reach * rivals, labels.long())
 
 
+@public
 def lipschitz_penalty(estimate: Tensor, limit: float) -> Tensor:
     """log(estimate/limit) above the limit, and 0 below it. Add a multiple of it to any loss.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from certgsvd.files import reading
 from certgsvd.frontends.data import _read
-from certgsvd.frontends.data.arrays import Arrays, _as_tensor, _choose
+from certgsvd.frontends.data.arrays import Arrays, _as_tensor, choose_entries
 from certgsvd.frontends.pytorch.saved import parsing
 
 # A zip member's own header, which ends in the lengths of the two fields between it and the content.
@@ -43,7 +43,7 @@ def _mapped(path: Path) -> Arrays | None:
         content = dict(zip("xy", content, strict=False))
     if not isinstance(content, dict):
         content = {"x": content}
-    x, y = _choose(content)
+    x, y = choose_entries(content)
     if content[x] is None or (y is not None and content[y] is None):
         return None
     return _tensor(content[x]), None if y is None else _tensor(content[y])

@@ -161,7 +161,7 @@ def test_an_ensemble_s_sum_is_read_as_its_members_are(squash):
 
 @pytest.mark.parametrize("threshold", [0, 50, math.nan, math.inf, "0.5", True])
 def test_a_threshold_that_decides_nothing_is_refused(threshold):
-    with pytest.raises(certgsvd.InputError, match="--threshold"):
+    with pytest.raises(certgsvd.InputError, match=r"--threshold|threshold must be a number"):
         radius(build((2,), PLAIN["sigmoid"]), threshold=threshold)
 
 

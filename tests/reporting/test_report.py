@@ -48,7 +48,7 @@ def test_figures_are_close_and_rounded_to_the_safe_side(results, written):
     assert float(results["gsvd"].sigma[0]) <= figure(text, "Largest σ")
     assert radii.mean_radius * 0.999 <= figure(text, "Mean radius") <= radii.mean_radius
     assert figure(text, "Certified at 0.05") == 100 * radii.certified_accuracy(0.05)
-    rows = re.findall(r"^\| (\d) \| [a-z-]+ \| \d \| (\S+) \| (\S+) \|$", text, re.MULTILINE)
+    rows = re.findall(r"^\| (\d) \| [a-z-]+ \| \d \| (\S+) \| (\S+) \| \d \|$", text, re.MULTILINE)
     assert [int(row[0]) for row in rows] == radii.radius.argsort().tolist()[1:]
     for index, radius, attack in rows:
         assert Decimal(radius) <= float(radii.radius[int(index)])

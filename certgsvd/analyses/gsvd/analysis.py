@@ -4,19 +4,22 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD, CertifiedGSVD
+from certgsvd.calls import public
 from certgsvd.core.certificate.schema import AnchoredGSVDClaim, GSVDClaim
 from certgsvd.core.ellipsoids.anchored import AnchoredRanges
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
+from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.output import coordinate_gains, gain_matrices
 from certgsvd.core.lipschitz.pins import has_pins, with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import anchor_in
+from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Objective, choose, resolve_device
 from certgsvd.search.crown.domains import find_ranges
@@ -32,16 +35,18 @@ SECANT_PARTS = 8
 Result = TypeVar("Result", bound=CertifiedGSVD)
 
 
+@public
 @standard_settings()
 def gsvd(
-    network: Network,
+    network: Model,
     anchor: Any = None,
     *,
     slack: float = DEFAULT_SLACK,
     construction: str = Construction.ELLIPSOID,
     objective: str = Objective.LARGEST,
     witnesses: bool = True,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
+    example: Tensor | None = None,
     effort: str = Effort.BALANCED,
     device: str = "auto",
     seed: int = 0,
@@ -57,6 +62,7 @@ def gsvd(
     The `objective` "largest" keeps σ₁·√(1 − slack) at the Lipschitz bound, and "volume" makes the product of
     all σ least. With `witnesses`, a pair of inputs along each column of U shows how loose its σ may be.
     """
+    domain, network = as_domain(domain), as_network(network, example)
     construction, objective = choose(Construction, construction), choose(Objective, objective)
     gains = construction is Construction.GAINS
     if gains and objective is Objective.VOLUME:
@@ -73,16 +79,18 @@ def gsvd(
     return _decomposed(GSVD, claim, network, anchor, domain, witnesses, effort, device, seed, progress)
 
 
+@public
 @standard_settings()
 def anchored_gsvd(
-    network: Network,
+    network: Model,
     anchor: Any = None,
     within: float | None = None,
     *,
     slack: float = DEFAULT_SLACK,
     objective: str = Objective.LARGEST,
     witnesses: bool = True,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
+    example: Tensor | None = None,
     effort: str = Effort.BALANCED,
     device: str = "auto",
     seed: int = 0,
@@ -92,6 +100,7 @@ def anchored_gsvd(
 
     x ranges over the bounded `domain` or, with `within`, over its part within that L2 distance of the anchor.
     """
+    domain, network = as_domain(domain), as_network(network, example)
     if within is not None:
         if anchor is None or domain.within is not None:
             raise InputError("`within` is a ball around the anchor: give an anchor, and no other ball")

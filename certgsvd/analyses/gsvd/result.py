@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from certgsvd.analyses.gsvd.distances import Coordinates, Distances, coordinates_of, distances_to
 from certgsvd.analyses.gsvd.lift import Decomposition
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import AnchoredGSVDClaim, GSVDClaim
 from certgsvd.core.ellipsoids.check import Evidence
@@ -84,6 +85,7 @@ class CertifiedGSVD(Decomposition):
         rises = ((self.function(first) - self.function(second)) * self.U.T[: len(first)]).sum(1)
         return unit(first - second) * per_sample(1 - 2 * (rises < 0).to(first), first)
 
+    @public
     @standard_settings()
     @torch.no_grad()
     def distance_to(self, y: Any, tolerance: float | None = None) -> Distances:
@@ -104,6 +106,7 @@ class CertifiedGSVD(Decomposition):
             claim = claim.model_copy(update=counts)
         return new_certificate(self.network, self.domain, claim, tensors, self.evidence, self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate, which `certgsvd.load_gsvd` turns into this GSVD again."""
         write_certificate(path, self.certificate())

@@ -10,14 +10,16 @@ from torch import Tensor
 
 from certgsvd.analyses.gsvd.analysis import anchored_gsvd, gsvd
 from certgsvd.analyses.gsvd.result import GSVD, AnchoredGSVD, CertifiedGSVD
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError, UnsupportedModel
-from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
-from certgsvd.core.graph.network import Network
+from certgsvd.core.graph.domain import as_batch, as_numbers
 from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.rounding import up
 from certgsvd.domains import anchor_in
+from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.options import DEFAULT_RADII, DEFAULT_SLACK, Effort, Objective, checked_number
 from certgsvd.search.witness.derivatives import jacobians
 
@@ -56,16 +58,18 @@ def slopes_of(sigma: Tensor, slack: float) -> Tensor:
     return up(sigma * math.nextafter(math.sqrt(math.nextafter(1 - slack, 1)), math.inf))
 
 
+@public
 @standard_settings()
 def spectra(
-    network: Network,
+    network: Model,
     anchors: Any,
     radii: Sequence[float] = DEFAULT_RADII,
     *,
     slack: float = DEFAULT_SLACK,
     objective: str = Objective.VOLUME,
     witnesses: bool = True,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
+    example: Tensor | None = None,
     effort: str = Effort.BALANCED,
     device: str = "auto",
     seed: int = 0,
@@ -75,6 +79,8 @@ def spectra(
 
     `domain` is a box that every ball is cut to. The other options are those of `anchored_gsvd`.
     """
+    domain, anchors = as_domain(domain), as_numbers(stacked(anchors)[0], "the anchors")
+    network = as_network(network, example, tuple(anchors.shape[1:]))
     shape, radii = network.input_shape, sorted({checked_number(radius, "each radius") for radius in radii})
     anchors, fitted = as_batch(anchors, shape, "the anchors").detach().cpu(), domain.fitted(shape)
     if not len(anchors) or not radii or not radii[0]:

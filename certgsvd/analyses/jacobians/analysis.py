@@ -3,18 +3,19 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from certgsvd.analyses.jacobians.result import Jacobian, required_ends
 from certgsvd.analyses.prove.analysis import deadline_after
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError, ProofFailure
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.graph import rule_for
-from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.poles import require_covered
 from certgsvd.core.jacobians.check import has_secants
 from certgsvd.core.jacobians.secants import SECANT_RULES
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, choose, gap_for, resolve_device
 from certgsvd.search.cost import pass_cost
@@ -28,12 +29,14 @@ FOR_SIGNS = "The search only decided a requirement, so narrower brackets may be 
 SLOPE_PASSES = 12
 
 
+@public
 @standard_settings()
 @torch.no_grad()
 def jacobian(
-    network: Network,
+    network: Model,
+    example: Tensor | None = None,
     *,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     gap: float | None = None,
     required: Any = None,
     effort: str = Effort.BALANCED,
@@ -48,6 +51,7 @@ def jacobian(
     within `gap` times the steepest of its output. With `required`, signs as `Jacobian.verdict` takes them,
     the search only decides those. `effort` limits the work, unless `timeout` gives the seconds for it.
     """
+    domain, network = as_domain(domain), as_network(network, example)
     effort, deadline = choose(Effort, effort), None if timeout is None else deadline_after(timeout)
     patient, gap = gap is not None, gap_for(gap, effort, timeout is not None)
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import JacobianClaim
 from certgsvd.core.claims.trees import tree_tensors
@@ -58,6 +59,7 @@ class Jacobian:
     def leaves(self) -> int:
         return leaf_count(self.tree)
 
+    @public
     def witness(self, output: int, input: int, highest: bool) -> Tensor:
         """The two inputs (2, *shape) that attain an end of one derivative, with the lower xⱼ first."""
         free = free_positions(self.network.graph, self.domain).tolist()
@@ -68,6 +70,7 @@ class Jacobian:
         pair[int(step > 0), input] += step
         return pair.view(2, *self.network.input_shape)
 
+    @public
     def verdict(self, signs: Any) -> Verdict:
         """Whether each output never falls along an input whose sign is 1, and never rises where it is −1.
 
@@ -83,6 +86,7 @@ class Jacobian:
         claim = JacobianClaim(points=len(self.points))
         return new_certificate(self.network, self.domain, claim, tensors, notes=self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""
         write_certificate(path, self.certificate())

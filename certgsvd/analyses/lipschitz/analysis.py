@@ -3,19 +3,21 @@
 import math
 from dataclasses import replace
 
+from torch import Tensor
+
 from certgsvd.analyses.lipschitz.formula import describe
 from certgsvd.analyses.lipschitz.growth import stored_figures
 from certgsvd.analyses.lipschitz.result import LipschitzBound
 from certgsvd.analyses.prove.analysis import deadline_after
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
-from certgsvd.core.graph.network import Network
 from certgsvd.core.lipschitz.figures import figures_of, witness_growth
 from certgsvd.core.lipschitz.norms import in_norm
 from certgsvd.core.lipschitz.pins import with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.scalar import UpperBound
+from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
 from certgsvd.frontends.custom import blame_rules
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, Method, checked_number, choose, gap_for, resolve_device
@@ -31,11 +33,13 @@ NORMS = {"1": 1.0, "2": 2.0, "inf": math.inf}
 STOPPED_EARLY = "The search stopped once a requirement was decided, so a better figure may be provable."
 
 
+@public
 @standard_settings()
 def lipschitz(
-    network: Network,
+    network: Model,
+    example: Tensor | None = None,
     *,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     norm: float | str = 2,
     gap: float | None = None,
     limit: float | None = None,
@@ -57,6 +61,7 @@ def lipschitz(
     the constant is at most `limit`. `effort` limits that work, unless `timeout` gives the seconds after which
     splitting must be over. `seed` fixes every random start.
     """
+    domain, network = as_domain(domain), as_network(network, example)
     effort, method = choose(Effort, effort), choose(Method, method)
     deadline = None if timeout is None else deadline_after(timeout)
     limit = None if limit is None else checked_number(limit, "--max")

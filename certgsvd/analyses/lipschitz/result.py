@@ -8,6 +8,7 @@ from torch import Tensor
 
 from certgsvd.analyses.lipschitz.formula import Block, Formula
 from certgsvd.analyses.lipschitz.growth import Layer, growth
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import Figures, LipschitzClaim
 from certgsvd.core.claims.trees import tree_tensors
@@ -78,6 +79,7 @@ class LipschitzBound:
     def lower(self) -> float:
         return self.witness.slope
 
+    @public
     def verdict(self, limit: float) -> Verdict:
         """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""
         limit = float(limit)  # NumPy and torch would round the bound to a narrower limit's type.
@@ -120,6 +122,7 @@ class LipschitzBound:
         tensors = {"witness": witness.pair} | tree_tensors([self.tree] if self.tree else [])
         return new_certificate(self.network, self.domain, claim, tensors, self.proof.evidence, self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""
         write_certificate(path, self.certificate())

@@ -8,16 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from certgsvd.analyses.prove.replay import Replay
 from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.defaults import arithmetic_for
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Softmax
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.radii.classifier import is_sigmoid, last_computed
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties import Property, read_property
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, choose
@@ -26,11 +29,13 @@ from certgsvd.search.crown.domains import refuse_poles
 from certgsvd.search.trees.engine import WORK, Limits, decide
 
 
+@public
 @standard_settings()
 def prove(
-    network: Network,
+    network: Model,
     claim: Property | str | Path,
     *,
+    example: Tensor | None = None,
     effort: str = Effort.BALANCED,
     timeout: float | None = None,
     arithmetic: str | None = None,
@@ -46,6 +51,7 @@ def prove(
     the seconds that this call may take. `ray` is the address of a Ray cluster that shares out the clauses,
     or "local".
     """
+    network = as_network(network, example, claim.low.shape[1:] if isinstance(claim, Property) else None)
     effort, arithmetic = choose(Effort, effort), arithmetic_for(network, arithmetic)
     limits = Limits(work=WORK[effort]) if timeout is None else Limits(deadline=deadline_after(timeout))
     claim = property_for(network, claim)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from certgsvd.analyses.prove.replay import Violation
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import PropertyClaim, RefutationClaim
 from certgsvd.core.claims.properties import Statement
@@ -63,6 +64,7 @@ class Answer:
         """Of the finished proof trees."""
         return sum(map(leaf_count, self.trees))
 
+    @public
     def save_counterexample(self, path: str | Path) -> None:
         """Write an .npz with the counterexample `x` and its `output`, each as a batch of one."""
         if self.violation is None:
@@ -86,6 +88,7 @@ class Answer:
             tensors |= tree_tensors(self.trees)
         return new_certificate(self.network, EVERYWHERE, claim, tensors, notes=self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` checks again."""
         write_certificate(path, self.certificate())

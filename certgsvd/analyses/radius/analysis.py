@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-import numbers
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,19 @@ from torch import Tensor
 from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
 from certgsvd.analyses.radius.result import Radii
+from certgsvd.analyses.radius.samples import checked_classes, checked_eps, each_eps, gathered
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.core.graph.domain import EVERYWHERE, Domain, as_batch
 from certgsvd.core.graph.graph import Graph
-from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic, Progress, Task, silent
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Constants, Query
 from certgsvd.core.radii.routes import FORM
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.domains import in_words
+from certgsvd.frontends.arguments import Inputs, Model, as_domain
+from certgsvd.frontends.data.streams import require_order
 from certgsvd.frontends.labels import as_labels
+from certgsvd.frontends.spool import Spool, release_pages
 from certgsvd.frontends.units import require_meant_units
 from certgsvd.options import Effort, Engine, Method, choose
 from certgsvd.runs.connection import devices
@@ -40,22 +41,26 @@ from certgsvd.search.radii.search import crown_is_affordable
 NO_ATTACK = "No attack was run, so nothing shows how far the true radii lie above these."
 
 
+@public
 @standard_settings()
 def radius(
-    network: Network,
+    network: Model,
     x: Any,
     y: Any = None,
     *,
     norm: float | str = 2,
-    eps: float | None = None,
+    eps: float | Sequence[float] | Tensor | None = None,
     eps_only: bool = False,
     attack: bool = True,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     arithmetic: str | None = None,
     task: str | None = None,
     threshold: float | None = None,
     tolerance: float | None = None,
     raw_pixels: bool = False,
+    ignore_labels: bool = False,
+    classes: Sequence[str] | None = None,
+    example: Tensor | None = None,
     engine: str = Engine.NATIVE,
     effort: str = Effort.BALANCED,
     splitting: float = 1.0,
@@ -75,7 +80,9 @@ def radius(
     each output is held against the threshold. Outputs that leave the rule in doubt are refused without these.
     With `task="regression"`, no output moves by more than `tolerance` from its value at the sample.
     `raw_pixels` says that images of whole numbers up to 255 are what the model takes.
-    Without `y`, the prediction is the label. With `eps`, costly routes serve only undecided samples.
+    `x` is a batch, a list of samples, a Dataset, a DataLoader, or the path of a data file or of a folder of
+    images. Without labels, or with `ignore_labels`, the prediction is the label. `classes` names the classes.
+    With `eps`, a number or one for each sample, costly routes serve only undecided samples.
     Without `attack`, no counterexample is looked for. `splitting` multiplies the effort's work on branch and
     bound. With `timeout`, that goes on after the effort's work until about so many seconds have passed.
     With `global_only`, only the routes that rest on the global bound are tried, which are far quicker.
@@ -84,17 +91,12 @@ def radius(
     Ray cluster that does the work, or "local".
     """
     engine, effort = choose(Engine, engine), choose(Effort, effort)
-    arithmetic = arithmetic_for(network, arithmetic)
-    arithmetic = arithmetic if engine is Engine.NATIVE else Arithmetic.REAL
-    norm, domain = check_norm(norm), domain.fitted(network.input_shape)
-    if (eps is None and eps_only) or (eps is not None and not 0 < eps < math.inf):
+    norm, domain = check_norm(norm), as_domain(domain)
+    if isinstance(aim := checked_eps(eps), Tensor):
+        require_order(x, "an eps for each")
+    if eps is None and eps_only:
         raise InputError("--eps must be a positive number, and --eps-only needs it")
-    eps = None if eps is None else float(eps)
-    if (
-        isinstance(splitting, bool)
-        or not isinstance(splitting, numbers.Real)
-        or not 0 <= splitting < math.inf
-    ):
+    if not 0 <= splitting < math.inf:
         raise InputError(f"--splitting must be a number that is 0 or more, not {splitting!r}")
     if timeout is not None and deadline_after(timeout) and engine is not Engine.NATIVE:
         raise InputError("--timeout is for branch and bound, which --engine auto-lirpa does not do")
@@ -102,17 +104,24 @@ def radius(
         raise InputError("--global-only leaves out what --timeout and --engine auto-lirpa are for")
     if journal is not None and engine is not Engine.NATIVE:
         raise InputError("a journal is proved again when it is read, which auto_LiRPA's radii cannot be")
-    x = checked_samples(x, network, domain).clone()  # The caller may reuse the tensor.
+    # A regression's data may hold its targets. Labels that are given beside it are refused below.
+    labelled = not ignore_labels and (task != Task.REGRESSION or y is not None)
+    network, samples = gathered(network, x, y, domain, example, labelled)
+    x, y, domain = samples.x, samples.y, domain.fitted(network.input_shape)
+    aim = each_eps(aim, len(x)) if isinstance(aim, Tensor) else aim
+    classes = checked_classes(samples.classes if classes is None else classes, network)
+    arithmetic = arithmetic_for(network, arithmetic)
+    arithmetic = arithmetic if engine is Engine.NATIVE else Arithmetic.REAL
     require_meant_units(x, network, domain, raw_pixels=raw_pixels)
     rule = rule_for(network, task, threshold, x, labelled=y is not None, tolerance=tolerance)
     labels = None if y is None else as_labels(y, len(x), network.output_size, rule.task == Task.MULTILABEL)
-    journal = Journal(journal) if isinstance(journal, str | Path) else journal
+    journal = journal if isinstance(journal, Journal | None) else Journal(journal)
     with devices(device, ray) as (own_device, working_device):
         classifier = Classifier.of(network.graph.to(own_device), rule, arithmetic)
         constants = _constants(classifier.graph, norm, seed, progress) if engine is Engine.NATIVE else None
         query = Query(classifier, norm, domain.fitted(network.input_shape, own_device), constants)
         job = Job(
-            network, query, effort, engine, eps, eps_only, seed, working_device, effort if attack else None
+            network, query, effort, engine, aim, eps_only, seed, working_device, effort if attack else None
         )
         seconds = None if timeout is None else float(timeout) / len(x)
         routes = (FORM,) if global_only else job.routes
@@ -129,7 +138,8 @@ def radius(
         evidence=constants.proof.evidence if constants else None,
         rule=rule,
         labelled=y is not None,
-        eps=eps,
+        eps=aim[: len(found.radius)] if isinstance(aim, Tensor) else aim,
+        classes=classes,
         eps_only=eps_only,
         attacked=bool(attack),
         notes=_notes(query, engine) + (() if attack else (NO_ATTACK,)),
@@ -142,31 +152,16 @@ def check_norm(norm: float | str) -> float:
     return float(norm)
 
 
-def checked_samples(x: Any, network: Network, domain: Domain) -> Tensor:
-    if str(getattr(x, "dtype", "")).endswith("uint8"):
-        raise InputError("the samples are uint8, whose scale is ambiguous; convert them as the model expects")
-    if "complex" in str(getattr(x, "dtype", "")):
-        raise InputError("the samples are complex; give real ones, as the model takes them")
-    samples = as_batch(x, network.input_shape, "the data").detach().cpu()
-    if not len(samples):
-        raise InputError("the data holds no samples")
-    outside = (~torch.cat([domain.contains(part) for part in samples.split(1024)])).nonzero()[:, 0]
-    if len(outside):
-        raise InputError(
-            f"sample {int(outside[0])} lies outside {in_words(domain)}, as do {len(outside) - 1} more; "
-            "widen --box, or rescale the data with --scale"
-        )
-    return samples
-
-
 def _until(enough: Callable[[Findings], bool], chunks: Generator[Findings, None, None]) -> Findings:
-    parts = []
+    parts, points = [], Spool()
     with contextlib.closing(chunks):
         for part in chunks:
-            parts.append(part)
+            points.append(part.counterexamples)
+            parts.append(replace(part, counterexamples=torch.empty(0)))
+            release_pages()
             if enough(part):
                 break
-    return Findings.joined(parts)
+    return replace(Findings.joined(parts), counterexamples=points.joined())
 
 
 def _constants(graph: Graph, norm: float, seed: int, progress: Progress) -> Constants | None:

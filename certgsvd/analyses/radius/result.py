@@ -4,25 +4,35 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.analyses.radius.samples import each_eps
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim, SampleClaim
 from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
-from certgsvd.core.options import Arithmetic
+from certgsvd.core.options import Arithmetic, Task
+from certgsvd.core.radii.classifier import Classifier
+from certgsvd.core.radii.counterexamples import replay_batches
 from certgsvd.core.verifier import uses_constants
 from certgsvd.files import write_arrays
+from certgsvd.frontends.spool import release_pages
 from certgsvd.options import Engine, Verdict
 from certgsvd.runs.findings import Findings
 from certgsvd.search.radii.proofs import as_stored, batched
 from certgsvd.storage.certificates import write_certificate
 from certgsvd.storage.contents import new_certificate
+
+# One radius, or one for each sample.
+Eps = float | Sequence[float] | Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +42,7 @@ class Radii(Findings):
     A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.
     Unless `labelled`, each label is the prediction. With several labels, each is a row of 0 and 1.
     In a regression it is the row of the sample's outputs.
-    Unless `attacked`, no counterexample was looked for.
+    Unless `attacked`, no counterexample was looked for. `classes` are the classes' names, if known.
     """
 
     network: Network
@@ -44,10 +54,11 @@ class Radii(Findings):
     evidence: Evidence | None
     rule: DecisionRule
     labelled: bool
-    eps: float | None = None
+    eps: float | Tensor | None = None
     eps_only: bool = False
     notes: tuple[str, ...] = ()
     attacked: bool = True
+    classes: tuple[str, ...] | None = None
 
     @property
     def certified(self) -> bool:
@@ -62,36 +73,53 @@ class Radii(Findings):
     def accuracy(self) -> float:
         return float(self.correct.double().mean())
 
-    def status(self, eps: float) -> list[str]:
+    @cached_property
+    def reached(self) -> list[int | None]:
+        """For each sample, the class of its counterexample. None without one, or without single classes."""
+        reached: list[int | None] = [None] * len(self.radius)
+        if self.rule.task == Task.CLASSIFY:
+            classifier = Classifier.of(self.network.graph, self.rule, self.arithmetic)
+            for rows in replay_batches(classifier, self.attack_radius.isfinite() & self.correct):
+                found = classifier.predict(self.counterexamples[rows].to(classifier.graph.device))
+                for row, own in zip(rows.tolist(), found.tolist(), strict=True):
+                    reached[row] = own if own != self.label[row] else None
+                release_pages()
+        return reached
+
+    @public
+    def status(self, eps: Eps) -> list[str]:
         """For each sample: misclassified, certified, falsified or unknown. auto_LiRPA gives unchecked."""
-        eps = float(eps)  # NumPy and torch would round the radii to a narrower eps's type.
         cases = zip(
             (~self.correct).tolist(),
             self.radius.tolist(),
             self.attack_radius.tolist(),
+            each_eps(eps, len(self.radius)).tolist(),
             strict=True,
         )
         return [
             "misclassified"
             if wrong
             else ("certified" if self.certified else "unchecked")
-            if proved >= eps and proved > 0
+            if proved >= own and proved > 0
             else "falsified"
-            if broken <= eps and broken < math.inf
+            if broken <= own and broken < math.inf
             else "unknown"
-            for wrong, proved, broken in cases
+            for wrong, proved, broken, own in cases
         ]
 
-    def certified_accuracy(self, eps: float) -> float:
+    @public
+    def certified_accuracy(self, eps: Eps) -> float:
         return self.status(eps).count("certified") / len(self.radius)
 
-    def attacked_accuracy(self, eps: float) -> float:
+    @public
+    def attacked_accuracy(self, eps: Eps) -> float:
         """The share that no attack broke within `eps`: nothing sound can certify more."""
         return sum(status not in ("misclassified", "falsified") for status in self.status(eps)) / len(
             self.radius
         )
 
-    def verdict(self, eps: float, share: float) -> Verdict:
+    @public
+    def verdict(self, eps: Eps, share: float) -> Verdict:
         """Whether at least that share of the samples is robust within `eps`."""
         share = float(share)
         if not 0 < share <= 1:
@@ -100,6 +128,7 @@ class Radii(Findings):
             return "proved"
         return "refuted" if self.attacked_accuracy(eps) < share else "not proved"
 
+    @public
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
         found = (self.attack_radius.isfinite() & self.correct).nonzero()[:, 0]
@@ -110,6 +139,7 @@ class Radii(Findings):
         if not self.certified:
             raise InputError("auto_LiRPA's radii are not proved, so they make no certificate; drop --engine")
         columns = (part.tolist() for part in (self.label, self.predicted, self.radius, self.attack_radius))
+        each: list[Any] = self.eps.tolist() if isinstance(self.eps, Tensor) else [None] * len(self.radius)
         samples = [
             SampleClaim(
                 label=label,
@@ -117,8 +147,12 @@ class Radii(Findings):
                 radius=radius,
                 attack_radius=attack if math.isfinite(attack) else None,
                 route=route,
+                reached=reached,
+                eps=eps,
             )
-            for label, predicted, radius, attack, route in zip(*columns, self.method, strict=True)
+            for label, predicted, radius, attack, route, reached, eps in zip(
+                *columns, self.method, self.reached, each, strict=True
+            )
         ]
         records, proofs = as_stored(batched(self.proofs))
         claim = RadiusClaim(
@@ -129,7 +163,8 @@ class Radii(Findings):
             rule=self.rule,
             labelled=self.labelled,
             eps_only=self.eps_only,
-            eps=self.eps,
+            eps=None if isinstance(self.eps, Tensor) else self.eps,
+            classes=None if self.classes is None else list(self.classes),
         )
         evidence = self.evidence if self.evidence and uses_constants(claim) else Evidence()
         inputs = {"samples": narrowest(self.x)}
@@ -137,6 +172,7 @@ class Radii(Findings):
             inputs["counterexamples"] = narrowest(self.counterexamples[attacked])
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""
         write_certificate(path, self.certificate())

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for
 from certgsvd.analyses.ranges.result import Ranges, checked_limits
-from certgsvd.core.graph.domain import EVERYWHERE, Domain
-from certgsvd.core.graph.network import Network
+from certgsvd.calls import public
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
 from certgsvd.options import DEFAULT_GAP, Effort, checked_number, choose, resolve_device
 from certgsvd.search.ranges import Brackets
 from certgsvd.search.trees.engine import WORK, Limits
@@ -18,12 +19,14 @@ from certgsvd.search.trees.engine import WORK, Limits
 FOR_LIMITS = "The search only decided a requirement, so narrower ranges may be provable."
 
 
+@public
 @standard_settings()
 @torch.no_grad()
 def output_range(
-    network: Network,
+    network: Model,
+    example: Tensor | None = None,
     *,
-    domain: Domain = EVERYWHERE,
+    domain: Inputs = None,
     gap: float = DEFAULT_GAP,
     required: tuple[Any, Any] | None = None,
     effort: str = Effort.BALANCED,
@@ -40,6 +43,7 @@ def output_range(
     `required`, a lower and an upper limit as `Ranges.verdict` takes them, it only decides those.
     `effort` limits the work, unless `timeout` gives the seconds that this call may take.
     """
+    domain, network = as_domain(domain), as_network(network, example)
     effort, arithmetic = choose(Effort, effort), arithmetic_for(network, arithmetic)
     limits = Limits(work=WORK[effort]) if timeout is None else Limits(deadline=deadline_after(timeout))
     gap = checked_number(gap, "--gap")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from certgsvd.analyses.radius.result import narrowest
+from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import RangeClaim
 from certgsvd.core.claims.ranges import LIMITS
@@ -54,6 +55,7 @@ class Ranges:
     def leaves(self) -> int:
         return sum(leaf_count(tree) for tree, _ in self.trees)
 
+    @public
     def verdict(self, low: Any = -math.inf, high: Any = math.inf) -> Verdict:
         """Whether the outputs stay within those limits, which are numbers or have one for each output."""
         low, high = checked_limits(low, high, len(self.low))
@@ -77,6 +79,7 @@ class Ranges:
         )
         return new_certificate(self.network, self.domain, claim, tensors, notes=self.notes)
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write a certificate that `certgsvd.verify` proves again."""
         write_certificate(path, self.certificate())

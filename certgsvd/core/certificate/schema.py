@@ -136,7 +136,8 @@ class DecisionRule(Record):
 class SampleClaim(Record):
     """A decision is a class or, with several labels, a 0 or 1 for each output, or a regression's outputs.
 
-    `route` is that of one of the sample's proofs, or "none".
+    `route` is that of one of the sample's proofs, or "none". `reached` is the class of its counterexample.
+    `eps` is the radius that was asked about, where each sample had its own.
     """
 
     label: Count | list[Count] | list[float]
@@ -144,6 +145,8 @@ class SampleClaim(Record):
     radius: Size
     attack_radius: Size | None
     route: str
+    reached: Count | None = None
+    eps: Annotated[float, Field(gt=0)] | None = None
 
     @property
     def attacked(self) -> bool:
@@ -152,7 +155,10 @@ class SampleClaim(Record):
 
 
 class RadiusClaim(Record):
-    """`labelled` says that the labels were given, not predicted. `eps` is the radius that was asked about."""
+    """`labelled` says that the labels were given, not predicted. `eps` is the radius that was asked about.
+
+    `classes` are the author's names for the classes, which are not checked.
+    """
 
     kind: Literal["radius"] = "radius"
     norm: Literal["2", "inf"]
@@ -163,6 +169,7 @@ class RadiusClaim(Record):
     labelled: bool | None = None
     eps_only: bool | None = None
     eps: Annotated[float, Field(gt=0)] | None = None
+    classes: list[str] | None = None
 
 
 class TreeClaim(Record):

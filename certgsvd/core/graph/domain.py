@@ -15,9 +15,19 @@ from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, norm_up, up
 
 
+def as_numbers(values: Any, what: str) -> Tensor:
+    """Real numbers in float64."""
+    try:
+        if "complex" in str(getattr(values, "dtype", "")):
+            raise TypeError("they are complex")
+        return torch.as_tensor(values, dtype=torch.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{what} must be real numbers, as a tensor, an array or lists ({error})") from error
+
+
 def as_batch(values: Any, shape: Shape, what: str) -> Tensor:
     """A batch of finite float64 samples. Only axes of length 1 and flatness may differ from the shape."""
-    batch = torch.as_tensor(values, dtype=torch.float64)
+    batch = as_numbers(values, what)
     axes = [length for length in batch.shape[1:] if length != 1]
     wanted = [length for length in shape if length != 1]
     reordered = axes != wanted and len(axes) > 1 and len(wanted) > 1
@@ -30,7 +40,7 @@ def as_batch(values: Any, shape: Shape, what: str) -> Tensor:
 
 def as_sample(values: Any, shape: Shape, what: str) -> Tensor:
     """One sample as `as_batch` takes them, copied to the CPU."""
-    return as_batch(torch.as_tensor(values, dtype=torch.float64)[None], shape, what)[0].detach().cpu().clone()
+    return as_batch(as_numbers(values, what)[None], shape, what)[0].detach().cpu().clone()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +65,7 @@ class Domain:
             raise InputError("a box needs both ends, and a ball needs both --center and --within")
         low = high = center = pinned = None
         if self.low is not None:
-            ends = [torch.as_tensor(end, dtype=torch.float64) for end in (self.low, self.high)]
+            ends = [as_numbers(end, "the box") for end in (self.low, self.high)]
             low, high = (
                 as_sample(end.expand(shape) if end.ndim == 0 else end, shape, "the box").to(device)
                 for end in ends
@@ -64,7 +74,7 @@ class Domain:
                 raise InputError("the box is empty: its lower end lies above its upper end")
         if self.within is not None:
             center = as_sample(self.center, shape, "the centre").to(device)
-            if not 0 < self.within < math.inf:
+            if as_numbers(self.within, "--within").ndim or not 0 < self.within < math.inf:
                 raise InputError(f"--within must be a positive number, not {self.within}")
             if low is not None and high is not None and ((center < low) | (center > high)).any():
                 raise InputError("the centre lies outside the box: widen --box, or rescale the sample")

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from certgsvd.core.errors import InputError
+from certgsvd.core.graph.domain import as_numbers
 from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.ops import Shape
@@ -41,4 +43,13 @@ class Network:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The certified function on a batch, in float64, as (batch, output_size)."""
-        return evaluate(self.graph, x.to(self.graph.device, torch.float64))
+        x = as_numbers(x, "the input").to(self.graph.device)
+        if not x.ndim or x.shape[1:].numel() != self.graph.input.size:
+            raise InputError(
+                f"{self.name} takes a batch of samples of shape {self.input_shape}, with the batch axis "
+                f"first, not {tuple(x.shape)}; for one sample, pass x[None]"
+            )
+        return evaluate(self.graph, x)
+
+    def __repr__(self) -> str:
+        return f"<Network {self.name!r}: inputs of shape {self.input_shape}, {self.output_size} outputs>"

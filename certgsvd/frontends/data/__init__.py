@@ -1,21 +1,26 @@
 """Reads files into what fits the model's input: samples with their labels, one sample, or a domain."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
 from certgsvd.files import reading
 from certgsvd.frontends.data import arrays, layouts, tables
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.properties import read_vnnlib
-from certgsvd.frontends.units import look_like_bytes
+from certgsvd.frontends.spool import Spool
+from certgsvd.frontends.units import in_pixel_units, look_like_bytes
 
 UNKNOWN_SCALE = (
     "their scale is not known; pass --scale 255 if the model takes values from 0 to 1, or --scale 1 if it "
@@ -25,15 +30,24 @@ UNKNOWN_SCALE = (
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """`x` is finite, float32 or float64, with samples along its first axis; `y` holds int64 classes."""
+    """`x` is finite, float32 or float64, with samples along its first axis; `y` holds int64 classes.
+
+    `classes` are their names, where the data has any.
+    """
 
     x: Tensor
     y: Tensor | None
+    classes: tuple[str, ...] | None = None
+
+    def __repr__(self) -> str:
+        labels = "no labels" if self.y is None else "labels"
+        return f"<Samples: {len(self.x):,} of shape {tuple(self.x.shape[1:])}, with {labels}>"
 
 
+@public
 def read_data(
     path: str | Path,
-    shape: Shape,
+    shape: Sequence[int],
     *,
     label_column: str | int | None = None,
     scale: float | None = None,
@@ -43,11 +57,20 @@ def read_data(
 ) -> Samples:
     """The first `limit` samples, exactly as stored unless `scale` divides them.
 
+    A folder holds images, with a subfolder for each class. Their `scale` is 255 by default, and `limit`
+    takes them from each class in turn.
+
     The labels are not yet checked against the model's classes: `as_labels` does that.
     Unless `labelled` they are left out, and may be anything, such as the targets of a regression.
     """
     _check_options(scale, layout, limit)
     path, shape = Path(path), tuple(shape)
+    if path.is_dir():
+        if label_column is not None:
+            raise InputError(
+                "--label-column is for .csv and .tsv files; a folder's labels are its subfolders"
+            )
+        return _read_folder(path, shape, scale or 255, limit, labelled)
     with reading(path):
         x, y = _read(path, label_column, limit)
         if _is_table(path) and label_column is None and x.shape[1] == math.prod(shape) + 1:
@@ -59,6 +82,36 @@ def read_data(
             x = x[None]
         labels = None if y is None or not labelled else as_labels(y, len(x), None, multilabel=None)[:limit]
         return Samples(_converted(x[:limit], shape, scale, layout), labels)
+
+
+def read_data_for(network: Network, path: str | Path | os.PathLike[str], **options: Any) -> Samples:
+    """As `read_data`, with what only the model can show to be wrong."""
+    path = Path(path)
+    if path.is_dir() and options.get("scale") is None and in_pixel_units(network):
+        raise InputError(
+            "the mean and std are for pixels up to 255, but a folder's images are read from 0 to 1; "
+            "pass --scale 1 to keep their values"
+        )
+    samples = read_data(path, network.input_shape, **options)
+    if samples.classes and len(samples.classes) != (classes := max(network.output_size, 2)):
+        raise InputError(
+            f"{path} has {len(samples.classes)} subfolders and the model has {classes} classes, so the order "
+            "of their names does not number them; name each by its class number, add empty ones for the "
+            "classes that are missing, or pass --ignore-labels"
+        )
+    return samples
+
+
+def _read_folder(folder: Path, shape: Shape, scale: float, limit: int | None, labelled: bool) -> Samples:
+    from certgsvd.frontends.data import images
+
+    files, labels, classes = images.listing(folder)
+    places, spool = images.evenly(labels or [0] * len(files), limit or len(files)), Spool()
+    for place in places:
+        spool.append(_converted(images.read_image(files[place], shape), shape, scale, None))
+    if labels is None or not labelled:
+        return Samples(spool.joined(), None)
+    return Samples(spool.joined(), as_labels([labels[place] for place in places], len(places), None), classes)
 
 
 def read_sample(

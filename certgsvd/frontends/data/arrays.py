@@ -15,7 +15,19 @@ from certgsvd.files import Limit
 from certgsvd.frontends.pytorch.saved import load_tensors, members_of, parsing
 
 LIMIT = Limit(4 * 2**30, "split it into parts")
-SAMPLE_NAMES = ("x", "images", "image", "data", "inputs", "input", "samples", "features", "x_test", "arr_0")
+SAMPLE_NAMES = (
+    "x",
+    "images",
+    "image",
+    "data",
+    "inputs",
+    "input",
+    "samples",
+    "features",
+    "x_test",
+    "arr_0",
+    "pixel_values",
+)
 LABEL_NAMES = ("y", "labels", "label", "targets", "target", "classes", "y_test", "arr_1")
 
 Arrays = tuple[Tensor, Tensor | None]
@@ -43,7 +55,7 @@ def _read_npz(path: Path) -> tuple[Any, Any]:
             with archive.open(members[name]) as stream:
                 return _read_numpy_array(stream, members[name].file_size)
 
-        x, y = _choose(members)
+        x, y = choose_entries(members)
         return read(x), None if y is None else read(y)
 
 
@@ -70,7 +82,7 @@ def _read_tensors(path: Path) -> tuple[Any, Any]:
     content = load_tensors(path, LIMIT, "save plain tensors, as in torch.save({'x': x, 'y': y}, path)")
     if isinstance(content, Mapping):
         entries = {str(name): value for name, value in content.items()}
-        x, y = _choose(entries)
+        x, y = choose_entries(entries)
         return entries[x], None if y is None else entries[y]
     if not isinstance(content, tuple | list):
         return content, None
@@ -88,7 +100,7 @@ READERS = {
 }
 
 
-def _choose(names: Collection[str]) -> tuple[str, str | None]:
+def choose_entries(names: Collection[str]) -> tuple[str, str | None]:
     """The names of the samples and of the labels."""
     xs, ys = (
         [known[0]] if known[0] in names else [name for name in names if name.lower() in known]

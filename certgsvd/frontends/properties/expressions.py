@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -16,6 +16,7 @@ import torch
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.ops import Shape
+from certgsvd.frontends.arguments import as_domain
 from certgsvd.frontends.properties.formulas import Bound, Formula, Linear, compared, joined, negation, total
 
 
@@ -126,9 +127,10 @@ class Expressions:
 Statement = Callable[[Expressions, Expressions], Conditions]
 
 
-def within(box: Domain | Sequence[Domain], shape: Shape) -> Formula:
+def within(box: Any, shape: Shape) -> Formula:
     """That the input lies in the box, or in one of several."""
-    boxes: list[Any] = list(box) if isinstance(box, list | tuple) else [box]
+    several = isinstance(box, list | tuple) and (len(box) != 2 or any(isinstance(b, Domain) for b in box))
+    boxes: list[Any] = list(box) if several else [as_domain(box)]
     if not boxes or not all(isinstance(b, Domain) and b.low is not None and b.within is None for b in boxes):
         raise InputError("a property needs a box with no ball: give Domain(low, high), or a list of them")
     choices = []

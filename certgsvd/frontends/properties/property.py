@@ -8,14 +8,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.trees.obligations import Clauses
+from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties.expressions import Statement, violation, within
 from certgsvd.frontends.properties.formulas import Formula, Inequality, joined
 from certgsvd.frontends.properties.normal_form import NormalForm, check_count, normal_form
@@ -45,10 +48,12 @@ class Property:
     _stated: list[tuple[Inequality, ...]] = field(repr=False)
 
     @staticmethod
+    @public
     def of(
-        network: Network,
-        box: Domain | Sequence[Domain],
+        network: Model,
+        box: Domain | Sequence[Domain] | tuple[Any, Any],
         *,
+        example: Tensor | None = None,
         safe: Statement | None = None,
         unsafe: Statement | None = None,
         label: int | None = None,
@@ -59,6 +64,7 @@ class Property:
         Give one of the three. `safe` and `unsafe` take the flat input x and output y, and return a linear
         condition on them, such as `(y[0] <= 3) & (y[1] > y[2] + x[0])`. A tie is no win.
         """
+        network = as_network(network, example)
         inside = within(box, network.input_shape)
         wrong = violation(math.prod(network.input_shape), network.output_size, safe, unsafe, label)
         try:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
-from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
 from certgsvd.files import Limit, read_unpacked, reading
+from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties.declarations import Names, declared
 from certgsvd.frontends.properties.formulas import TRUE, And, Bound, Formula, Or, joined, negated
 from certgsvd.frontends.properties.normal_form import Box, emptiness, tightest
@@ -26,19 +28,21 @@ LIMIT = Limit(2**28, "split it into several properties")
 _IGNORED_COMMANDS = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "exit")
 
 
-def read_property(path: str | Path, network: Network) -> Property:
+@public
+def read_property(path: str | Path, network: Model, example: Tensor | None = None) -> Property:
     """The property in a file of VNN-LIB 1 or 2, which may be gzipped.
 
     X_i and Y_j are entries of the model's flattened input and output. A property that no model could
     violate is refused.
     """
-    path = Path(path)
+    path, network = Path(path), as_network(network, example)
     with reading(path), _without_collection():
         assertions, names = _statements(path, network.input_shape, network.output_size)
         unsafe = _conjunction(assertions, Reader(names.variable))
         return violated_where(unsafe, network, path.name, names.notes)
 
 
+@public
 def read_vnnlib(path: str | Path, shape: Shape) -> Domain:
     """The input box of a VNN-LIB file, as the smallest float64 box that holds the stated one.
 

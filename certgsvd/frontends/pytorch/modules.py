@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.layers import Statistics
-from certgsvd.frontends.ports import Ports
+from certgsvd.frontends.ports import Ports, as_fixed
 from certgsvd.frontends.pytorch.copies import preserved, private_copy
 from certgsvd.frontends.pytorch.given import replayed_against, require_no_global_hooks
 from certgsvd.frontends.pytorch.isolation import isolated, summary, untraced_random_state
@@ -38,6 +39,7 @@ LARGEST_TRIAL = 2**20
 CAUSAL_HINTS = {nn.TransformerEncoder: "is_causal", nn.TransformerDecoder: "tgt_is_causal"}
 
 
+@public
 @standard_settings()
 def trace(
     module: nn.Module,
@@ -58,8 +60,6 @@ def trace(
     output is. `fixed` gives the other arguments their values for a batch of one. `output` is a key, a
     field or a position in what the module returns, with dots between levels, as in "1.0".
     """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"trace needs a torch.nn.Module, not a {type(module).__name__}")
     if not isinstance(example_input, Tensor) or example_input.ndim < 2:
         raise InputError(
             "the example input must be one floating-point tensor with a batch axis first, such as "
@@ -71,7 +71,7 @@ def trace(
             "cannot be perturbed. Certify from the embeddings on, with trace(model, embeddings, "
             'input="EMBEDDING_LAYER", fixed={"ARGUMENT": ids})'
         )
-    ports = Ports(input, {name: torch.as_tensor(value) for name, value in (fixed or {}).items()}, output)
+    ports = Ports(input, {name: as_fixed(name, value) for name, value in (fixed or {}).items()}, output)
     shape = Builder(tuple(example_input.shape[1:])).input.shape
     require_no_global_hooks()
     name = type(innermost(module)).__name__

@@ -38,14 +38,14 @@ def form_applies(query: Query) -> bool:
 
 
 def widen(
-    best: BestRadii, labels: Tensor, samples: Tensor, eps: float | None, stages: tuple[int, ...]
+    best: BestRadii, labels: Tensor, samples: Tensor, eps: Tensor | None, stages: tuple[int, ...]
 ) -> None:
     """Raise the radii of those samples: to `eps` where the form gets there, or without it as far as it goes.
 
     `stages` are the steps between two checks. The nearest rival goes first; the others need only match it.
     """
     nearest = best.table[samples].argmin(1)
-    goals = best.table.new_full((len(samples),), eps or math.inf)
+    goals = best.table.new_full((len(samples),), math.inf) if eps is None else eps
     _prove(best, labels, samples, nearest, goals, stages, give_up=eps is not None)
     reached = best.table[samples, nearest]
     goals = reached if eps is None else goals.where(reached >= eps, 0)

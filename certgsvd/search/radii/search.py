@@ -80,12 +80,15 @@ def _norms_serve(query: Query) -> bool:
 
 
 class Search:
-    """For correctly classified samples. With `eps`, costly routes serve only undecided ones."""
+    """For correctly classified samples. With `eps`, costly routes serve only those undecided at theirs."""
 
     def __init__(
-        self, query: Query, x: Tensor, labels: Tensor, eps: float | None, at: AtSamples | None = None
+        self, query: Query, x: Tensor, labels: Tensor, eps: float | Tensor | None, at: AtSamples | None = None
     ) -> None:
-        self.query, self.x, self.labels, self.eps = query, x, labels, eps
+        self.query, self.x, self.labels = query, x, labels
+        self.eps = (
+            None if eps is None else torch.as_tensor(eps, dtype=torch.float64).to(x.device).expand(len(x))
+        )
         self.at = at or shared_pass(query, x)
         self.best = BestRadii(query, x, labels, self.at.logits if self.at else None)
         # A counterexample's distance, where one is known.
@@ -95,7 +98,7 @@ class Search:
     def undecided(self) -> Tensor:
         return self._unsettled(self.eps)
 
-    def _unsettled(self, eps: float | None) -> Tensor:
+    def _unsettled(self, eps: Tensor | None) -> Tensor:
         radii, hopeful = self.best.radii, self.best.room.amin(1) > 0
         if eps is None:
             return (hopeful & (radii * 1.005 < self.ceiling.clamp(max=LARGEST_RADIUS))).nonzero()[:, 0]
@@ -132,7 +135,8 @@ class Search:
         hopeful = self.best.by_constants.amin(1) > 0
         samples = self._unsettled(None if beyond_eps else self.eps)
         if len(samples := samples[hopeful[samples]]):
-            form.widen(self.best, self.labels, samples, None if beyond_eps else self.eps, plan.form_stages)
+            eps = None if beyond_eps or self.eps is None else self.eps[samples]
+            form.widen(self.best, self.labels, samples, eps, plan.form_stages)
 
     def by_crown(self, beyond_eps: bool) -> None:
         """At `eps`, and then at the best radius."""
@@ -175,13 +179,15 @@ class Search:
         samples = self.undecided
         for done, sample in enumerate(samples.tolist()):
             report(done / len(samples))
-            known = self.best.without_form[sample].clamp(min=(self.eps or 0) / 2)
+            known = self.best.without_form[sample].clamp(
+                min=0 if self.eps is None else float(self.eps[sample]) / 2
+            )
             if not known.min() > 0:
                 continue
             task = self.query, self.x[sample], self.labels[sample], known
             for proof, radii in anchored.search(*task, plan.ellipsoid_passes, seed):
                 self.best.record_radii(samples[done, None], [proof], radii[None])
-                if self.eps is not None and self.best.radii[sample] >= self.eps:
+                if self.eps is not None and self.best.radii[sample] >= self.eps[sample]:
                     break
 
     def by_splitting(
@@ -202,7 +208,7 @@ class Search:
             if self.eps is None:
                 splitting.widen(own)
             else:
-                splitting.at(self.eps, own)
+                splitting.at(float(self.eps[sample]), own)
 
     def _by_slopes(self, route: str, samples: Tensor, steps: int, deep: bool) -> None:
         if not len(samples):
@@ -230,7 +236,7 @@ class Search:
         return torch.arange(len(self.x), device=self.x.device)
 
     def _at_eps(self, samples: Tensor) -> Tensor:
-        return self.x.new_full((len(samples),), self.eps or 0)
+        return self.x.new_zeros(len(samples)) if self.eps is None else self.eps[samples]
 
     def _start_and_ceiling(self) -> tuple[Tensor, Tensor]:
         ceiling = torch.where(self.best.room.amin(1) > 0, self.ceiling, 0)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 import certgsvd
+from certgsvd import Network
 
 NAMES = ("X_0", "X_1", "Y_0", "Y_1")
 COMPARISONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt, "=": operator.eq}
@@ -18,7 +19,8 @@ ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 
 def model(shape=(2,), outputs=2, dtypes=(torch.float32,)):
     """All that a property needs to know of a network."""
-    return SimpleNamespace(input_shape=shape, output_size=outputs, dtypes=frozenset(dtypes))
+    graph = SimpleNamespace(input=SimpleNamespace(shape=shape), output=SimpleNamespace(size=outputs))
+    return Network(graph, None, "model", dtypes=frozenset(dtypes))
 
 
 def reader(folder):
