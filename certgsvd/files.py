@@ -38,11 +38,17 @@ def _in_units(size: int) -> str:
     return f"{size / 2**30:.4g} GiB" if size >= 2**30 else f"{size / 2**20:.4g} MiB"
 
 
+def not_a_file(path: Path) -> InputError:
+    if path.is_dir():
+        return InputError(f"{path} is a folder, where one file is needed; name the file in it")
+    return InputError(f"{path} is not a file{'' if path.exists() else ': it does not exist'}; check the path")
+
+
 def require_file(path: Path, damage: type[CertgsvdError] = InputError) -> None:
     """Refuse what cannot be opened and, as `damage`, a file that only stands in for its content."""
     try:
         if not path.is_file():
-            raise InputError(f"{path} is {'a folder, ' * path.is_dir()}not a file; check the path")
+            raise not_a_file(path)
         with path.open("rb") as file:
             start = file.read(len(LFS_POINTER))
     except OSError as error:

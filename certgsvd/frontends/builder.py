@@ -17,6 +17,8 @@ from certgsvd.frontends import limits, squares
 Value = Node[Any]
 Constant = Tensor | float
 
+WITHOUT_INTEGERS = "take that step out of the model, or certify the part before it or after it"
+
 
 class Builder:
     """Set `layer` to the source layer's name before lowering it: nodes and refusals carry that name."""

@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from certgsvd.core.errors import InputError
+from certgsvd.files import not_a_file
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 
@@ -25,6 +26,10 @@ def split_factory(name: str) -> tuple[str, str]:
     place, _, factory = name.rpartition(":")
     if place and all(part.isidentifier() for part in factory.split(".")):
         return place, factory
+    if Path(name, "config.json").is_file():
+        raise InputError(f"{name} is a folder; if transformers saved a model there, give it as hf:{name}")
+    if Path(name).is_dir():
+        raise InputError(f"{name} is a folder, where a model is needed; give {FORMS}")
     if Path(name).suffix.lower() in (".safetensors", *TORCH_SUFFIXES):
         raise InputError(
             f"{name} names weights, not an architecture; give the model as file.py:factory or timm:NAME, "
@@ -72,7 +77,7 @@ def _execute(name: str, spec: ModuleSpec | None) -> ModuleType:
 
 def factory_model(place: str, factory: str) -> nn.Module:
     if place.endswith(".py") and not Path(place).is_file():
-        raise InputError(f"{place} is not a file; check the path")
+        raise not_a_file(Path(place))
     try:
         source = _imported(place)
     except (Exception, SystemExit) as error:

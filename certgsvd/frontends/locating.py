@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
-from certgsvd.files import reading
+from certgsvd.files import not_a_file, reading
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.data.arrays import READERS, read_arrays
 from certgsvd.frontends.layers import Statistics
@@ -87,17 +87,17 @@ def _fixed_value(name: str, value: Tensor | str | Path) -> Tensor:
     if not isinstance(value, str | Path):
         return as_fixed(name, value)
     path = Path(value)
-    if not path.is_file() or path.suffix.lower() not in READERS:
-        raise InputError(
-            f"--fix {name}: {path} is not a file that ends in {', '.join(READERS)}; check the path"
-        )
+    if not path.is_file():
+        raise InputError(f"--fix {name}: {not_a_file(path)}")
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"--fix {name}: {path} is not a file that ends in {', '.join(READERS)}")
     with reading(path):
         return read_arrays(path)[0]
 
 
 def _require_whole_model(path: Path, weights: str | Path | None, trust_pickle: bool) -> None:
     if not path.is_file():
-        raise InputError(f"{path} is not a file; check the path")
+        raise not_a_file(path)
     if weights is not None:
         raise InputError(f"{path} holds its own weights; drop --weights")
     if path.suffix.lower() == ".pt2" and not trust_pickle:

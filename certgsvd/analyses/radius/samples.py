@@ -34,8 +34,9 @@ def gathered(
     stream = Stream(x)
     if y is not None:
         require_order(x, "the labels")
-    needs_shape = isinstance(model, nn.Module) and example is None
-    network = as_network(model, example, stream.shape if needs_shape else None)
+    network = as_network(
+        model, stream.example if example is None and isinstance(model, nn.Module) else example
+    )
     fitted, spool, labels, inside = domain.fitted(network.input_shape), Spool(), [], []
     for batch, own in stream.batches(network.input_shape, labelled):
         _require_one_source(own, y)

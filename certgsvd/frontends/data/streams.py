@@ -54,6 +54,12 @@ class Stream:
         return shape
 
     @property
+    def example(self) -> Tensor:
+        """A batch of zeros, to trace a module with."""
+        batch = len(self._first) if self.batched and self._first.ndim else 1
+        return torch.zeros((), dtype=torch.float32).expand(batch or 1, *self.shape)
+
+    @property
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self._first.dtype, torch.float32)
 

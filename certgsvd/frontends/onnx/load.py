@@ -48,7 +48,18 @@ def load_onnx(
         builder.assume(sentence)
     x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))
     normalization = builder.finish(x)
-    graph, layer_names = lower(model, signature, builder, x)
+    try:
+        graph, layer_names = lower(model, signature, builder, x)
+    except UnsupportedModel as refusal:
+        layer, problem = refusal.args
+        if input_shape is not None or (signature.batch or 1) == 1 or "--input-shape" not in problem:
+            raise
+        whole = ",".join(map(str, signature.shape(signature.batch or 1)))
+        raise UnsupportedModel(
+            layer,
+            f"the input's first axis, of length {signature.batch}, was taken for a batch, and this layer does "
+            f"not fit that. If the model has no batch axis, pass --input-shape {whole}",
+        ) from refusal
     dtypes = _dtypes(model, signature, layer_names)
     # The stand-in of a bfloat16 model is replayed without its roundings, which is sharper.
     rounding = own_runtime(copy.deepcopy(model), signature, path.name) if torch.bfloat16 in dtypes else None

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph.graph import Graph
+from certgsvd.faults import raise_if_no_memory
 from certgsvd.frontends import pending
 from certgsvd.frontends.builder import Builder, Value
 from certgsvd.frontends.onnx import (
@@ -166,6 +167,7 @@ def _stored(tensor: onnx.TensorProto) -> np.ndarray:
     try:
         return numpy_helper.to_array(tensor)
     except MISFITS as error:
+        raise_if_no_memory(error)
         raise InputError(
             f"the weight {tensor.name!r} is damaged; download or export the model again"
         ) from error
@@ -201,6 +203,7 @@ def _apply(lowering: Lowering, call: Call) -> Sequence[Operand]:
     try:
         results = lowering(call)
     except MISFITS as error:
+        raise_if_no_memory(error)
         shapes = [operand.shape for operand in call.operands if operand is not None]
         raise UnsupportedModel(
             call.layer,

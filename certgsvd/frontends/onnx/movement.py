@@ -6,9 +6,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
+from onnx import TensorProto
 
 from certgsvd.frontends import layers, moves
-from certgsvd.frontends.builder import Value
+from certgsvd.frontends.builder import WITHOUT_INTEGERS, Value
 from certgsvd.frontends.onnx.call import Call
 from certgsvd.frontends.onnx.signature import FLOAT_TYPES
 
@@ -29,6 +30,10 @@ def dropout(call: Call) -> Value:
 
 def cast(call: Call) -> Value:
     call.without_effect("saturate", "round_mode")  # They concern only 8-bit floats.
+    if not (kind := TensorProto.DataType.Name(call.attribute("to"))).startswith(
+        ("FLOAT", "BFLOAT", "DOUBLE")
+    ):
+        call.refuse(f"it converts to {kind.lower()}, which makes the model jump; {WITHOUT_INTEGERS}")
     if FLOAT_TYPES.get(call.attribute("to")) not in (torch.float32, torch.float64, call.signature.dtype):
         call.refuse("it rounds to a coarser type, which makes the model jump; export the model in float32")
     return call.x

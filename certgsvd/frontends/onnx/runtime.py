@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from certgsvd.core.errors import InputError
+from certgsvd.faults import raise_if_no_memory
 from certgsvd.frontends.independence import first_mixing, trial_batches
 from certgsvd.frontends.onnx.model_file import STANDARD_DOMAINS, nodes_within, opset_of, tensors_of
 from certgsvd.frontends.onnx.signature import Signature
@@ -141,6 +142,7 @@ def _loads(model: onnx.ModelProto, file: str) -> bool:
 
 
 def _cannot_run(file: str, error: Exception) -> InputError:
+    raise_if_no_memory(error)
     reason = " ".join(str(error).split())[-300:]
     return InputError(
         f"onnxruntime cannot run {file}, so its import cannot be checked; export it in float32, with "

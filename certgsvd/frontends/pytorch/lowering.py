@@ -13,7 +13,8 @@ from torch.fx.operator_schemas import normalize_function
 
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph.graph import Node
-from certgsvd.frontends.builder import Builder, Value
+from certgsvd.faults import raise_if_no_memory
+from certgsvd.frontends.builder import WITHOUT_INTEGERS, Builder, Value
 from certgsvd.frontends.masks import is_masked
 from certgsvd.frontends.pytorch import (
     activations,
@@ -188,6 +189,7 @@ def _result(
             return folding.fold(call)
         result = _lowered(call)
     except (RuntimeError, IndexError) as error:
+        raise_if_no_memory(error)
         builder.refuse(f"{call.op} fails on a batch of one sample ({summary(error)}); export it for one")
     if not (narrow and call.dtype in NARROW):
         _require_no_coarser(call, node)
@@ -240,4 +242,5 @@ def _require_no_coarser(call: Call, node: fx.Node) -> None:
     sources = folding.leaves([source.meta.get("val") for source in node.all_input_nodes], Tensor)
     unchanged = all(source.dtype == call.dtype for source in sources if source.is_floating_point())
     if call.dtype not in (torch.float32, torch.float64) and not (unchanged and call.dtype.is_floating_point):
-        call.builder.refuse(f"it converts to {call.dtype}, which makes the function jump; keep it in float32")
+        way_out = "keep it in float32" if call.dtype.is_floating_point else WITHOUT_INTEGERS
+        call.builder.refuse(f"it converts to {call.dtype}, which makes the function jump; {way_out}")

@@ -17,6 +17,7 @@ from certgsvd.calls import public
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph.network import Network
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.faults import raise_if_no_memory
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports, as_fixed
@@ -36,6 +37,7 @@ from certgsvd.frontends.recurrence import check_steps
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 LARGEST_TRIAL = 2**20
+FAILS = "it fails on a batch of shape"
 CAUSAL_HINTS = {nn.TransformerEncoder: "is_causal", nn.TransformerDecoder: "tgt_is_causal"}
 
 
@@ -76,7 +78,7 @@ def trace(
     require_no_global_hooks()
     name = type(innermost(module)).__name__
     # A copy shares the functions of its hooks, which may reach the module itself.
-    with isolated(), preserved(module):
+    with isolated(), preserved(module), _doubting_the_batch_axis(module, example_input):
         model = private_copy(unwrapped(module))
         _require_fixed_function(model)
         settled = settle(model)
@@ -94,6 +96,22 @@ def trace(
     graph = replace(network.graph, assumptions=(*network.graph.assumptions, *settled))
     with isolated():
         return replayed_against(module, replace(network, graph=graph), copy, source)
+
+
+@contextlib.contextmanager
+def _doubting_the_batch_axis(module: nn.Module, example: Tensor) -> Iterator[None]:
+    """Explains a refusal, if the module runs on the whole example as one sample and not as a batch."""
+    try:
+        yield
+    except UnsupportedModel as refusal:
+        if example.is_meta or example.numel() > LARGEST_TRIAL or FAILS not in str(refusal):
+            raise
+        if failure(private_copy(module), example[None].clone()):
+            raise
+        raise InputError(
+            f"the example of shape {tuple(example.shape)} has no batch axis: the model fails on a batch of "
+            f"{tuple(example.shape[1:])}, and runs on x[None]; pass that"
+        ) from refusal
 
 
 def _checked(
@@ -168,11 +186,12 @@ def export(module: OneToOne, x: Tensor) -> ExportedProgram:
 
 
 def _explain(module: OneToOne, x: Tensor, error: Exception) -> NoReturn:
+    raise_if_no_memory(error)
     # The export allocates nothing, but a run on a mistyped shape could.
     if (failed := failure(module, x) if x.numel() <= LARGEST_TRIAL else None) is not None:
-        error = failed
+        raise_if_no_memory(error := failed)
         problem = (
-            f"it fails on a batch of shape {tuple(x.shape)} ({summary(error)}); check the input shape, "
+            f"{FAILS} {tuple(x.shape)} ({summary(error)}); check the input shape, "
             "any --fix, and that the model takes a batch of any size"
         )
     elif isinstance(error, GuardOnDataDependentSymNode):
