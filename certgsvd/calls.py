@@ -64,7 +64,10 @@ def public(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
 @functools.cache
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function, eval_str=True)
+    # The result's annotation is left alone, since it may name what is imported only for type checkers.
+    signature = inspect.signature(function)
+    quoted = any(isinstance(parameter.annotation, str) for parameter in signature.parameters.values())
+    return inspect.signature(function, eval_str=quoted)
 
 
 def _bound(

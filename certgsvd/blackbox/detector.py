@@ -14,6 +14,7 @@ from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_numbers
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.display import Displayed
 from certgsvd.frontends.data.streams import stacked
 
 FOLDS, LEAST_PERTURBED = 5, 10
@@ -63,8 +64,8 @@ class Roc:
         return float(torch.trapezoid(hits, false_alarms))
 
 
-@dataclass(frozen=True, eq=False)
-class Detection:
+@dataclass(frozen=True, eq=False, repr=False)
+class Detection(Displayed):
     """The lift's score, and as a baseline one that needs no GSVD: a small gap between the top two outputs."""
 
     lift: Roc

@@ -22,6 +22,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
 from certgsvd.core.rigor.rounding import norm_up, up
+from certgsvd.display import Displayed
 from certgsvd.domains import flat_box
 from certgsvd.files import write_arrays
 from certgsvd.frontends.arguments import Inputs, as_domain
@@ -37,8 +38,8 @@ CALIBRATED_SAMPLES = 8
 MOST_OTHERS = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Attacks:
+@dataclass(frozen=True, eq=False, repr=False)
+class Attacks(Displayed):
     """What `certgsvd.guided_attack` returns, with one entry a sample.
 
     `distance` is inf where nothing was found, and 0 for a misclassified sample. In both cases

@@ -2,16 +2,19 @@
 
 from pathlib import Path
 
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.blackbox.detector import Detection
 from certgsvd.blackbox.estimation import EstimatedGSVD
+from certgsvd.calls import public
 from certgsvd.reporting.figures import drawing
 from certgsvd.reporting.pictures import MOST_MARKS, PALETTE
 
 
-def plot_spectra(svd: EstimatedGSVD, path: str | Path, certified: GSVD | None = None) -> None:
+@public
+def plot_spectra(svd: EstimatedGSVD, path: str | Path | None = None, certified: GSVD | None = None) -> Figure:
     """Draw the estimated σ and the gains behind it, beside a certified σ if one is given."""
     order = svd.U.argmax(0).cpu()
     series = [
@@ -31,6 +34,7 @@ def plot_spectra(svd: EstimatedGSVD, path: str | Path, certified: GSVD | None = 
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
         figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure
 
 
 def plot_roc(detection: Detection, path: str | Path) -> None:

@@ -145,9 +145,14 @@ def _radius(entries: Entries) -> Section:
         "Mean radius",
         *(f"Certified at {eps}" for eps in levels),
     )
-    curves = [(stored, (label, i), ("", i)) for i, (label, stored) in enumerate(entries[:MOST_CURVES])]
+    curves = [
+        (stored.brackets, len(stored.claim.samples), (label, i), ("", i))
+        for i, (label, stored) in enumerate(entries[:MOST_CURVES])
+    ]
     title = f"{NORM_NAMES[entries[0][1].claim.norm]} robustness"
-    return Section(title, plot=accuracy_plot(curves), table=Table("Radii", headings, rows, 1))
+    return Section(
+        title, plot=accuracy_plot(curves, entries[0][1].claim.norm), table=Table("Radii", headings, rows, 1)
+    )
 
 
 def _range(entries: Entries) -> Section:

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.files import write_whole
-from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, STYLE, as_image
+from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, Picture, as_image, styled
 from certgsvd.svdnet.bias import Bias
 from certgsvd.svdnet.pullbacks import Pullbacks
 
@@ -32,17 +32,18 @@ def picture_format(path: str | Path) -> str:
 
 
 @contextlib.contextmanager
-def drawing(path: str | Path, width: float, height: float) -> Iterator[Figure]:
-    """A figure in the reports' style, measured in inches, which is written whole at the end."""
-    ending, buffer = picture_format(path), io.BytesIO()
-    with matplotlib.style.context(["default", STYLE]):
-        figure = Figure(figsize=(width, height), layout="constrained")
-        yield figure
+def drawing(path: str | Path | None, width: float, height: float) -> Iterator[Figure]:
+    """A figure in the reports' style, measured in inches. With a path, it is written whole at the end."""
+    ending, buffer = path and picture_format(path), io.BytesIO()
+    with styled():
+        yield (figure := Picture(figsize=(width, height), layout="constrained"))
+    if path:
         figure.savefig(buffer, format=ending)
-    write_whole(path, buffer.getvalue())
+        write_whole(path, buffer.getvalue())
 
 
-def plot_bias(bias: Bias, path: str | Path) -> None:
+@public
+def plot_bias(bias: Bias, path: str | Path | None = None) -> Figure:
     """Draw the spectrum, and each class's share of energy in the null space and the leading direction."""
     with drawing(path, 11, 3.3) as figure:
         spectrum, null, leading = figure.subplots(1, 3)
@@ -52,6 +53,7 @@ def plot_bias(bias: Bias, path: str | Path) -> None:
         spectrum.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         _shares(null, bias.classes, bias.null_share, "Energy in the null space", PALETTE[2])
         _shares(leading, bias.classes, bias.leading_share, "Energy along the leading direction", PALETTE[1])
+    return figure
 
 
 def _shares(axes: Axes, classes: Tensor, shares: Tensor, title: str, colour: str) -> None:
@@ -71,7 +73,8 @@ def require_image(sample: Tensor) -> None:
         )
 
 
-def plot_pullbacks(grid: Pullbacks, path: str | Path) -> None:
+@public
+def plot_pullbacks(grid: Pullbacks, path: str | Path | None = None) -> Figure:
     """Draw each row beside its samples, with the relative output error under each decoded image."""
     require_image(grid.starts[0])
     rows, columns = grid.error.shape
@@ -88,6 +91,7 @@ def plot_pullbacks(grid: Pullbacks, path: str | Path) -> None:
         axes.set_axis_off()
         kind = "Null-space samples" if grid.ends is None else "A line of outputs"
         axes.set_title(f"{kind}, with relative output errors", fontsize=10.5)
+    return figure
 
 
 def _cell(

@@ -39,14 +39,14 @@ def as_document(result: Hardened, path: Path) -> dict[str, Any]:
     }
 
 
-def for_terminal(result: Hardened, path: Path) -> RenderableType:
+def for_terminal(result: Hardened, path: Path | None) -> RenderableType:
     bound, radii = result.after.bound, result.after.radii
     before, after = _cells(result, result.before), _cells(result, result.after)
     verdict = None if result.limit is None else bound.verdict(result.limit)
     return paragraphs(
         [
             line(f"{bound.network.name}: trained for {counted(result.epochs, 'epoch', 'epochs')}", "bold"),
-            line(f"The weights are in {path}."),
+            *[line(f"The weights are in {path}.")] * (path is not None),
         ],
         [
             table(

@@ -42,10 +42,11 @@ class Plot:
     """For the kinds layers and ranks, y is a log10. For accuracy, it is a share that holds up to x.
 
     A heat map has no series, but `cells` (2, rows, columns), lower and upper ends, and names its columns in
-    `layers`.
+    `layers`. Intervals have four rising ends in each row of `cells`, and their series only name the outer
+    and the inner pair.
     """
 
-    kind: Literal["layers", "ranks", "accuracy", "heat"]
+    kind: Literal["layers", "ranks", "accuracy", "heat", "intervals", "points"]
     title: str
     caption: str
     x_label: str

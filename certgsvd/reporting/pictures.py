@@ -1,9 +1,11 @@
 """A report's plots and images, as data: URLs. An SVG shown as an image can run no script."""
 
 import base64
+import contextlib
 import io
 import math
 import warnings
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
@@ -49,16 +52,48 @@ def colour_of(series: Series) -> str:
     return PALETTE[series.colour]
 
 
-def drawn(plot: Plot) -> str:
-    buffer = io.BytesIO()
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        # matplotlib's fonts only measure the text here.
+        # In an SVG, matplotlib's fonts only measure the text.
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(4.8, 3.15), layout="constrained")
-        axes = figure.subplots()
-        axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
-        KINDS[plot.kind](axes, plot)
-        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+        yield
+
+
+class Picture(Figure):
+    """A figure that is saved in the reports' style, and that a notebook shows without pyplot."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with styled():
+            super().savefig(*args, **kwargs)
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+
+def drawn(plot: Plot) -> str:
+    with styled():
+        draw(plot, figure := Picture(figsize=(4.8, 3.15), layout="constrained"))
+    return as_url(figure)
+
+
+def draw(plot: Plot, figure: Figure) -> None:
+    axes = figure.subplots()
+    axes.set(xlabel=plot.x_label, ylabel=plot.y_label)
+    KINDS[plot.kind](axes, plot)
+
+
+def keys(plot: Plot) -> list[Line2D]:
+    """For a legend."""
+    return [
+        Line2D([], [], color=colour_of(series), linestyle="--" if series.dashed else "-", label=series.label)
+        for series in plot.series
+    ]
+
+
+def as_url(figure: Figure) -> str:
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return _url("image/svg+xml", buffer)
 
 
@@ -149,7 +184,41 @@ def _heat(axes: Axes, plot: Plot) -> None:
     figure.colorbar(image, ax=both).outline.set_visible(False)
 
 
-KINDS = {"layers": _layers, "ranks": _ranks, "accuracy": _accuracy, "heat": _heat}
+def _intervals(axes: Axes, plot: Plot) -> None:
+    """A wide bar between each row's outer ends, and a narrow one between its inner ends."""
+    assert plot.cells is not None
+    cells = plot.cells.clamp(-1e300, 1e300).where(plot.cells.isfinite(), plot.cells)
+    finite = cells[cells.isfinite()].tolist() or [0.0]
+    room = (max(finite) - min(finite)) / 16 or abs(finite[0]) / 16 or 1.0
+    low, high = min(finite) - room, max(finite) + room
+    # An end that is not proved runs off the plot.
+    ends, places, width = cells.clamp(low, high).T.numpy(), range(len(cells)), min(200 / len(cells), 22)
+    axes.vlines(places, ends[0], ends[3], colour_of(plot.series[0]), linewidth=width, alpha=0.55)
+    for series in plot.series[1:]:
+        axes.vlines(places, ends[1], ends[2], colour_of(series), linewidth=width / 3)
+        axes.plot(
+            places, ends[1], "_", places, ends[2], "_", color=colour_of(series), markersize=width, mew=2
+        )
+    marked = places[:: math.ceil(len(places) / MOST_TICKS)]
+    axes.set_xticks(marked, [plot.layers[place] for place in marked])
+    axes.set(xlim=(-0.6, len(cells) - 0.4), ylim=(low, high))
+    axes.xaxis.grid(False)
+
+
+def _points(axes: Axes, plot: Plot) -> None:
+    for series in plot.series:
+        style = "o-" if series.joined else "o"
+        axes.plot(series.x, series.y, style, color=colour_of(series), drawstyle="steps-post", markersize=4)
+
+
+KINDS = {
+    "intervals": _intervals,
+    "points": _points,
+    "layers": _layers,
+    "ranks": _ranks,
+    "accuracy": _accuracy,
+    "heat": _heat,
+}
 
 
 def as_image(sample: Tensor) -> Tensor | None:

@@ -8,13 +8,18 @@ import torch
 from torch import Tensor
 
 from certgsvd.analyses.lipschitz.growth import Layer
+from certgsvd.reporting.advice import RadiusBrackets
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.outline import Plot, Series
+from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.spectra import SLOPES, SpectrumTable
-from certgsvd.reporting.stored import Stored
 
-CURVE_POINTS = 400
+# Brackets, the number of all samples, and a label and a colour for the proved curve and for the attack's.
+Curve = tuple[RadiusBrackets, int, tuple[str, int], tuple[str, int]]
+
+UNBROKEN = "Not broken by the attack"
+CURVE_POINTS, MOST_INTERVALS = 400, 48
 # Places in the palette.
 PROVED, FOUND, BLOCKS = 0, 1, -1
 
@@ -71,30 +76,60 @@ def heat_map(table: DerivativeTable) -> Plot:
     return Plot("heat", "Proved bounds on ∂output/∂input", caption, "input", "output", (), names, cells=cells)
 
 
-def accuracy_plot(curves: Sequence[tuple[Stored, tuple[str, int], tuple[str, int]]]) -> Plot:
-    """Each certificate comes with a label and a colour for its proved curve, and for its attack's."""
+def range_plot(table: RangeTable) -> Plot:
+    ends = torch.tensor(table.ends, dtype=torch.float64)
+    return interval_plot("Range of each output", "output", range(len(ends)), ends, ("Proved", "Attained"))
+
+
+def bracket_plot(lower: float, upper: float, norm: str) -> Plot:
+    ends = torch.tensor([[0, 0, lower, upper]], dtype=torch.float64)
+    return interval_plot(f"{NORM_NAMES[norm]} Lipschitz constant", "", [""], ends, ("Bound", "Witness"))
+
+
+def box_plot(lows: Tensor, highs: Tensor, point: Tensor | None) -> Plot:
+    """The hull of a property's boxes, with any counterexample."""
+    low, high = lows.flatten(1).amin(0), highs.flatten(1).amax(0)
+    x = low * math.nan if point is None else point.flatten().double()
+    labels = ("Range in the property", "Counterexample")[: 1 + (point is not None)]
+    return interval_plot(
+        "The property's inputs", "input", range(len(low)), torch.stack([low, x, x, high], 1), labels
+    )
+
+
+def interval_plot(
+    title: str, axis: str, names: Sequence[object], ends: Tensor, labels: Sequence[str]
+) -> Plot:
+    """`labels` name the outer and the inner pair of each row's four `ends`."""
+    title += f": the first {MOST_INTERVALS} of {len(ends):,}" * (len(ends) > MOST_INTERVALS)
+    series = [Series(label, (), (), colour) for label, colour in zip(labels, (PROVED, FOUND), strict=False)]
+    caption = "A bar that runs off the plot has no proved end." * bool(ends.isinf().any())
+    shown = list(map(str, names[:MOST_INTERVALS]))
+    return Plot("intervals", title, caption, axis, "", series, shown, cells=ends[:MOST_INTERVALS].cpu())
+
+
+def accuracy_plot(curves: Sequence[Curve], norm: str) -> Plot:
     first = curves[0][0]
-    pairs = [pair for stored, *_ in curves for pair in stored.brackets.pairs]
+    pairs = [pair for brackets, *_ in curves for pair in brackets.pairs]
     # A few very robust samples must not squeeze all others against the axis.
     ends = sorted(attack if math.isfinite(attack) else proved for proved, attack in pairs) or [0.0]
     end = 1.15 * min(max(ends[len(ends) * 19 // 20], first.eps or 0) or 1, 1e300)
     grid = np.linspace(0, max(end, 1e-280), CURVE_POINTS)[1:]
     series = []
-    for stored, (proved_label, proved_colour), (attack_label, attack_colour) in curves:
-        proved, attacks = np.sort(np.reshape(stored.brackets.pairs, (-1, 2)), axis=0).T
+    for brackets, count, (proved_label, proved_colour), (attack_label, attack_colour) in curves:
+        proved, attacks = np.sort(np.reshape(brackets.pairs, (-1, 2)), axis=0).T
         # Each step takes its worse end, so the proved curve never lies above the truth, nor the other below.
         certified = len(proved) - np.searchsorted(proved, [grid[0], *grid])
         unbroken = len(attacks) - np.searchsorted(attacks, [0, 0, *grid[:-1]], side="right")
-        x, count = [0, *grid.tolist()], len(stored.claim.samples)
+        x = [0, *grid.tolist()]
         series += [
             Series(proved_label, x, (certified / count).tolist(), proved_colour),
             Series(attack_label, x, (unbroken / count).tolist(), attack_colour, dashed=True),
         ]
-    labelled = all(stored.scope.labelled for stored, *_ in curves)
+    labelled = all(brackets.labelled for brackets, *_ in curves)
     title = "Accuracy against radius" if labelled else "Share of samples against radius"
     truth = "robust accuracy" if labelled else "robust share"
     caption = f"The true {truth} lies between the certified curve and the attack's, dashed, above it."
     if first.eps is not None:
         caption += " The search aimed at eps, so more may be provable at other radii."
-    x_label = f"{NORM_NAMES[first.claim.norm]} radius"
+    x_label = f"{NORM_NAMES[norm]} radius"
     return Plot("accuracy", title, caption, x_label, "", series, eps=first.eps)

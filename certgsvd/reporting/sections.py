@@ -16,15 +16,17 @@ from certgsvd.reporting.pictures import as_image
 from certgsvd.reporting.plots import (
     FOUND,
     PROVED,
+    UNBROKEN,
     accuracy_plot,
     growth_plot,
     heat_map,
+    range_plot,
     slopes_plot,
 )
 from certgsvd.reporting.property_sections import property_section, refutation_section
 from certgsvd.reporting.ranges import HEADINGS
 from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
-from certgsvd.reporting.text import ROWS_SHOWN, clipped
+from certgsvd.reporting.text import ROWS_SHOWN, clipped, one_by_one
 
 EXHIBITS_SHOWN, NOTES_SHOWN, OUTPUTS_SHOWN, DERIVATIVES_SHOWN = 6, 20, 100, 25
 FORMULA_SHOWN, NOTE_SHOWN = 4000, 1000
@@ -80,7 +82,7 @@ def _lipschitz(stored: Stored) -> Section:
 def _costliest(breakdown: Breakdown) -> Table | None:
     blocks = breakdown.rows
     rows = [
-        (clipped(b.name, NAME_SHOWN), clipped(b.op, NAME_SHOWN), text_up(b.bound))
+        (clipped(one_by_one(b.name), NAME_SHOWN), clipped(one_by_one(b.op), NAME_SHOWN), text_up(b.bound))
         + (() if b.decades is None else (f"{b.decades:+.2f}",))
         for b in blocks[:ROWS_SHOWN]
     ]
@@ -92,7 +94,7 @@ def _costliest(breakdown: Breakdown) -> Table | None:
     if not breakdown.formula:
         total = "" if breakdown.total is None else f" That bound is {text_up(breakdown.total)}."
         caption += f"{total} For all figures, convert this older certificate with certgsvd verify -o."
-    return Table("Costliest blocks", ("Block", "Op", "Bound", "Decades")[: len(rows[0])], rows, 2, caption)
+    return Table("Costliest blocks", ("Layers", "Ops", "Bound", "Decades")[: len(rows[0])], rows, 2, caption)
 
 
 def _formula(breakdown: Breakdown) -> str:
@@ -171,7 +173,9 @@ def _radius(stored: Stored) -> Section:
         f"{norm} robustness",
         figures=figures,
         advice=advise(stored.brackets),
-        plot=accuracy_plot([(stored, ("Certified", PROVED), ("Not broken by the attack", FOUND))]),
+        plot=accuracy_plot(
+            [(stored.brackets, count, ("Certified", PROVED), (UNBROKEN, FOUND))], stored.claim.norm
+        ),
         table=Table("Least robust samples", headings, rows, 2) if rows else None,
         exhibits=_exhibits(stored, weakest[:EXHIBITS_SHOWN]),
         exhibits_title="The least robust samples and their counterexamples",
@@ -209,6 +213,7 @@ def _range(stored: Stored) -> Section:
             Figure("Gap", ranges.gap_text, "proved width over attained, at most"),
         ],
         advice=ranges.advice,
+        plot=range_plot(ranges),
         table=Table("Ranges", HEADINGS, rows[:OUTPUTS_SHOWN], caption=caption),
     )
 

@@ -10,12 +10,14 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import BoundaryNorm, ListedColormap
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from torch import Tensor
 
 from certgsvd.analyses.gsvd.result import CertifiedGSVD
 from certgsvd.analyses.gsvd.spectra import Spectra, proved_slopes
+from certgsvd.calls import public
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.figures import drawing
 from certgsvd.reporting.pictures import INK, PALETTE, as_image, signed_image
@@ -26,7 +28,8 @@ ANCHORS_SHOWN, ANCHORS_ACROSS, CURVES_SHOWN = 6, 3, 10
 LEAST_SHARE = 1e-4
 
 
-def plot_gsvd(svd: CertifiedGSVD, path: str | Path) -> None:
+@public
+def plot_gsvd(svd: CertifiedGSVD, path: str | Path | None = None) -> Figure:
     """Draw the proved slope along each column of U over the one seen, and the leading input directions."""
     slopes, seen = proved_slopes(svd).cpu(), svd.sigma_witness.cpu()
     directions = svd.directions[:DIRECTIONS_SHOWN].detach().cpu()
@@ -45,6 +48,7 @@ def plot_gsvd(svd: CertifiedGSVD, path: str | Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         _logarithmic(axes, slopes, seen)
         axes.legend(frameon=False)
+    return figure
 
 
 def _directions(panel: Any, directions: Tensor, seen: Tensor) -> None:
@@ -70,7 +74,8 @@ def _directions(panel: Any, directions: Tensor, seen: Tensor) -> None:
             axes.tick_params(labelsize=8, labelleft=rank % across == 0)
 
 
-def plot_against_radius(found: Spectra, path: str | Path) -> None:
+@public
+def plot_against_radius(found: Spectra, path: str | Path | None = None) -> Figure:
     """Draw each anchor's proved slopes against the radius, between the Jacobian's and the whole domain's."""
     count, curves = min(len(found.gsvds), ANCHORS_SHOWN), min(found.jacobian.shape[1], CURVES_SHOWN)
     across, radii = min(count, ANCHORS_ACROSS), found.radii.numpy()
@@ -117,6 +122,7 @@ def plot_against_radius(found: Spectra, path: str | Path) -> None:
         )
         bar.ax.invert_yaxis()
         bar.minorticks_off()
+    return figure
 
 
 def _logarithmic(axes: Axes, *curves: Tensor) -> None:

@@ -27,7 +27,7 @@ from certgsvd.reporting.properties import counted, finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
 from certgsvd.reporting.scope import Scope, brackets_of, units
 from certgsvd.reporting.spectra import SpectrumTable
-from certgsvd.reporting.text import ROWS_SHOWN, printable
+from certgsvd.reporting.text import ROWS_SHOWN, one_by_one, printable
 
 FORMULA_SHOWN = 600
 
@@ -51,7 +51,10 @@ def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = ""
     bracket = Bracket(bound.lower, upper.value, bound.method)
     gap = "" if bracket.gap is None else f": the gap is {bracket.gap_text}"
     costly = sorted((block for block in bound.blocks if block.bound != 1), key=lambda block: -block.decades)
-    rows = [(block.name, block.op, str(block.exact_bound), f"{block.decades:+.2f}") for block in costly]
+    rows = [
+        (one_by_one(block.name), one_by_one(block.op), str(block.exact_bound), f"{block.decades:+.2f}")
+        for block in costly
+    ]
     formula = str(bound.block_formula)
     formula = formula if len(formula) <= FORMULA_SHOWN else f"{formula[:FORMULA_SHOWN]}… (see --json)"
     method = (

@@ -14,6 +14,11 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: (most - 1) // 2]}…{text[-(most // 2) :]}"
 
 
+def one_by_one(block: str) -> str:
+    """A block's layers, or its ops, which a certificate joins with plus signs."""
+    return block.replace("+", ", ")
+
+
 def omissions(vnnlib: object, limit: int | None) -> list[str]:
     """What the options of those names leave out of the files that were given."""
     notes = []

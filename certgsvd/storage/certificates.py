@@ -12,6 +12,7 @@ from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import FORMAT, VERSION
 from certgsvd.core.errors import InvalidCertificate
+from certgsvd.display import Displayed
 from certgsvd.files import require_file, write_whole
 from certgsvd.storage import format1
 from certgsvd.storage.archive import CLAIM, TENSORS, pack, unpack
@@ -34,7 +35,7 @@ DAMAGE = (
 )
 
 
-class Verified(Certificate):
+class Verified(Displayed, Certificate):
     """What `certgsvd.verify` returns: a certificate whose claim is proved, in today's format."""
 
     @public

@@ -13,6 +13,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.display import Displayed
 from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
 from certgsvd.svdnet.module import SVDNet, as_decomposition
@@ -20,8 +21,8 @@ from certgsvd.svdnet.module import SVDNet, as_decomposition
 BATCH = 256
 
 
-@dataclass(frozen=True, eq=False)
-class Bias:
+@dataclass(frozen=True, eq=False, repr=False)
+class Bias(Displayed):
     """What `certgsvd.bias` returns. All but `sigma` and `left_out` have one entry for each class.
 
     A share is a mean over the class's samples, of a part of ‖v‖² divided by all of it. `left_out` counts

@@ -13,6 +13,7 @@ from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
 from certgsvd.core.rigor.machine import repeatable
+from certgsvd.display import Displayed
 from certgsvd.files import write_arrays
 from certgsvd.frontends.data.streams import stacked
 from certgsvd.svdnet.module import SVDNet, as_decomposition
@@ -23,8 +24,8 @@ BATCH = 256
 NEIGHBOURHOOD = 0.05
 
 
-@dataclass(frozen=True, eq=False)
-class Pullbacks:
+@dataclass(frozen=True, eq=False, repr=False)
+class Pullbacks(Displayed):
     """A grid of decoded inputs `x`, as (rows, columns, *input shape), clipped to the data's `value_range`.
 
     `target` is the output that each should have, and `output` is the model's on `x` as stored. `starts`

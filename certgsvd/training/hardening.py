@@ -19,6 +19,7 @@ from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress, Task, silent
+from certgsvd.display import Displayed
 from certgsvd.files import check_apart
 from certgsvd.frontends.arguments import Inputs, as_domain
 from certgsvd.frontends.checkpoints import load_weights
@@ -57,8 +58,8 @@ class Assessment:
     estimate: float
 
 
-@dataclass(frozen=True, eq=False)
-class Hardened:
+@dataclass(frozen=True, eq=False, repr=False)
+class Hardened(Displayed):
     """`module` is the trained copy, on the CPU in eval mode, and `after` is about its very weights.
 
     Unless `labelled`, the original's predictions stood in for labels. `left_out` training samples were

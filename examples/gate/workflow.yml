@@ -10,8 +10,8 @@ jobs:
   check:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       # certgsvd is not on PyPI. Name your copy: a folder, or "git+https://HOST/OWNER/certgsvd@COMMIT".
@@ -21,7 +21,7 @@ jobs:
       - if: ${{ !cancelled() && hashFiles('evidence/*.cert') != '' }}
         run: certgsvd report evidence/*.cert -o evidence/report.html
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: certgsvd
           path: |

@@ -14,6 +14,7 @@ from certgsvd.core.gsvd import Factors, coordinates, least_distances
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.rounding import down, norm_up
+from certgsvd.display import Displayed
 from certgsvd.search.pullback import nearest_inputs
 
 # The default tolerance, as a share of the largest entry of the target or of the anchor's output.
@@ -22,8 +23,8 @@ TOLERANCE = 1e-9
 ENTRIES = 2**22
 
 
-@dataclass(frozen=True, eq=False)
-class Distances:
+@dataclass(frozen=True, eq=False, repr=False)
+class Distances(Displayed):
     """For each target y: how far from the anchor the nearest input is whose outputs are within `tolerance`.
 
     That distance is proved to lie between `lower` and `upper`, for the exact function and among the inputs
@@ -37,8 +38,8 @@ class Distances:
     tolerance: Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Coordinates:
+@dataclass(frozen=True, eq=False, repr=False)
+class Coordinates(Displayed):
     """The first p entries of each sample's lift: exactly, they lie within `error` of `values` (count, p)."""
 
     values: Tensor

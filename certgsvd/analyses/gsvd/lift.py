@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
 from certgsvd.core.rigor.rounding import power_of_two_near
+from certgsvd.display import Displayed
 
 
-class Decomposition(nn.Module):
+class Decomposition(Displayed, nn.Module):
     """U, σ and the lift of any function from batches (batch, *anchor.shape) to (batch, p).
 
     Methods take tensors or arrays, are batched and differentiable, and work in float64.

@@ -17,6 +17,7 @@ from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.rounding import up
+from certgsvd.display import Displayed
 from certgsvd.domains import anchor_in
 from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
 from certgsvd.frontends.data.streams import stacked
@@ -24,8 +25,8 @@ from certgsvd.options import DEFAULT_RADII, DEFAULT_SLACK, Effort, Objective, ch
 from certgsvd.search.witness.derivatives import jacobians
 
 
-@dataclass(frozen=True, eq=False)
-class Spectra:
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectra(Displayed):
     """What `certgsvd.spectra` returns: `gsvds[a][r]` is the anchored GSVD of anchor a at the r-th radius.
 
     `jacobian` (anchors, p) has the singular values of the Jacobian at each anchor, computed and not proved.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.trees.check import Tree, leaf_count
+from certgsvd.display import Displayed
 from certgsvd.options import Verdict
 from certgsvd.storage.certificates import write_certificate
 from certgsvd.storage.contents import new_certificate
 
 
-@dataclass(frozen=True, eq=False)
-class Jacobian:
+@dataclass(frozen=True, eq=False, repr=False)
+class Jacobian(Displayed):
     """On the domain, low ≤ ∂fᵢ/∂xⱼ ≤ high, for the real-valued function f. Each is (outputs, flat inputs).
 
     They also bound the slope between any two inputs that differ in xⱼ alone. Some such slope is at most
@@ -32,11 +33,11 @@ class Jacobian:
     for a pinned input. `ends` and `points` are as `core.claims.jacobians` has them.
     """
 
-    network: Network = field(repr=False)
-    domain: Domain = field(repr=False)
-    ends: Mapping[str, Tensor] = field(repr=False)
-    points: Tensor = field(repr=False)
-    tree: Tree = field(repr=False)
+    network: Network
+    domain: Domain
+    ends: Mapping[str, Tensor]
+    points: Tensor
+    tree: Tree
     notes: tuple[str, ...] = ()
 
     @property

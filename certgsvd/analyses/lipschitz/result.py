@@ -1,6 +1,6 @@
 """What `certgsvd.lipschitz` returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import sympy
@@ -19,6 +19,7 @@ from certgsvd.core.lipschitz.figures import BLOCK_ROUNDING, ROUNDING
 from certgsvd.core.lipschitz.witness import proved_slope
 from certgsvd.core.rigor.scalar import UpperBound, text_up
 from certgsvd.core.trees.check import Tree, leaf_count
+from certgsvd.display import Displayed
 from certgsvd.options import Verdict, norm_key
 from certgsvd.search.witness.digits import Witness
 from certgsvd.storage.certificates import write_certificate
@@ -28,8 +29,8 @@ from certgsvd.storage.contents import new_certificate
 LOWER_SLACK = 2.0**-8
 
 
-@dataclass(frozen=True, eq=False)
-class LipschitzBound:
+@dataclass(frozen=True, eq=False, repr=False)
+class LipschitzBound(Displayed):
     """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f.
 
     Both lengths are in the `norm`. `proof`, the blocks and the constants of outputs and margins are about L2,
@@ -41,7 +42,7 @@ class LipschitzBound:
     norm: float
     exact_upper: UpperBound
     proof: Proof
-    tree: Tree | None = field(repr=False)
+    tree: Tree | None
     method: str
     block_bound: UpperBound
     block_formula: Formula

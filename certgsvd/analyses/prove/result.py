@@ -1,7 +1,7 @@
 """What `certgsvd.prove` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,28 +18,29 @@ from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.trees.check import Tree, leaf_count
+from certgsvd.display import Displayed
 from certgsvd.files import write_arrays
 from certgsvd.frontends.properties import Property
 from certgsvd.storage.certificates import write_certificate
 from certgsvd.storage.contents import new_certificate
 
 
-@dataclass(frozen=True, eq=False)
-class Answer:
+@dataclass(frozen=True, eq=False, repr=False)
+class Answer(Displayed):
     """Whether the property `claim` holds, for the real-valued function and for execution in `arithmetic`.
 
     `share` is how much of the search's tree is proved, from 0 to 1. If the verdict is unknown, `reason` says
     why, and `remedies` what would help.
     """
 
-    network: Network = field(repr=False)
+    network: Network
     claim: Property
     arithmetic: Arithmetic
     verdict: Literal["proved", "refuted", "unknown"]
     share: float
-    trees: Sequence[Tree] = field(repr=False)
-    on_logits: bool = field(repr=False)
-    violation: Violation | None = field(repr=False)
+    trees: Sequence[Tree]
+    on_logits: bool
+    violation: Violation | None
     timed_out: bool = False
     reason: str = ""
     remedies: tuple[str, ...] = ()

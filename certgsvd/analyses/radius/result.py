@@ -23,6 +23,7 @@ from certgsvd.core.options import Arithmetic, Task
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.counterexamples import replay_batches
 from certgsvd.core.verifier import uses_constants
+from certgsvd.display import Displayed
 from certgsvd.files import write_arrays
 from certgsvd.frontends.spool import release_pages
 from certgsvd.options import Engine, Verdict
@@ -35,8 +36,8 @@ from certgsvd.storage.contents import new_certificate
 Eps = float | Sequence[float] | Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class Radii(Findings):
+@dataclass(frozen=True, eq=False, repr=False)
+class Radii(Displayed, Findings):
     """Sample i keeps its label within radius[i], on the domain, and loses it at attack_radius[i].
 
     A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,14 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Arithmetic
 from certgsvd.core.trees.check import Tree, leaf_count
+from certgsvd.display import Displayed
 from certgsvd.options import Verdict
 from certgsvd.storage.certificates import write_certificate
 from certgsvd.storage.contents import new_certificate
 
 
-@dataclass(frozen=True, eq=False)
-class Ranges:
+@dataclass(frozen=True, eq=False, repr=False)
+class Ranges(Displayed):
     """On the domain, low ≤ f(x) ≤ high, for the real-valued function and for execution in `arithmetic`.
 
     Each of the four ends is (outputs,), and a bound is infinite where none is proved. In float64, output j is
@@ -34,16 +35,16 @@ class Ranges:
     `trees` are the proofs, each with the limits that it is about.
     """
 
-    network: Network = field(repr=False)
-    domain: Domain = field(repr=False)
+    network: Network
+    domain: Domain
     arithmetic: Arithmetic
     low: Tensor
     high: Tensor
     attained_low: Tensor
     attained_high: Tensor
-    lowest_at: Sequence[Tensor] = field(repr=False)
-    highest_at: Sequence[Tensor] = field(repr=False)
-    trees: Sequence[tuple[Tree, Tensor]] = field(repr=False)
+    lowest_at: Sequence[Tensor]
+    highest_at: Sequence[Tensor]
+    trees: Sequence[tuple[Tree, Tensor]]
     notes: tuple[str, ...] = ()
 
     @property
