@@ -28,7 +28,7 @@ from certgsvd.files import write_arrays
 from certgsvd.frontends.arguments import Inputs, as_domain
 from certgsvd.frontends.bare import BareModel
 from certgsvd.frontends.data.streams import stacked
-from certgsvd.frontends.labels import as_labels
+from certgsvd.frontends.labels import as_labels, as_positions
 from certgsvd.options import ATTACK_QUERIES
 
 LEAST_QUERIES = 50
@@ -127,6 +127,8 @@ def guided_attack(
     takes at most `queries` evaluations, all in the domain, which is a box or all inputs.
     """
     (x, y), domain = stacked(x, y), as_domain(domain)
+    if y is not None and isinstance(function, Network | BareModel) and function.classes:
+        y = as_positions(y, function.classes)
     model = BlackBox(_original_of(function), x)
     wide = getattr(x, "dtype", None) in (torch.float64, np.float64)
     x, domain = model.samples(x), domain.fitted(model.shape)

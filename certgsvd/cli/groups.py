@@ -46,7 +46,8 @@ Slack = Annotated[float, Option(metavar="EPS", help="Trades σ against distortio
 @dataclass(frozen=True)
 class Model:
     model: Annotated[
-        str, Argument(help="An .onnx or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME.")
+        str,
+        Argument(help="An .onnx, .nnet or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME."),
     ]
     weights: Annotated[Path | None, Option(help="A checkpoint for a factory or a timm model.")] = None
     input_shape: Annotated[

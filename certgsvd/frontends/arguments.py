@@ -13,6 +13,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
+from certgsvd.frontends.units import require_unclipped
 
 Model = Network | nn.Module | str | Path
 Inputs = Domain | tuple[Any, Any] | None
@@ -43,6 +44,13 @@ def as_network(model: Model, example: Tensor | None = None, shape: Shape | None 
             "such as example=torch.zeros(1, 3, 32, 32)"
         )
     return trace(model, torch.empty(1, *shape or (), device="meta") if given is None else given)
+
+
+def on_domain(model: Model, example: Tensor | None, inputs: Inputs) -> tuple[Network, Domain]:
+    domain, network = as_domain(inputs), as_network(model, example)
+    if network.input_limits and domain.is_bounded:
+        require_unclipped(*domain.fitted(network.input_shape).hull(), network)
+    return network, domain
 
 
 def as_domain(given: Inputs) -> Domain:

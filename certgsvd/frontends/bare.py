@@ -31,6 +31,7 @@ class BareModel:
     input_shape: Shape
     assumptions: tuple[str, ...] = ()
     default_normalization: bool = False
+    classes: tuple[int, ...] | tuple[str, ...] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.original(x)
@@ -44,10 +45,10 @@ def load_bare(model: str | Path, **options: Any) -> BareModel:
     `guided_attack` and `detection`, which only query a model.
     """
     with located(model, **options) as found:
-        assumptions = tuple(found.ports.sentences())
+        assumptions, classes = tuple(found.ports.sentences()), None
         if isinstance(found, ModelFile):
             name, published = found.path.name, False
-            run, shape = (_open_onnx if found.is_onnx else _open_archive)(
+            run, shape, classes = (_open_onnx if found.is_onnx else _open_archive)(
                 found.path, found.shape, found.ports
             )
         else:
@@ -55,7 +56,9 @@ def load_bare(model: str | Path, **options: Any) -> BareModel:
             assumptions += found.untrained_assumptions()
             module = found.module.requires_grad_(False)
             run = batched_if_possible(one_at_a_time(module, name, shape, found.ports))
-    return BareModel(_normalized(run, shape, found.mean, found.std), name, shape, assumptions, published)
+    return BareModel(
+        _normalized(run, shape, found.mean, found.std), name, shape, assumptions, published, classes
+    )
 
 
 def _normalized(run: Run, shape: Shape, mean: Statistics, std: Statistics) -> Run:
@@ -66,18 +69,18 @@ def _normalized(run: Run, shape: Shape, mean: Statistics, std: Statistics) -> Ru
     return lambda x: run(evaluate(normalization, x.to("cpu", torch.float64)).view(x.shape))
 
 
-def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
+def _open_onnx(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape, Any]:
     from certgsvd.frontends.onnx.model_file import read_model
     from certgsvd.frontends.onnx.runtime import own_runtime
     from certgsvd.frontends.onnx.signature import signature_of
 
-    model = read_model(path, ports)
+    model, classes = read_model(path, ports)
     signature = signature_of(model, shape, path.name)
     Builder(signature.sample).check_size(signature.shape(signature.batch or 1))
     runtime = own_runtime(model, signature, path.name)
-    return lambda x: runtime(x.detach().cpu()), signature.sample
+    return lambda x: runtime(x.detach().cpu()), signature.sample, classes
 
 
-def _open_archive(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape]:
+def _open_archive(path: Path, shape: Shape | None, ports: Ports) -> tuple[Run, Shape, Any]:
     source = open_archive(path, shape, ports)[1]
-    return source, source.input_shape
+    return source, source.input_shape, None

@@ -13,7 +13,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
 from certgsvd.frontends import factories
 from certgsvd.frontends.checkpoints import load_weights
-from certgsvd.frontends.hub import HUBS, Normalization
+from certgsvd.frontends.hub import HUBS, Normalization, takes_tokens
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.copies import preserved
 from certgsvd.frontends.pytorch.given import require_no_global_hooks
@@ -89,6 +89,11 @@ def built_module(
     with private_randomness(seed=0), contextlib.redirect_stdout(sys.stderr):
         if hub in HUBS and ":" in name:
             module, configured, published = HUBS[hub](title, weights is None)
+            if shape is None and takes_tokens(module):
+                width = module.get_input_embeddings().embedding_dim  # type: ignore[operator]
+                raise InputError(
+                    f"{name} is certified from its embeddings on; pass --input-shape TOKENS,{width}"
+                )
             shape = known(shape or configured)
             yield prepared(module), Origin(name, shape, weights is not None, published)
             return

@@ -19,7 +19,7 @@ from certgsvd.files import not_a_file
 from certgsvd.frontends.checkpoints import TORCH_SUFFIXES
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 
-FORMS = "a .onnx, .onnx.gz or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
+FORMS = "a .onnx, .onnx.gz, .nnet or .pt2 file, file.py:factory, module:factory, timm:NAME or hf:NAME"
 
 
 def split_factory(name: str) -> tuple[str, str]:

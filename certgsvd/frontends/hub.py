@@ -37,31 +37,59 @@ def _timm_model(name: str, pretrained: bool) -> Published:
 
 
 def _transformers_model(name: str, pretrained: bool) -> Published:
-    """An image classifier on the Hub or in a folder. Neither pickles nor the repository's code are run."""
+    """A classifier or an encoder, on the Hub or in a folder. No pickle and none of its own code is run."""
     try:
-        from transformers import AutoConfig, AutoModelForImageClassification
+        import transformers
     except ImportError as error:
         raise InputError("hf models need the transformers package; run: pip install transformers") from error
+    missing: list[str] = []
     try:
         with silence():
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            if not pretrained:
-                module = AutoModelForImageClassification.from_config(config, trust_remote_code=False)
-                return module, _shape(config), partial(_processor_normalization, name, config)
-            module, report = AutoModelForImageClassification.from_pretrained(
-                name, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            kind = getattr(transformers, _auto_class(config, pretrained))
+            if pretrained:
+                module, report = kind.from_pretrained(
+                    name,
+                    config=config,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                )
+                missing = sorted(report["missing_keys"])
+            else:
+                module = kind.from_config(config, trust_remote_code=False)
     except Exception as error:
         raise InputError(
-            f"transformers cannot build or download '{name}' ({summary(error)}); it must be an image "
-            "classifier with safetensors weights and no code of its own, or else use file.py:factory"
+            f"transformers cannot build or download '{name}' ({summary(error)}); it must be a classifier or "
+            "an encoder with safetensors weights and no code of its own, or else use file.py:factory"
         ) from error
-    if missing := sorted(report["missing_keys"]):
+    if missing and all(key.startswith("pooler.") for key in missing):
+        module.pooler = None  # Many encoders are published without one.
+    elif missing:
         raise InputError(
             f"'{name}' has no weights for '{missing[0]}', which would be random; name a model that was "
-            "trained to classify, or use file.py:factory"
+            "trained whole, or use file.py:factory"
         )
+    if takes_tokens(module):
+        return module, None, lambda: None
     return module, _shape(config), partial(_processor_normalization, name, config)
+
+
+def takes_tokens(module: nn.Module) -> bool:
+    return getattr(module, "main_input_name", None) == "input_ids"
+
+
+def _auto_class(config: Any, pretrained: bool) -> str:
+    """The classifier that the checkpoint was saved as, or else its bare encoder."""
+    from transformers import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+
+    saved = "".join(config.architectures or ())
+    if "ForSequenceClassification" in saved:
+        return "AutoModelForSequenceClassification"
+    # With weights of the user's own, or no word on the head, an image model is taken to classify.
+    classifies = "ForImageClassification" in saved or not (pretrained and saved)
+    known = type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    return "AutoModelForImageClassification" if classifies and known else "AutoModel"
 
 
 def _processor_normalization(name: str, config: Any) -> Normalization | None:

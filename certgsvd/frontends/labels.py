@@ -1,11 +1,14 @@
 """Class labels as people store them, turned into class numbers."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from certgsvd.core.errors import InputError
+from certgsvd.frontends.ports import listed
 
 _WHOLE_LIMIT = 2**53  # float64 tells whole numbers apart up to here
 
@@ -41,6 +44,34 @@ def as_labels(values: Any, count: int, classes: int | None, multilabel: bool | N
     if multilabel and outputs:
         return labels.long()[:, None] if outputs == 1 else torch.nn.functional.one_hot(labels.long(), outputs)
     return labels.long()
+
+
+def as_positions(values: Any, own: Sequence[int] | Sequence[str], names: Sequence[str] | None = None) -> Any:
+    """Labels as places among a model's `own` classes. With `names`, each label is a place among those.
+
+    Otherwise it is one of the classes. It may be a place too, where no number could be read in both ways.
+    One-hot rows are left as they are.
+    """
+    try:
+        labels = np.atleast_1d(np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values))
+    except ValueError as error:
+        raise InputError("the labels must be the model's classes or one-hot rows") from error
+    if labels.size != len(labels):
+        return values
+    places: dict[Any, int] = {name: place for place, name in enumerate(own)}
+    if names is not None:
+        by_text = {str(name): place for name, place in places.items()}
+        places = {number: by_text[name] for number, name in enumerate(names) if name in by_text}
+    elif all(places.get(place, place) == place for place in range(len(own))):
+        places |= {place: place for place in range(len(own))}
+    for sample, label in enumerate(found := labels.ravel().tolist()):
+        if not isinstance(label, Hashable) or label not in places:
+            shown = names[int(label)] if names and label in range(len(names)) else label
+            raise InputError(
+                f"sample {sample} has the label {shown!r}, but the model's classes are "
+                f"{listed(list(map(str, own)))}; give the labels that it was trained on"
+            )
+    return [places[label] for label in found]
 
 
 def _from_rows(rows: Tensor, classes: int | None, multilabel: bool | None) -> Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph import ops
 from certgsvd.frontends.builder import Builder, Value
 
@@ -241,19 +242,32 @@ def normalize_input(builder: Builder, mean: Statistics, std: Statistics) -> Valu
     x = builder.reshape(builder.input, (1, *builder.input.shape))
     if mean is None and std is None:
         return x
+    center, divisor = normalizing_constants(mean, std, x.shape[1:])
+    if not (divisor > 0).all():
+        builder.refuse("--std must be positive")
+    return builder.affine(x, center=center, divisor=divisor)
+
+
+def normalizing_constants(mean: Statistics, std: Statistics, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """In float64, shaped to broadcast against a sample.
+
+    The channels are the first axis if that has as many entries, or else the last if no other axis has.
+    """
     center, divisor = (
         torch.tensor([default] if values is None else as_floats(values), dtype=torch.float64)
         for values, default in ((mean, 0.0), (std, 1.0))
     )
-    for values in (center, divisor):
-        if len(values) not in (1, *x.shape[1:2]):
-            builder.refuse(
-                f"--mean and --std need one value, or one for each entry of the first axis of {x.shape[1:]}"
-            )
-    if not (divisor > 0).all():
-        builder.refuse("--std must be positive")
-    trailing = [1] * (len(x.shape) - 2)
-    return builder.affine(x, center=center.reshape(-1, *trailing), divisor=divisor.reshape(-1, *trailing))
+    counts = {len(center), len(divisor)} - {1}
+    if counts <= set(shape[:1]):
+        trailing = [1] * (len(shape) - 1)
+        return center.view(-1, *trailing), divisor.view(-1, *trailing)
+    if counts != set(shape[-1:]) or shape[-1] in shape[:-1]:
+        raise UnsupportedModel(
+            "normalization",
+            f"--mean and --std need one value, or one for each entry of the first axis of {tuple(shape)}, or "
+            "of its last if no other is as long",
+        )
+    return center, divisor
 
 
 def _require_spatial(builder: Builder, x: Value, rank: int) -> None:

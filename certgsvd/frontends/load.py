@@ -29,7 +29,7 @@ def load(
     fixed: Mapping[str, Tensor | str | Path] | None = None,
     output: str | None = None,
 ) -> Network:
-    """Load a .onnx or .pt2 file, `file.py:factory`, `module:factory`, `timm:NAME` or `hf:NAME`, in eval mode.
+    """Load a .onnx, .nnet or .pt2 file, `file.py:factory`, `module:factory`, `timm:NAME` or `hf:NAME`.
 
     The network maps (batch, *input_shape) to (batch, outputs). It is compared with the model on sample
     inputs, and an op without a rule raises `UnsupportedModel`. A .onnx.gz file is unpacked in memory.

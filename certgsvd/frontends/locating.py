@@ -1,8 +1,9 @@
 """What `load` and `load_bare` share: from a model's name and options to its file or its built module."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -75,9 +76,14 @@ def located(
         yield ModelFile(path, shape, ports, mean, std)
         return
     from certgsvd.frontends.building import built_module
+    from certgsvd.frontends.hub import takes_tokens
 
     with built_module(name, weights, shape, trust_pickle) as (module, origin):
-        published = origin.published() if mean is None and std is None else None
+        if name.startswith("hf:") and input is None and takes_tokens(module):
+            ports = replace(ports, input="inputs_embeds")
+        # The published statistics are for pixels, not for a layer within the model.
+        at_pixels = input in (None, "0", *inspect.signature(module.forward).parameters)
+        published = origin.published() if mean is None and std is None and at_pixels else None
         mean, std = published or (mean, std)
         assumptions = partial(origin.untrained_assumptions, module, ports, untrained)
         yield ModelCode(name, module, origin.shape, ports, mean, std, published is not None, assumptions)

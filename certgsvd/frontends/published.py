@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from certgsvd.core.certificate.schema import Subject
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Reshape
+from certgsvd.frontends.layers import normalizing_constants
 
 NORMALIZATION = 2
 WITHOUT_DEFAULT = "It is in normalised units, not pixels: it is about the model with --mean 0 --std 1."
@@ -23,10 +23,7 @@ def as_certified(network: Network, subject: Subject, format_1: bool) -> Network:
     idle = (set(network.mean or ()), set(network.std or ())) == ({0}, {1})
     if subject.mean or subject.std or not (idle or (format_1 and network.default_normalization)):
         return network
-    trailing = [1] * (len(network.input_shape) - 1)
-    center, divisor = (
-        torch.tensor(v, dtype=torch.float64).view(-1, *trailing) for v in (network.mean, network.std)
-    )
+    center, divisor = normalizing_constants(network.mean, network.std, network.input_shape)
 
     def original(x: Tensor) -> Tensor:
         return network.original(x.cpu().reshape(len(x), *network.input_shape) * divisor + center)

@@ -15,7 +15,12 @@ PARTLY_UNTRAINED = (
 
 
 def names_onnx(path: Path) -> bool:
-    return path.name.lower().endswith((".onnx", ".onnx.gz"))
+    """Whether it is an ONNX file, or one that is read as ONNX."""
+    return path.name.lower().endswith((".onnx", ".onnx.gz")) or names_nnet(path)
+
+
+def names_nnet(path: Path) -> bool:
+    return path.name.lower().endswith((".nnet", ".nnet.gz"))
 
 
 def model_files(name: str, folder: Path = Path()) -> Iterator[Path]:

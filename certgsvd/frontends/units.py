@@ -69,6 +69,20 @@ def _least_peak(shape: Shape) -> int:
     return 32 if size >= 64 and (size in squares or (len(sides) == 2 and sides[0] >= 8)) else 250
 
 
+def require_unclipped(low: Tensor, high: Tensor, network: Network) -> None:
+    """Inputs between those two samples, of which the model clips one entry always, are in other units."""
+    ends = zip(
+        low.flatten().tolist(), high.flatten().tolist(), *network.input_limits or ((), ()), strict=False
+    )
+    for place, (first, last, least, most) in enumerate(ends):
+        if least < most and (last < least or first > most):
+            raise InputError(
+                f"input {place} runs from {first:.6g} to {last:.6g}, wholly outside the limits that "
+                f"{network.name} clips it to, {least:.6g} to {most:.6g}. If the numbers are normalised, pass "
+                "--input normalized_input --output-name normalized_output"
+            )
+
+
 def require_unnormalized(x: Tensor, model: Model) -> None:
     """A model that applies its published mean and std takes pixels from 0 to 1."""
     if not model.default_normalization:

@@ -27,6 +27,7 @@ from certgsvd.core.gsvd import MOST_SKEW
 from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
+from certgsvd.frontends.data import Samples
 from certgsvd.gate import baselines, requirements, vacuity
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.question import Question
@@ -185,15 +186,13 @@ def _radii_at_least(least: Fraction, eps: float | None, question: Question, cand
         tally = Tally(len(x), eps, least, diameter(domain, norm), question.labels is not None)
         radii = radius(
             candidate.network,
-            x,
-            question.labels,
+            Samples(x, question.labels, question.classes),
             eps=eps,
             eps_only=bool(eps),
             effort=effort,
             splitting=splitting,
             enough=tally.add,
             raw_pixels=candidate.raw_pixels,
-            classes=candidate.classes,
             **question.options,
             **candidate.options,
         )

@@ -10,6 +10,7 @@ from certgsvd.analyses.radius.samples import gathered
 from certgsvd.core.certificate.schema import DecisionRule
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Arithmetic, Task
+from certgsvd.frontends.data import Samples
 from certgsvd.frontends.labels import as_labels
 from certgsvd.gate import vacuity
 from certgsvd.gate.candidate import Candidate
@@ -22,6 +23,7 @@ class Question:
 
     x: Tensor
     labels: Tensor | None
+    classes: tuple[str, ...] | None
     norm: str
     arithmetic: Arithmetic
     task: str | None
@@ -35,7 +37,8 @@ class Question:
         task = terms.task or candidate.task
         unlabelled = terms.ignore_labels or task == Task.REGRESSION
         network, y = candidate.network, None if unlabelled else candidate.y
-        x = gathered(network, candidate.x, None, candidate.domain)[1].x
+        samples = gathered(network, Samples(candidate.x, y, candidate.classes), None, candidate.domain)[1]
+        x, y = samples.x, samples.y
         if not unlabelled:
             vacuity.require_labels(y, "the requirement's ignore_labels")
         threshold = candidate.threshold if terms.threshold is None else terms.threshold
@@ -44,7 +47,7 @@ class Question:
         multilabel = rule.task == Task.MULTILABEL
         labels = None if y is None else as_labels(y, len(x), network.output_size, multilabel=multilabel)
         arithmetic = arithmetic_for(network, terms.arithmetic)
-        return Question(x, labels, terms.norm, arithmetic, task, threshold, rule)
+        return Question(x, labels, samples.classes, terms.norm, arithmetic, task, threshold, rule)
 
     @property
     def options(self) -> dict[str, Any]:

@@ -37,7 +37,8 @@ def plot_spectra(svd: EstimatedGSVD, path: str | Path | None = None, certified: 
     return figure
 
 
-def plot_roc(detection: Detection, path: str | Path) -> None:
+@public
+def plot_roc(detection: Detection, path: str | Path | None = None) -> Figure:
     """Draw the ROC curves of the lift's score and of its baseline."""
     series = [
         ("lift", detection.lift, PALETTE[0]),
@@ -53,3 +54,4 @@ def plot_roc(detection: Detection, path: str | Path) -> None:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside upper center", frameon=False)
+    return figure

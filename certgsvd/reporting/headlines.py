@@ -55,14 +55,15 @@ def _radii(radii: Radii) -> str:
 
 @headline.register
 def _ranges(ranges: Ranges) -> str:
-    hull = RangeTable.of(ranges).hull
-    return f"{_of(ranges.network.name)} {counted(len(ranges.low), 'output')} in {hull} on {in_words(ranges.domain)}"
+    hull, count = RangeTable.of(ranges).hull, counted(len(ranges.low), "output")
+    return f"{_of(ranges.network.name)} {count} in {hull} on {in_words(ranges.domain)}"
 
 
 @headline.register
 def _jacobian(found: Jacobian) -> str:
     table = DerivativeTable.of(found)
-    return f"{_of(found.network.name)} {counted(table.count, 'derivative')} in {table.hull} on {in_words(found.domain)}"
+    count = counted(table.count, "derivative")
+    return f"{_of(found.network.name)} {count} in {table.hull} on {in_words(found.domain)}"
 
 
 @headline.register
@@ -124,8 +125,8 @@ def _bias(bias: Bias) -> str:
 
 @headline.register
 def _pullbacks(grid: Pullbacks) -> str:
-    rows, columns = grid.error.shape
-    return f"in a {rows}×{columns} grid, with a median relative error of {float(grid.relative_error.median()):.1%}"
+    (rows, columns), error = grid.error.shape, float(grid.relative_error.median())
+    return f"in a {rows}×{columns} grid, with a median relative error of {error:.1%}"
 
 
 @headline.register

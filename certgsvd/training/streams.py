@@ -118,7 +118,7 @@ def _opened(data: Any, batch_size: int) -> Indexed | Iterable[Any]:
     if isinstance(data, Tensor | np.ndarray | tuple):
         x, y = _pair(data)
         source = Indexed(len(x), lambda rows: (x[rows], None if y is None else y[rows]))
-    elif isinstance(data, Dataset | list) and hasattr(data, "__len__"):
+    elif (isinstance(data, Dataset) and hasattr(data, "__len__")) or _is_list(data):
         source = Indexed(len(data), lambda rows: default_collate([data[row] for row in rows.tolist()]))
     else:
         raise InputError(
@@ -127,6 +127,10 @@ def _opened(data: Any, batch_size: int) -> Indexed | Iterable[Any]:
     if not source.size:
         raise InputError("the data holds no samples")
     return source
+
+
+def _is_list(data: Any) -> bool:
+    return isinstance(data, list) and all(isinstance(item, Tensor | np.ndarray | tuple) for item in data)
 
 
 def _length(batches: Any) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from certgsvd.core.graph.network import Network
 from certgsvd.core.options import Progress
 from certgsvd.frontends.data.arrays import Arrays
+from certgsvd.frontends.layers import normalizing_constants
 from certgsvd.frontends.ports import Ports
 from certgsvd.frontends.pytorch.copies import private_copy
 from certgsvd.frontends.pytorch.modules import BATCH_NORMS
@@ -49,10 +50,9 @@ class Trainer:
         self._trained = kind(self.module.to(device), ports, self.dtype, device)
         options: dict[str, Any] = {"mean": network.mean, "std": network.std, **vars(ports)}
         self.estimate = LipschitzEstimate(self.module, example, seed=seed, logits=logits, **options)
-        along = (-1, *[1] * (len(network.input_shape) - 1))
         self._mean, self._std = (
-            torch.tensor(values or (default,), dtype=self.dtype, device=device).view(along)
-            for values, default in ((network.mean, 0), (network.std, 1))
+            values.to(device, self.dtype)
+            for values in normalizing_constants(network.mean, network.std, network.input_shape)
         )
 
     def targets(self, batch: Arrays) -> Tensor:

@@ -51,4 +51,4 @@ def test_the_page_renders_its_pictures_load_and_names_stay_text(certificates, ri
     for seen in (phone, desktop):
         assert len(seen["pictures"]) >= 9 + 3 * 6 and all(seen["pictures"])
         assert {LAYER, f"Assumed: {MODEL}", "Comparison", "Generalized SVD"} <= set(seen["texts"])
-        assert (seen["ran"], seen["foreign"], seen["overflow"], seen["styled"]) == (False, 0, 0, "grid")
+        assert (seen["ran"], seen["foreign"], seen["overflow"], seen["styled"]) == (False, 0, 0, "flex")

@@ -19,7 +19,7 @@ from certgsvd.core.lipschitz.pins import has_pins, with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.domains import anchor_in
-from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
+from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import DEFAULT_SLACK, Construction, Effort, Objective, choose, resolve_device
 from certgsvd.search.crown.domains import find_ranges
@@ -62,7 +62,7 @@ def gsvd(
     The `objective` "largest" keeps σ₁·√(1 − slack) at the Lipschitz bound, and "volume" makes the product of
     all σ least. With `witnesses`, a pair of inputs along each column of U shows how loose its σ may be.
     """
-    domain, network = as_domain(domain), as_network(network, example)
+    network, domain = on_domain(network, example, domain)
     construction, objective = choose(Construction, construction), choose(Objective, objective)
     gains = construction is Construction.GAINS
     if gains and objective is Objective.VOLUME:
@@ -100,7 +100,7 @@ def anchored_gsvd(
 
     x ranges over the bounded `domain` or, with `within`, over its part within that L2 distance of the anchor.
     """
-    domain, network = as_domain(domain), as_network(network, example)
+    network, domain = on_domain(network, example, domain)
     if within is not None:
         if anchor is None or domain.within is not None:
             raise InputError("`within` is a ball around the anchor: give an anchor, and no other ball")

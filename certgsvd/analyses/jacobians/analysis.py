@@ -15,7 +15,7 @@ from certgsvd.core.jacobians.check import has_secants
 from certgsvd.core.jacobians.secants import SECANT_RULES
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
+from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, choose, gap_for, resolve_device
 from certgsvd.search.cost import pass_cost
@@ -51,7 +51,7 @@ def jacobian(
     within `gap` times the steepest of its output. With `required`, signs as `Jacobian.verdict` takes them,
     the search only decides those. `effort` limits the work, unless `timeout` gives the seconds for it.
     """
-    domain, network = as_domain(domain), as_network(network, example)
+    network, domain = on_domain(network, example, domain)
     effort, deadline = choose(Effort, effort), None if timeout is None else deadline_after(timeout)
     patient, gap = gap is not None, gap_for(gap, effort, timeout is not None)
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)

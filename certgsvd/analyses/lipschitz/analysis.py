@@ -17,7 +17,7 @@ from certgsvd.core.lipschitz.pins import with_pins
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.scalar import UpperBound
-from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
+from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.custom import blame_rules
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, Method, checked_number, choose, gap_for, resolve_device
@@ -61,7 +61,7 @@ def lipschitz(
     the constant is at most `limit`. `effort` limits that work, unless `timeout` gives the seconds after which
     splitting must be over. `seed` fixes every random start.
     """
-    domain, network = as_domain(domain), as_network(network, example)
+    network, domain = on_domain(network, example, domain)
     effort, method = choose(Effort, effort), choose(Method, method)
     deadline = None if timeout is None else deadline_after(timeout)
     limit = None if limit is None else checked_number(limit, "--max")

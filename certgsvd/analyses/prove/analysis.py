@@ -22,7 +22,7 @@ from certgsvd.core.radii.classifier import is_sigmoid, last_computed
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties import Property, read_property
-from certgsvd.frontends.units import require_unnormalized
+from certgsvd.frontends.units import require_unclipped, require_unnormalized
 from certgsvd.options import Effort, choose
 from certgsvd.runs.connection import devices
 from certgsvd.search.crown.domains import refuse_poles
@@ -125,6 +125,7 @@ def property_for(network: Network, claim: Property | str | Path) -> Property:
     if claim.dtype not in {torch.float32, *network.dtypes}:
         raise InputError(f"{claim.name} was made for inputs of {claim.dtype}; make it again for this model")
     require_unnormalized(torch.stack([claim.low.min(), claim.high.max()]), network)
+    require_unclipped(claim.low.amin(0), claim.high.amax(0), network)
     return claim
 
 

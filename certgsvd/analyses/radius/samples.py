@@ -14,13 +14,15 @@ from certgsvd.domains import in_words
 from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.data import Samples, read_data_for
 from certgsvd.frontends.data.streams import Stream, require_order
+from certgsvd.frontends.labels import as_positions
 from certgsvd.frontends.spool import Spool
+from certgsvd.frontends.units import require_unclipped
 
 
 def gathered(
     model: Model, x: Any, y: Any, domain: Domain, example: Tensor | None = None, labelled: bool = True
 ) -> tuple[Network, Samples]:
-    """The network, and a float64 copy of the samples, with their labels as they were given.
+    """The network, and a float64 copy of the samples, with their labels, which `as_labels` has yet to check.
 
     `y` gives labels to samples that have none. Unless `labelled`, all labels are left out.
     """
@@ -53,7 +55,14 @@ def gathered(
     # A data set's labels are the user's own, so only its names are in doubt if their number is wrong.
     if classes is None and len(stream.classes or ()) == max(network.output_size, 2):
         classes = stream.classes
-    return network, Samples(spool.joined(), (labels or y) if labelled else None, classes)  # type: ignore[arg-type]
+    y = (labels or y) if labelled else None
+    if network.classes:
+        y = None if y is None else as_positions(y, network.classes, classes)
+        classes = tuple(map(str, network.classes))
+    samples = spool.joined()
+    if network.input_limits:
+        require_unclipped(samples.amin(0), samples.amax(0), network)
+    return network, Samples(samples, y, classes)
 
 
 def checked_eps(eps: Any) -> Any:

@@ -11,7 +11,7 @@ from certgsvd.analyses.ranges.result import Ranges, checked_limits
 from certgsvd.calls import public
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
-from certgsvd.frontends.arguments import Inputs, Model, as_domain, as_network
+from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.options import DEFAULT_GAP, Effort, checked_number, choose, resolve_device
 from certgsvd.search.ranges import Brackets
 from certgsvd.search.trees.engine import WORK, Limits
@@ -43,7 +43,7 @@ def output_range(
     `required`, a lower and an upper limit as `Ranges.verdict` takes them, it only decides those.
     `effort` limits the work, unless `timeout` gives the seconds that this call may take.
     """
-    domain, network = as_domain(domain), as_network(network, example)
+    network, domain = on_domain(network, example, domain)
     effort, arithmetic = choose(Effort, effort), arithmetic_for(network, arithmetic)
     limits = Limits(work=WORK[effort]) if timeout is None else Limits(deadline=deadline_after(timeout))
     gap = checked_number(gap, "--gap")

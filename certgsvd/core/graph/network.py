@@ -21,7 +21,8 @@ class Network:
     normalisation: (batch, *input_shape) in, (batch, output_size) out, on the CPU. `mean` and `std`
     are that normalisation, which the graph holds too. `dtypes` are the floating-point types that the
     source model computes in. `default_normalization` says that `mean` and `std` are those that the
-    model was published with, and that the user gave none.
+    model was published with, and that the user gave none. `classes` are the labels that the source model
+    predicts, in its outputs' order, and `input_limits` those that it clips its inputs to, if it states any.
     """
 
     graph: Graph
@@ -31,6 +32,8 @@ class Network:
     std: tuple[float, ...] | None = None
     dtypes: frozenset[torch.dtype] = frozenset({torch.float32})
     default_normalization: bool = False
+    classes: tuple[int, ...] | tuple[str, ...] | None = None
+    input_limits: tuple[list[float], list[float]] | None = None
 
     @property
     def input_shape(self) -> Shape:

@@ -93,7 +93,11 @@ def read_data_for(network: Network, path: str | Path | os.PathLike[str], **optio
             "pass --scale 1 to keep their values"
         )
     samples = read_data(path, network.input_shape, **options)
-    if samples.classes and len(samples.classes) != (classes := max(network.output_size, 2)):
+    if (
+        samples.classes
+        and not network.classes
+        and len(samples.classes) != (classes := max(network.output_size, 2))
+    ):
         raise InputError(
             f"{path} has {len(samples.classes)} subfolders and the model has {classes} classes, so the order "
             "of their names does not number them; name each by its class number, add empty ones for the "

@@ -10,17 +10,21 @@ from torch import Tensor
 
 from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.core.graph.evaluate import evaluate
+from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
+from certgsvd.core.radii.classifier import is_sigmoid, last_computed
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.independence import require_independent_samples
 from certgsvd.frontends.layers import Statistics
+from certgsvd.frontends.onnx import nnet
 from certgsvd.frontends.onnx.lowering import lower
 from certgsvd.frontends.onnx.model_file import read_model
 from certgsvd.frontends.onnx.runtime import Runtime, mixing_layer, own_runtime
 from certgsvd.frontends.onnx.signature import FLOAT_TYPES, Signature, signature_of
-from certgsvd.frontends.ports import Ports
+from certgsvd.frontends.ports import Ports, listed
 from certgsvd.frontends.replay import replay
+from certgsvd.frontends.sources import names_nnet
 
 
 def load_onnx(
@@ -40,12 +44,22 @@ def load_onnx(
     or a tensor within it, and `fixed` holds the other inputs' values for a batch of one.
     """
     ports = Ports(input, fixed or {}, output)
-    model = read_model(path, ports)
+    model, classes = read_model(path, ports)
+    limits = nnet.input_limits(model.graph) if names_nnet(path) else None
     signature = signature_of(model, input_shape, path.name)
     builder = Builder(signature.sample)
     builder.check_size(signature.shape(signature.batch or 1))
     for sentence in ports.sentences():
         builder.assume(sentence)
+    if classes:
+        names = listed(list(map(str, classes)))
+        builder.assume(f"The outputs are the scores that decide the label, among {names}.")
+    if limits:
+        builder.assume(
+            "Inputs and outputs are in the file's raw units, and inputs are clipped to its limits."
+        )
+        if mean is not None or std is not None:
+            raise InputError(f"{path.name} holds its own normalisation; drop --mean and --std")
     x = builder.reshape(layers.normalize_input(builder, mean, std), signature.shape(1))
     normalization = builder.finish(x)
     try:
@@ -57,9 +71,11 @@ def load_onnx(
         whole = ",".join(map(str, signature.shape(signature.batch or 1)))
         raise UnsupportedModel(
             layer,
-            f"the input's first axis, of length {signature.batch}, was taken for a batch, and this layer does "
-            f"not fit that. If the model has no batch axis, pass --input-shape {whole}",
+            f"the input's first axis, of length {signature.batch}, was taken for a batch, and this layer "
+            f"does not fit that. If the model has no batch axis, pass --input-shape {whole}",
         ) from refusal
+    if classes and not _scores_fit(graph, len(classes)):
+        raise InputError(f"{path.name} has {len(classes)} classes, but scores of shape {graph.output.shape}")
     dtypes = _dtypes(model, signature, layer_names)
     # The stand-in of a bfloat16 model is replayed without its roundings, which is sharper.
     rounding = own_runtime(copy.deepcopy(model), signature, path.name) if torch.bfloat16 in dtypes else None
@@ -69,7 +85,8 @@ def load_onnx(
         def original(batch: Tensor) -> Tensor:
             return on(evaluate(normalization, batch.detach().to("cpu", torch.float64)))
 
-        return Network(graph, original, path.name, layers.as_floats(mean), layers.as_floats(std), dtypes)
+        statistics = layers.as_floats(mean), layers.as_floats(std)
+        return Network(graph, original, path.name, *statistics, dtypes, classes=classes, input_limits=limits)
 
     try:
         if runtime.batch != 1:
@@ -84,6 +101,11 @@ def load_onnx(
             "is not a batch, fix its size and give the whole shape as --input-shape",
         ) from error
     return running(rounding or runtime)
+
+
+def _scores_fit(graph: Graph, classes: int) -> bool:
+    binary = classes == 2 and is_sigmoid(last_computed(graph))
+    return graph.output.shape == (1, classes) or (binary and graph.output.shape == (1, 1))
 
 
 def _dtypes(model: onnx.ModelProto, signature: Signature, computed: Container[str]) -> frozenset[torch.dtype]:

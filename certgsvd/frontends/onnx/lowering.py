@@ -22,6 +22,7 @@ from certgsvd.frontends.onnx import (
     recurrent,
     reductions,
     resize,
+    scikit,
     windows,
 )
 from certgsvd.frontends.onnx.call import Call, Lowering, Operand
@@ -186,6 +187,12 @@ def _look_up(
     node: onnx.NodeProto, opset: int, computed: bool, builder: Builder
 ) -> tuple[Lowering, onnx.defs.OpSchema]:
     op = node.op_type
+    if node.domain == scikit.DOMAIN:
+        if op not in scikit.LOWERINGS:
+            builder.refuse(
+                f"the op {op} is not supported; of scikit-learn, take scalers, linear models and MLPs"
+            )
+        return scikit.LOWERINGS[op], onnx.defs.get_schema(op, 1, scikit.DOMAIN)
     if node.domain not in STANDARD_DOMAINS:
         builder.refuse(
             f"the op {op} of domain {node.domain!r} is not supported; export with standard ONNX ops"

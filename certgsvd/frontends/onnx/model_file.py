@@ -12,9 +12,11 @@ from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_t
 
 from certgsvd.core.errors import InputError
 from certgsvd.files import Limit, read_unpacked, reading, require_file, unpacked_size
+from certgsvd.frontends.onnx import nnet, scikit
 from certgsvd.frontends.onnx.ambiguities import unambiguous
 from certgsvd.frontends.onnx.ports import choose_output, cut_at, fix_inputs
 from certgsvd.frontends.ports import Ports
+from certgsvd.frontends.sources import names_nnet
 
 OLDEST_OPSET = 8
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -24,8 +26,11 @@ _REMARKS = ("doc_string", "denotation")
 LIMIT = Limit(2**31 - 1, "load the model from torch instead")
 
 
-def read_model(path: Path, ports: Ports | None = None) -> onnx.ModelProto:
-    """A self-contained model with one input and output, a known opset, no functions and no unused nodes."""
+def read_model(path: Path, ports: Ports | None = None) -> tuple[onnx.ModelProto, scikit.Classes | None]:
+    """A self-contained model with one input and output, a known opset, no functions and no unused nodes.
+
+    It comes with its classes, if it states any.
+    """
     model = _parse(path)
     if not OLDEST_OPSET <= opset_of(model) <= onnx.defs.onnx_opset_version():
         raise InputError(
@@ -37,11 +42,13 @@ def read_model(path: Path, ports: Ports | None = None) -> onnx.ModelProto:
     ports, stored = ports or Ports(), {tensor.name for tensor in model.graph.initializer}
     declared = [entry.name for entry in model.graph.input if entry.name not in stored]
     cut_at(model, ports.input)
-    choose_output(model.graph, ports.output, path.name)
+    output, classes = scikit.choose_scores(model.graph, ports.output)
+    choose_output(model.graph, output, path.name)
     _drop_unused(model.graph)
+    scikit.require_no_labels(model.graph)
     fix_inputs(model.graph, declared, ports)
     _load_external_data(model.graph, path)
-    return model
+    return model, classes
 
 
 def external_files(path: Path) -> Iterator[Path]:
@@ -86,6 +93,8 @@ def _parts(message: Message) -> Iterator[Message | str | bytes]:
 def _parse(path: Path) -> onnx.ModelProto:
     damaged = InputError("it is truncated, damaged or not an ONNX model; download or export it again")
     with reading(path):
+        if names_nnet(path):
+            return nnet.as_onnx(read_unpacked(path, LIMIT))
         try:
             model = unambiguous(onnx.load_model_from_string(read_unpacked(path, LIMIT)))
         except (DecodeError, ValidationError, RuntimeError, ValueError) as error:

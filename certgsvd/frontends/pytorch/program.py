@@ -99,15 +99,11 @@ def lowered(
 
 def normalizing(source: Source, mean: Statistics, std: Statistics) -> Callable[[Tensor], Tensor]:
     """x ↦ source((x − mean)/std). The input of a 16-bit model is rounded after that step."""
+    center, divisor = layers.normalizing_constants(mean, std, source.input_shape)
 
     def original(x: Tensor) -> Tensor:
         x = x.to("cpu", torch.promote_types(source.dtype, torch.float32)).reshape(len(x), *source.input_shape)
-        shape = (-1, *[1] * (x.ndim - 2))
-        if mean is not None:
-            x = x - torch.as_tensor(mean, dtype=x.dtype).reshape(shape)
-        if std is not None:
-            x = x / torch.as_tensor(std, dtype=x.dtype).reshape(shape)
-        return source(x)
+        return source(x if mean is None and std is None else (x - center.to(x)) / divisor.to(x))
 
     return original
 
