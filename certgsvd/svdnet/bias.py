@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from certgsvd.analyses.gsvd.lift import Decomposition, lengths
 from certgsvd.calls import public
@@ -16,7 +16,7 @@ from certgsvd.core.rigor.machine import repeatable
 from certgsvd.display import Displayed
 from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
-from certgsvd.svdnet.module import SVDNet, as_decomposition
+from certgsvd.svdnet.module import as_decomposition
 
 BATCH = 256
 
@@ -51,7 +51,7 @@ class Bias(Displayed):
 @public
 @repeatable()
 @torch.no_grad()
-def bias(svd: Decomposition | SVDNet, x: Any, y: Any = None, *, progress: Progress = silent) -> Bias:
+def bias(svd: nn.Module, x: Any, y: Any = None, *, progress: Progress = silent) -> Bias:
     """How concentrated the spectrum of f(x) = f(x₀) + UΣv(x) is, and where each class's energy ‖v‖² lies.
 
     `x` is (samples, *shape), and `y` (samples,) numbers any groups, by default the predicted classes. Of a

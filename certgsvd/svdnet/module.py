@@ -205,7 +205,7 @@ class SVDNetGSVD(Decomposition):
         return torch.cat([rows[:, : len(turn)] @ turn, rows[:, len(turn) :]], 1)
 
 
-def as_decomposition(svd: Decomposition | SVDNet) -> Decomposition:
+def as_decomposition(svd: nn.Module) -> Decomposition:
     if not isinstance(svd, Decomposition | SVDNet):
         raise InputError(f"a {type(svd).__name__} is no GSVD; pass certgsvd.gsvd(network), or an SVDNet")
     return svd.gsvd() if isinstance(svd, SVDNet) else svd

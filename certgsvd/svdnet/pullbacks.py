@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from certgsvd.analyses.gsvd.lift import Decomposition, lengths
 from certgsvd.calls import public
@@ -16,7 +16,7 @@ from certgsvd.core.rigor.machine import repeatable
 from certgsvd.display import Displayed
 from certgsvd.files import write_arrays
 from certgsvd.frontends.data.streams import stacked
-from certgsvd.svdnet.module import SVDNet, as_decomposition
+from certgsvd.svdnet.module import as_decomposition
 
 MOST_ROWS = MOST_COLUMNS = 64
 BATCH = 256
@@ -61,7 +61,7 @@ class Pullbacks(Displayed):
 @repeatable()
 @torch.no_grad()
 def null_samples(
-    svd: Decomposition | SVDNet, x: Any, samples: Any, *, columns: int = 8, refine: int = 0, seed: int = 0
+    svd: nn.Module, x: Any, samples: Any, *, columns: int = 8, refine: int = 0, seed: int = 0
 ) -> Pullbacks:
     """Other inputs with nearly the output of x[i], in one row for each index i in `samples`.
 
@@ -92,7 +92,7 @@ def null_samples(
 @repeatable()
 @torch.no_grad()
 def interpolate(
-    svd: Decomposition | SVDNet, x: Any, pairs: Any, *, columns: int = 8, refine: int = 0, hold: bool = False
+    svd: nn.Module, x: Any, pairs: Any, *, columns: int = 8, refine: int = 0, hold: bool = False
 ) -> Pullbacks:
     """Inputs along the straight line from the output of x[i] to that of x[j], for each (i, j) in `pairs`.
 
@@ -110,7 +110,7 @@ def interpolate(
 
 
 def _checked(
-    svd: Decomposition | SVDNet, x: Any, indices: Any, row_shape: tuple[int, ...], columns: int, refine: int
+    svd: nn.Module, x: Any, indices: Any, row_shape: tuple[int, ...], columns: int, refine: int
 ) -> tuple[Decomposition, Tensor, Tensor]:
     svd = as_decomposition(svd)
     x = as_batch(stacked(x)[0], tuple(svd.anchor.shape), "the data").detach().cpu()

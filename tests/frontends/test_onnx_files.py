@@ -151,8 +151,8 @@ def test_files_that_are_not_whole_models_are_refused(tmp_path):
         path.write_bytes(content)
         with pytest.raises(InputError, match=r"model\.onnx"):
             load_onnx(path)
-    for absent in (tmp_path / "absent.onnx", tmp_path):
-        with pytest.raises(InputError, match="not a file"):
+    for absent, cause in ((tmp_path / "absent.onnx", "not a file"), (tmp_path, "is a folder")):
+        with pytest.raises(InputError, match=cause):
             load_onnx(absent)
 
 
@@ -188,7 +188,7 @@ REFUSED_LAYERS = {
     "y = MaxPool<kernel_shape=[2, 2], strides=[0, 1]>(x)": "must be positive",
     f"y, m, v = BatchNormalization<training_mode=1>{STATISTICS}": "eval mode",
     "y = Dropout(x, one, yes)": "eval mode",
-    "y = Cast<to=7>(x)": "rounds",
+    "y = Cast<to=7>(x)": "converts to int64",
     "h = Cast<to=10>(x) y = Cast<to=1>(h)": "rounds",
     'y = Resize<mode="cubic">(x, "", scales)': "mode = 'cubic'",
     "p, i = MaxPool<kernel_shape=[2, 2]>(x) y = Cast<to=1>(i)": "side output",

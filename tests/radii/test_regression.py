@@ -145,7 +145,8 @@ def test_the_report_states_the_tolerance(tmp_path):
     ("options", "reason"),
     [
         ({"tolerance": None}, "needs --tolerance"),
-        *(({"tolerance": bad}, "positive number") for bad in (0, -1, math.nan, math.inf, True, "1")),
+        *(({"tolerance": bad}, "positive number") for bad in (0, -1, math.nan, math.inf)),
+        *(({"tolerance": bad}, "must be a number") for bad in (True, "1")),
         ({"threshold": 0}, "drop --threshold"),
         ({"y": [0, 1]}, "give no labels"),
         ({"task": None}, "add --task regression"),

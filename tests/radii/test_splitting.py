@@ -60,5 +60,5 @@ def test_a_gate_splits_until_its_requirement_is_decided(case, little_work):
     "options", [{"splitting": -1}, {"splitting": float("nan")}, {"splitting": "1"}, {"timeout": 0}]
 )
 def test_bad_amounts_are_refused(case, options):
-    with pytest.raises(InputError, match=r"--splitting|--timeout"):
+    with pytest.raises(InputError, match=r"(splitting|timeout) must be"):
         certgsvd.radius(*case[:3], **options)

@@ -117,7 +117,7 @@ def test_a_limit_inside_a_bracket_is_not_decided():
     [
         ({"domain": Domain()}, "bounded domain"),
         ({"domain": Domain(1e308, 1.7e308)}, "not finite"),
-        *(({"gap": bad}, "--gap must") for bad in (-1, math.nan, "1", True)),
+        *(({"gap": bad}, "gap must be a") for bad in (-1, math.nan, "1", True)),
         ({"timeout": 0}, "--timeout must"),
         ({"required": (1, 0)}, "at or below"),
         ({"required": (math.nan, 1)}, "at or below"),
