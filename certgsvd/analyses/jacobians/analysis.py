@@ -80,7 +80,7 @@ def jacobian(
         )
     except ProofFailure as failure:
         raise too_large from failure
-    attained, steps = slopes.proved()
+    attained, steps = slopes.proved(bounds)
     if (attained > bounds).any():
         raise AssertionError("a slope was seen outside its proved bounds")
     notes = (

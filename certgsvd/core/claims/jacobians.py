@@ -10,14 +10,14 @@ from torch import Tensor
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import JacobianClaim
 from certgsvd.core.claims.trees import stored_trees
+from certgsvd.core.crown.batching import full_chunk
 from certgsvd.core.errors import require
 from certgsvd.core.graph.domain import Domain
+from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
 from certgsvd.core.jacobians.check import check_jacobian, free_positions
-from certgsvd.core.lipschitz.witness import enclosed_rise
 from certgsvd.core.options import Progress
-from certgsvd.core.radii.counterexamples import REPLAY_ENTRIES
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.rounding import down, up
 
@@ -43,19 +43,23 @@ def enclosed_ends(
     free, outputs = free_positions(graph, domain), graph.output.size
     inputs, rows = free[ends % len(free)], ends // len(free)
     signs, found = torch.where(rows < outputs, 1.0, -1.0).double(), []
-    at_once = max(REPLAY_ENTRIES // (4 * max(node.size for node in graph.nodes)), 1)
-    for own in torch.arange(len(ends), device=ends.device).split(at_once):
+    at_once = max(full_chunk(graph) // (4 * max(node.size for node in graph.nodes)), 1)
+    # Pairs that start at one point share its pass.
+    for own in (order := starts.argsort(stable=True)).split(at_once):
         first, axis = points[starts[own]].flatten(1), inputs[own, None]
         second = first.scatter_add(1, axis, steps[own, None])
         pairs = torch.cat([second, first]).view(-1, *graph.input.shape)
-        whole, output = enclosed_rise(graph, pairs, 0, domain), rows[own, None] % outputs
+        distinct, places = starts[own].unique(return_inverse=True)
+        values = enclose(graph, domain.enclosure(torch.cat([points[distinct], pairs[: len(own)]])))
+        before, after = (Ball(values.mid[i], values.rad[i]) for i in (places, slice(len(distinct), None)))
+        whole, output = after - before, rows[own, None] % outputs
         run = signs[own, None] * (second - first).gather(1, axis)
         inside = domain.contains(pairs).view(2, -1, 1).all(0) & (run != 0) & run.isfinite()
         inverses = torch.stack([1 / down(run), 1 / up(run)])
         inverse = Ball.between(down(inverses.amin(0)), up(inverses.amax(0)))
         slope = Ball(whole.mid.gather(1, output), whole.rad.gather(1, output)) * inverse
         found.append(torch.cat([slope.mid.where(inside, torch.nan), slope.rad], 1))
-    return Ball(*torch.cat(found).T)
+    return Ball(*torch.cat(found)[order.argsort()].T)
 
 
 def check_derivatives(

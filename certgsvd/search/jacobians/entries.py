@@ -18,10 +18,12 @@ from certgsvd.search.jacobians.splitting import TASK, Splitting
 from certgsvd.search.witness.derivatives import jacobians, jacobians_at_once
 
 # The lengths of the pairs that are tried, over the domain's width or the input's size.
-STEPS = (2.0**-20, 2.0**-27, 2.0**-13, 2.0**-6)
+STEPS = (2.0**-13, 2.0**-20, 2.0**-27, 2.0**-6)
 # A slope is as good as its derivative within this share. It is stated this many radii short, and a bound
 # this share of its bracket's size wide, so that other machines prove them too.
 CLOSE, RADII, SLACK = 1e-6, 4, 2.0**-21
+# Nor is a second pair tried for less than this share of what its bound leaves open.
+OF_BRACKET = 0.05
 MOST_SAMPLES = 1024
 
 
@@ -52,7 +54,7 @@ class Slopes:
         used, self.starts = starts.unique(return_inverse=True)
         self.points, self.seen = torch.cat([self.points, points])[used], self.seen.maximum(best)
 
-    def proved(self) -> tuple[Tensor, Tensor]:
+    def proved(self, bounds: Tensor) -> tuple[Tensor, Tensor]:
         """For each end, a slope that it is proved to reach, or −∞, and the step of its pair."""
         graph, domain, free = self.measure.graph, self.measure.domain, self.measure.free
         every = torch.arange(len(self.seen), device=graph.device)
@@ -62,8 +64,9 @@ class Slopes:
         widths = at.abs() + 1 if low is None or high is None else (high - low).flatten()[inputs]
         inward = widths.where(at <= self.middle.flatten()[inputs], -widths)
         attained, steps = torch.full_like(self.seen, -math.inf), torch.zeros_like(self.seen)
+        close = CLOSE * self.scales + OF_BRACKET * (bounds - self.seen).nan_to_num(0, 0, 0).relu()
         for share in STEPS:
-            if not len(ends := every[~(attained >= self.seen - CLOSE * self.scales)]):
+            if not len(ends := every[~(attained >= self.seen - close)]):
                 break
             tried = share * inward[ends]
             ball = enclosed_ends(graph, domain, self.points, ends, self.starts[ends], tried)
@@ -102,7 +105,7 @@ def bracket_entries(
         ending = Ending.REACHED if not excess.any() else None if splitting.going else Ending.STUCK
         if wanted is not None and (wanted & (slopes.seen > 2 * checked)).any():
             checked = slopes.seen.relu()
-            ending = Ending.REACHED if (wanted & (slopes.proved()[0] > 0)).any() else ending
+            ending = Ending.REACHED if (wanted & (slopes.proved(slopes.seen)[0] > 0)).any() else ending
         if ending := ending or budget.ending(splitting.work, float(excess.log1p().sum())):
             break
         progress(TASK, budget.share(splitting.work))
