@@ -257,7 +257,7 @@ def test_on_all_inputs_a_nan_or_an_underflow_closes_no_piece():
 
 
 def test_an_attained_slope_covers_the_rounding_of_its_run(monkeypatch):
-    monkeypatch.setattr(claims, "enclosed_rise", lambda _, pairs, *__: Ball.exact(ONES.T[: len(pairs) // 2]))
+    monkeypatch.setattr(claims, "_rises", lambda *given: Ball.exact(ONES.T[: len(given[-1])]))
     points, steps, zeros = mantissas(2000, 1) / 1000, mantissas(2000), torch.zeros(2000).long()
     found = claims.enclosed_ends(mlp([ONE]).graph, Domain(), points, zeros, torch.arange(2000), steps)
     assert holds(found, 1 / (rational(points[:, 0] + steps) - rational(points[:, 0])))

@@ -44,15 +44,12 @@ def enclosed_ends(
     inputs, rows = free[ends % len(free)], ends // len(free)
     signs, found = torch.where(rows < outputs, 1.0, -1.0).double(), []
     at_once = max(full_chunk(graph) // (4 * max(node.size for node in graph.nodes)), 1)
-    # Pairs that start at one point share its pass.
     for own in (order := starts.argsort(stable=True)).split(at_once):
         first, axis = points[starts[own]].flatten(1), inputs[own, None]
         second = first.scatter_add(1, axis, steps[own, None])
         pairs = torch.cat([second, first]).view(-1, *graph.input.shape)
-        distinct, places = starts[own].unique(return_inverse=True)
-        values = enclose(graph, domain.enclosure(torch.cat([points[distinct], pairs[: len(own)]])))
-        before, after = (Ball(values.mid[i], values.rad[i]) for i in (places, slice(len(distinct), None)))
-        whole, output = after - before, rows[own, None] % outputs
+        whole = _rises(graph, domain, points, starts[own], pairs[: len(own)])
+        output = rows[own, None] % outputs
         run = signs[own, None] * (second - first).gather(1, axis)
         inside = domain.contains(pairs).view(2, -1, 1).all(0) & (run != 0) & run.isfinite()
         inverses = torch.stack([1 / down(run), 1 / up(run)])
@@ -60,6 +57,13 @@ def enclosed_ends(
         slope = Ball(whole.mid.gather(1, output), whole.rad.gather(1, output)) * inverse
         found.append(torch.cat([slope.mid.where(inside, torch.nan), slope.rad], 1))
     return Ball(*torch.cat(found)[order.argsort()].T)
+
+
+def _rises(graph: Graph, domain: Domain, points: Tensor, starts: Tensor, moved: Tensor) -> Ball:
+    """Around f(moved) − f(points[starts]). Pairs that start at one point share its pass."""
+    distinct, places = starts.unique(return_inverse=True)
+    values = enclose(graph, domain.enclosure(torch.cat([points[distinct], moved])))
+    return values.rearranged(lambda t: t[len(distinct) :]) - values.rearranged(lambda t: t[places])
 
 
 def check_derivatives(
