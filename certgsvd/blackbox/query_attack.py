@@ -89,6 +89,7 @@ class Attacks(Displayed):
     def mean_queries(self) -> float:
         return float(self.queries[self.attacked].double().mean())
 
+    @public
     def save_counterexamples(self, path: str | Path) -> None:
         """Write an .npz of the attacks `x`, with their samples' `index`, label `y` and `distance`."""
         found = self.found

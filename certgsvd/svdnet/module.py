@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from certgsvd.analyses.gsvd.lift import Decomposition, lengths
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch
-from certgsvd.core.options import Progress
+from certgsvd.core.options import Progress, silent
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.checkpoints import load_weights
+from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 from certgsvd.svdnet import file as svdnet_file
@@ -37,6 +39,7 @@ class SVDNet(nn.Module):
     f maps (batch, *input_shape) to (batch, outputs).
     """
 
+    @public
     def __init__(
         self,
         encoder: Part,
@@ -96,15 +99,22 @@ class SVDNet(nn.Module):
         x = tail / torch.where(length > 0, length, 1) * lengths(code.double())
         return x.to(code).reshape(len(code), *self.input_shape)
 
+    @public
     def fit(
-        self, x: Any, y: Any, *, reconstruction: float = 3.0, progress: Progress | None = None, **options: Any
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        reconstruction: float = 3.0,
+        progress: Progress = silent,
+        **options: Any,
     ) -> list[float]:
         """Train as a classifier, and return each epoch's mean loss. `options` are the fields of `Schedule`.
 
         The loss is the cross-entropy, plus `reconstruction` times the decoder's squared error as a share
         of the data's variance. A single output classifies by its sign.
         """
-        schedule, weight = Schedule(**options), self.K.weight
+        schedule, weight, (x, y) = public(Schedule)(**options), self.K.weight, stacked(x, y)
         if not 0 <= reconstruction < math.inf:
             raise InputError(f"reconstruction must be a number, 0 or more, not {reconstruction}")
         x = _training_inputs(x, self.input_shape, weight.dtype)
@@ -128,6 +138,7 @@ class SVDNet(nn.Module):
             raise InputError("K holds a NaN or an infinity, so it has no SVD; train the SVDNet again")
         return SVDNetGSVD(copy.deepcopy(self).double().eval().requires_grad_(False))
 
+    @public
     def save(self, path: str | Path) -> None:
         """Write one .safetensors file. It holds no code: `load` needs again any part that was a module."""
         layout = {"input_shape": self.input_shape, "outputs": self.K.out_features, "exact": self.exact}

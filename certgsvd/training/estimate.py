@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from certgsvd.calls import public
 from certgsvd.core.errors import InputError, ProofFailure
 from certgsvd.frontends.layers import Statistics
 from certgsvd.frontends.ports import Ports
@@ -43,6 +44,7 @@ class LipschitzEstimate(nn.Module):
     log_gain: Tensor
     calls: Tensor
 
+    @public
     def __init__(
         self,
         module: nn.Module,

@@ -60,6 +60,7 @@ def test_each_kind_of_result_has_a_line_html_and_a_figure(net, x, radii, tmp_pat
         assert len(repr(result)) < 150 and repr(result).startswith(f"<{type(result).__name__} ")
         html = result._repr_html_()
         assert "<section>" in html and "<cat>" not in html and not re.search(r"^(body|:root) \{", html, re.M)
+        assert "\n& { --ink" in html
         assert result.plot().axes[0].has_data()
     radii.plot(tmp_path / "radii.svg")
     assert "Certified" in (tmp_path / "radii.svg").read_text("utf-8")
