@@ -110,6 +110,7 @@ def test_one_output_learns_a_sign():
 
 
 def test_a_terminal_shows_a_bar(monkeypatch, capsys):
+    monkeypatch.setattr("certgsvd.calls.BAR_DELAY", 0)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     SVDNet((4,), (5,), 3).fit(*blobs(), epochs=2)
