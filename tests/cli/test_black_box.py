@@ -19,7 +19,7 @@ class Odd(torch.nn.Module):
 
 class Single(torch.nn.Module):
     def forward(self, x):
-        return torch.sin(x.view(3))
+        return torch.tan(x.view(3)) * torch.cos(x.view(3))
 """
 BRANCHES = """
 y = If(yes) <then_branch = a () => (float[N,3] s) { s = Sin(h) },
@@ -42,7 +42,7 @@ def sine(request, tmp_path):
     bodies = {
         "op": "t = Tan(x) c = Cos(x) y = Mul(t, c)",
         "branches": "h = Identity(x)" + BRANCHES,
-        "other domain": "h = ai.onnx.ml.Scaler<offset = [0.0], scale = [1.0]>(x) y = Sin(h)",
+        "other domain": "h = ai.onnx.ml.Imputer<imputed_value_floats = [0.0]>(x) y = Sin(h)",
     }
     model = make_model(bodies[request.param], ("N", 3), yes=np.array(True))
     model.opset_import.add(domain="ai.onnx.ml", version=1)
