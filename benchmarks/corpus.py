@@ -42,7 +42,8 @@ def gsvd(network, reference, effort, options):
 
 def radius(network, reference, effort, options):
     data = read_data(options.corpus / reference["data"], network.input_shape, limit=options.samples)
-    radii, seconds = timed(certgsvd.radius, network, data.x, data.y, norm=options.norm, effort=effort)
+    work = {"effort": effort, "splitting": options.splitting}
+    radii, seconds = timed(certgsvd.radius, network, data.x, data.y, norm=options.norm, **work)
     peers = {
         "÷ CROWN (20 samples)": (reference.get("crown_mean_radius"), 20),
         "÷ CROWN-Optimized (5 samples)": (reference.get("crown_optimized_mean_radius"), 5),
@@ -71,6 +72,7 @@ def main():
     parser.add_argument("--efforts", default="fast,balanced,thorough")
     parser.add_argument("--norm", default="2")
     parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument("--splitting", type=float, default=1.0)
     parser.add_argument("--elsewhere", action="store_true")
     options = parser.parse_args()
     references = json.loads((options.corpus / "reference.json").read_text())
