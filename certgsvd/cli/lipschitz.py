@@ -1,3 +1,5 @@
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -48,11 +50,13 @@ def lipschitz(
         **vars(work),
         progress=progress,
     )
-    if output:
-        bound.save(output)
     if limit is None or (verdict := bound.verdict(limit)) == "proved":
+        if output:
+            bound.save(output)
         return Outcome(documents.of_bound(bound, limit), terminal.of_bound(bound, limit))
-    subject = failures.Subject(vars(model) | vars(where) | vars(reading))
-    remedy = failures.on_bound(bound, limit, verdict, work.effort, subject)
+    advice = partial(failures.on_bound, bound, limit, verdict, work.effort)
+    if output:
+        replace(bound, notes=(*bound.notes, failures.note(f"--max {limit}", verdict, advice))).save(output)
+    remedy = advice(failures.Subject(vars(model) | vars(where) | vars(reading)))
     document = documents.of_bound(bound, limit) | {"advice": remedy}
     return Outcome(document, terminal.of_bound(bound, limit, remedy), holds=False)

@@ -1,5 +1,6 @@
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -98,18 +99,21 @@ def radius(
         running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
         # The data's reader has asked about the scale already.
         radii = certgsvd.radius(network, samples, **vars(question), domain=domain, raw_pixels=True, **running)
+        advice, notes, count = None, radii.notes, len(radii.radius)
+        if min_certified and radii.eps and (verdict := radii.verdict(radii.eps, min_certified)) != "proved":
+            most_wrong = sum(right / count >= min_certified for right in range(count))
+            advice = partial(failures.on_radii, radii, radii.eps, most_wrong, verdict, work.effort)
+            notes += (failures.note(f"--min-certified {min_certified}", verdict, advice),)
         if output:
-            radii.save(output)
+            replace(radii, notes=notes).save(output)
         if counterexamples:
             radii.save_counterexamples(counterexamples)
     if journal and journal.resumed:
         tell(f"certgsvd: {journal.resumed} samples came from an earlier run, proved again")
-    document, eps, count = documents.of_radii(radii, min_certified), question.eps, len(radii.radius)
-    if min_certified is None or eps is None or (verdict := radii.verdict(eps, min_certified)) == "proved":
+    document = documents.of_radii(radii, min_certified)
+    if advice is None:
         return Outcome(document, terminal.of_radii(radii, min_certified))
-    subject = failures.Subject(vars(model) | vars(data) | vars(where) | vars(reading))
-    most_wrong = sum(right / count >= min_certified for right in range(count))
-    remedy = failures.on_radii(radii, eps, most_wrong, verdict, work.effort, subject)
+    remedy = advice(failures.Subject(vars(model) | vars(data) | vars(where) | vars(reading)))
     return Outcome(
         document | {"advice": remedy}, terminal.of_radii(radii, min_certified, remedy), holds=False
     )

@@ -138,8 +138,7 @@ def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     if decision.verdict == "proved" or isinstance(decision.evidence, Answer):
         return decision
     advice = decision.advice or (lambda _: failures.on_effort(decision.verdict, decision.effort))
-    # The certificate keeps the advice for its report, but not the paths of this machine.
-    note = f"The requirement {requirement} is {decision.verdict}. {advice(failures.Subject())}"
+    note = failures.note(requirement, decision.verdict, advice)
     evidence, notes = decision.evidence, (*decision.evidence.notes, note)
     if isinstance(evidence, GSVD):
         evidence.notes = notes

@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,11 @@ def on_radii(
     else:
         goal = ["--task", "multilabel"] * (radii.rule.task == Task.MULTILABEL) + ["--eps", _figure(reach)]
     return f"{on_effort(verdict, effort)}{IN_L2 * (radii.norm != 2)} {subject.hardening(goal, True)}"
+
+
+def note(requirement: object, verdict: Verdict, advice: Callable[[Subject], str]) -> str:
+    """For a certificate, whose report then shows the advice. It leaves out the paths of this machine."""
+    return f"The requirement {requirement} is {verdict}. {advice(Subject())}"
 
 
 def on_effort(verdict: Verdict, effort: str, far: bool = False) -> str:

@@ -44,7 +44,9 @@ def files(tmp_path, monkeypatch):
 
 def test_the_advised_command_mends_a_failed_limit_and_the_figures_are_the_file_s(tmp_path):
     original = (tmp_path / "plain.safetensors").read_bytes()
-    advice = run(f"lipschitz {MODEL} --max 2 --effort fast --json", 1)["advice"]
+    advice = run(f"lipschitz {MODEL} --max 2 --effort fast -o failed.cert --json", 1)["advice"]
+    run("report failed.cert -o report.md")
+    assert "certgsvd harden MODEL" in (tmp_path / "report.md").read_text("utf-8")
     assert advice.startswith("No effort can prove it")
     command = advice.partition("run: certgsvd ")[2].replace("TRAINING_DATA", "train.npz")
     found = run(f"{command} {QUICK} --epochs 25 --json")
@@ -53,6 +55,11 @@ def test_the_advised_command_mends_a_failed_limit_and_the_figures_are_the_file_s
     again = run(f"lipschitz {MODEL.replace('plain', 'hardened')} --max 2 --effort fast --json")
     assert again["upper"] == found["after"]["upper"]
     assert (tmp_path / "plain.safetensors").read_bytes() == original
+
+
+def test_a_failed_share_ends_in_the_command_that_holds_its_samples_out():
+    said = run(f"radius {MODEL} test.npz --limit 3 --eps 9 --min-certified 0.3 --effort fast", 1)
+    assert "No effort can prove it" in said and "--held-out test.npz --eps 9 -o" in said
 
 
 def test_a_limit_that_is_not_reached_is_status_1(monkeypatch):
