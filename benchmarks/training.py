@@ -33,7 +33,7 @@ EXAMPLE = torch.zeros(1, 1, 28, 28)
 # From `weights`.
 BEST = {"sdp": 1.0, "product": 0.5, "torchlip": 1.0}
 # A 1-Lipschitz net cannot choose the scale of its logits, as the others do.
-TORCHLIP_SCALE = 4.0
+TORCHLIP_SCALE = 2.0
 
 
 class ProductOfNorms:
@@ -227,7 +227,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--size", type=int, default=224, help="of ResNet-18's images")
-    parser.add_argument("--steps", type=int, default=60, help="of ResNet-18's hardening, with 8 images each")
+    parser.add_argument("--steps", type=int, default=40, help="of ResNet-18's hardening, with 8 images each")
     parser.add_argument("--columns", type=int, default=4, help="of ResNet-18's estimate")
     parser.add_argument("--rate", type=float, default=2e-3, help="of ResNet-18's hardening")
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)
