@@ -30,7 +30,7 @@ import fashion_mnist
 
 EPS, BATCH, RATE, VALIDATION = 0.5, 256, 1e-2, 5000
 EXAMPLE = torch.zeros(1, 1, 28, 28)
-# From `weights`.
+# From `weights`. That of torchlip is not tuned.
 BEST = {"sdp": 1.0, "product": 0.5, "torchlip": 1.0}
 # A 1-Lipschitz net cannot choose the scale of its logits, as the others do.
 TORCHLIP_SCALE = 2.0
@@ -198,7 +198,7 @@ def resnet18(options):
     estimate = certgsvd.LipschitzEstimate(net, x, columns=options.columns)
 
     def report(name):
-        bound = certgsvd.lipschitz(certgsvd.trace(net, x), effort="fast")
+        bound = certgsvd.lipschitz(certgsvd.trace(net, x), effort=options.effort)
         with torch.no_grad():
             error = F.mse_loss(net(x[-64:]), targets[-64:]) / targets[-64:].var(0).mean()
             figures = f"{bound.lower:.3g} | {bound.upper:.3g} | {float(estimate(16)):.3g} | {error:.2f}"
@@ -228,6 +228,7 @@ def main():
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--size", type=int, default=224, help="of ResNet-18's images")
     parser.add_argument("--steps", type=int, default=40, help="of ResNet-18's hardening, with 8 images each")
+    parser.add_argument("--effort", default="fast", help="of ResNet-18's proofs")
     parser.add_argument("--columns", type=int, default=4, help="of ResNet-18's estimate")
     parser.add_argument("--rate", type=float, default=2e-3, help="of ResNet-18's hardening")
     parser.add_argument("--data", type=Path, default=fashion_mnist.DEBIAN_FOLDER)

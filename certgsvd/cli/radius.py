@@ -99,10 +99,10 @@ def radius(
         running = {**vars(work), "progress": progress, "journal": journal, "ray": ray}
         # The data's reader has asked about the scale already.
         radii = certgsvd.radius(network, samples, **vars(question), domain=domain, raw_pixels=True, **running)
-        advice, notes, count = None, radii.notes, len(radii.radius)
-        if min_certified and radii.eps and (verdict := radii.verdict(radii.eps, min_certified)) != "proved":
+        advice, notes, count, eps = None, radii.notes, len(radii.radius), question.eps
+        if min_certified and eps and (verdict := radii.verdict(eps, min_certified)) != "proved":
             most_wrong = sum(right / count >= min_certified for right in range(count))
-            advice = partial(failures.on_radii, radii, radii.eps, most_wrong, verdict, work.effort)
+            advice = partial(failures.on_radii, radii, eps, most_wrong, verdict, work.effort)
             notes += (failures.note(f"--min-certified {min_certified}", verdict, advice),)
         if output:
             replace(radii, notes=notes).save(output)
