@@ -1,6 +1,6 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -67,10 +67,9 @@ def harden(
 
     from certgsvd.frontends.locating import ModelFile, located
     from certgsvd.reporting import hardening
-    from certgsvd.training.mapped import open_samples
 
-    samples = open_samples(data.data, data.label_column, data.limit)
-    unseen = held_out and open_samples(held_out, data.label_column)
+    samples = _stored(data, model, reading)
+    unseen = held_out and _stored(replace(data, data=held_out, limit=None), model, reading)
     stamp = _stamp(output)
     with model.loaded_by(located) as found:
         if isinstance(found, ModelFile):
@@ -99,6 +98,18 @@ def harden(
             raise
     holds = bound is None or result.after.bound.verdict(bound) == "proved"
     return Outcome(hardening.as_document(result, output), hardening.for_terminal(result, output), holds)
+
+
+def _stored(data: Data, model: Model, reading: Reading) -> Any:
+    """Samples and labels to which `reading` has yet to be applied."""
+    from certgsvd.frontends.data.mapped import open_samples
+
+    if not data.data.is_dir():
+        return open_samples(data.data, data.label_column, data.limit)
+    if reading.layout:
+        raise InputError("--layout is for files of arrays; a folder's images have their own")
+    samples = data.read(model.load(), replace(reading, scale=None if reading.scale is None else 1))
+    return samples.x, samples.y
 
 
 def _stamp(path: Path) -> int | None:

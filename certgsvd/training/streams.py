@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
-from certgsvd.frontends.data import _check_options, _converted
+from certgsvd.frontends.data import check_options, converted
 from certgsvd.frontends.data.arrays import Arrays
-from certgsvd.training.mapped import open_samples
+from certgsvd.frontends.data.mapped import open_samples
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 1000
 
@@ -51,7 +51,7 @@ class Stream:
         scale: float | None,
         layout: str | None,
     ) -> None:
-        _check_options(scale, layout, None)
+        check_options(scale, layout, None)
         self._shape, self._scale, self._layout, self.left_out = shape, scale, layout, 0
         source, self._batch_size = _opened(data, batch_size), batch_size
         self._epoch: Callable[[], Iterable[Any]]
@@ -90,7 +90,7 @@ class Stream:
     def _fitted(self, batch: Any) -> Arrays:
         x, y = _pair(batch)
         try:
-            return _converted(x.cpu(), self._shape, self._scale, self._layout), None if y is None else y.cpu()
+            return converted(x.cpu(), self._shape, self._scale, self._layout), None if y is None else y.cpu()
         except InputError as error:
             raise InputError(f"in a batch of the data, {error}") from error
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from typer.testing import CliRunner
@@ -13,7 +14,8 @@ from typer.testing import CliRunner
 import certgsvd
 from certgsvd import InputError
 from certgsvd.cli import app
-from certgsvd.training import hardening, mapped, objectives
+from certgsvd.frontends.data import mapped
+from certgsvd.training import hardening, objectives
 from certgsvd.training.streams import Stream
 from tests.training.models import mlp
 
@@ -60,6 +62,20 @@ def test_the_advised_command_mends_a_failed_limit_and_the_figures_are_the_file_s
 def test_a_failed_share_ends_in_the_command_that_holds_its_samples_out():
     said = run(f"radius {MODEL} test.npz --limit 3 --eps 9 --min-certified 0.3 --effort fast", 1)
     assert "No effort can prove it" in said and "--held-out test.npz --eps 9 -o" in said
+
+
+@pytest.mark.parametrize("scale", ["", "--scale 255"])
+def test_a_folder_of_images_trains_as_their_arrays_do(tmp_path, scale):
+    x, y = blobs(12)
+    order = y.argsort(stable=True)
+    pixels, y = (128 + 60 * x[order]).byte(), y[order]
+    np.savez("bytes.npz", x=pixels, y=y)
+    for number, (row, label) in enumerate(zip(pixels, y.tolist(), strict=True)):
+        (folder := tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(row[None].numpy()).save(folder / f"{number:02}.png")
+    for data, name in ((f"images {scale}", "a"), ("bytes.npz --scale 255", "b")):
+        run(f"harden {MODEL} {data} --eps 0.01 -o {name}.safetensors --effort fast --epochs 1")
+    assert (tmp_path / "a.safetensors").read_bytes() == (tmp_path / "b.safetensors").read_bytes()
 
 
 def test_a_limit_that_is_not_reached_is_status_1(monkeypatch):
@@ -180,6 +196,6 @@ def test_large_files_are_mapped(name, monkeypatch):
     torch.save((x, y), "a.pt"), safetensors.torch.save_file({"x": x, "y": y}, "a.safetensors")
     monkeypatch.setattr(mapped, "READ_WHOLE", 0)
     if name != "packed.npz":
-        monkeypatch.delattr(mapped, "_read")
+        monkeypatch.delattr(mapped, "read_stored")
     found = mapped.open_samples(mapped.Path(name), limit=200)
     assert torch.equal(found[0], x[:200]) and (name == "a.npy" or torch.equal(found[1], y[:200]))

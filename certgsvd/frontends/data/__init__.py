@@ -63,7 +63,7 @@ def read_data(
     The labels are not yet checked against the model's classes: `as_labels` does that.
     Unless `labelled` they are left out, and may be anything, such as the targets of a regression.
     """
-    _check_options(scale, layout, limit)
+    check_options(scale, layout, limit)
     path, shape = Path(path), tuple(shape)
     if path.is_dir():
         if label_column is not None:
@@ -72,7 +72,7 @@ def read_data(
             )
         return _read_folder(path, shape, scale or 255, limit, labelled)
     with reading(path):
-        x, y = _read(path, label_column, limit)
+        x, y = read_stored(path, label_column, limit)
         if _is_table(path) and label_column is None and x.shape[1] == math.prod(shape) + 1:
             raise InputError(
                 f"it has {x.shape[1]} columns, and the model takes {math.prod(shape)} values; "
@@ -81,7 +81,7 @@ def read_data(
         if _lacks_batch_axis(x, shape):
             x = x[None]
         labels = None if y is None or not labelled else as_labels(y, len(x), None, multilabel=None)[:limit]
-        return Samples(_converted(x[:limit], shape, scale, layout), labels)
+        return Samples(converted(x[:limit], shape, scale, layout), labels)
 
 
 def read_data_for(network: Network, path: str | Path | os.PathLike[str], **options: Any) -> Samples:
@@ -112,7 +112,7 @@ def _read_folder(folder: Path, shape: Shape, scale: float, limit: int | None, la
     files, labels, classes = images.listing(folder)
     places, spool = images.evenly(labels or [0] * len(files), limit or len(files)), Spool()
     for place in places:
-        spool.append(_converted(images.read_image(files[place], shape), shape, scale, None))
+        spool.append(converted(images.read_image(files[place], shape), shape, scale, None))
     if labels is None or not labelled:
         return Samples(spool.joined(), None)
     return Samples(spool.joined(), as_labels([labels[place] for place in places], len(places), None), classes)
@@ -122,13 +122,13 @@ def read_sample(
     path: str | Path, shape: Shape, *, scale: float | None = None, layout: str | None = None
 ) -> Tensor:
     """The file's only sample, in float64. It may be stored with or without a batch axis."""
-    _check_options(scale, layout, None)
+    check_options(scale, layout, None)
     path, shape = Path(path), tuple(shape)
     with reading(path):
-        x, _ = _read(path, None, None)
+        x, _ = read_stored(path, None, None)
         if x.numel() > math.prod(shape) == math.prod(x.shape[1:]):
             raise InputError(f"it holds {len(x)} samples, where one is needed; save that one alone")
-        return _converted(x[None], shape, scale, layout)[0].double()
+        return converted(x[None], shape, scale, layout)[0].double()
 
 
 def read_domain(
@@ -149,7 +149,7 @@ def read_domain(
     return Domain(ends.low, ends.high, sample, within, ends.pinned)
 
 
-def _check_options(scale: float | None, layout: str | None, limit: int | None) -> None:
+def check_options(scale: float | None, layout: str | None, limit: int | None) -> None:
     single = torch.finfo(torch.float32)
     if scale is not None and not single.tiny <= scale <= single.max:
         raise InputError(f"--scale must be a positive number, such as 255, not {scale}")
@@ -169,7 +169,7 @@ def _lacks_batch_axis(x: Tensor, shape: Shape) -> bool:
     return len(x) > 1 and sorted(layouts.long_axes(x.shape)) == sorted(layouts.long_axes(shape))
 
 
-def _read(path: Path, label_column: str | int | None, limit: int | None) -> arrays.Arrays:
+def read_stored(path: Path, label_column: str | int | None, limit: int | None) -> arrays.Arrays:
     if _is_table(path):
         return tables.read_table(path, label_column, limit)
     if path.suffix.lower() not in arrays.READERS:
@@ -182,7 +182,7 @@ def _read(path: Path, label_column: str | int | None, limit: int | None) -> arra
     return x, y
 
 
-def _converted(stored: Tensor, shape: Shape, scale: float | None, layout: str | None) -> Tensor:
+def converted(stored: Tensor, shape: Shape, scale: float | None, layout: str | None) -> Tensor:
     if stored.dtype == torch.uint8 and scale is None:
         raise InputError(f"the samples are bytes (uint8), and {UNKNOWN_SCALE}")
     x = _exact_floats(layouts.arrange(stored, shape, layout))

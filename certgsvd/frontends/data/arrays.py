@@ -39,7 +39,7 @@ def read_arrays(path: Path) -> Arrays:
     suffix = path.suffix.lower()
     with parsing(f"a {suffix} file"):
         x, y = READERS[suffix](path)
-    return _as_tensor(x), None if y is None else _as_tensor(y)
+    return stored_tensor(x), None if y is None else stored_tensor(y)
 
 
 def _read_npy(path: Path) -> tuple[Any, Any]:
@@ -119,7 +119,7 @@ def choose_entries(names: Collection[str]) -> tuple[str, str | None]:
     return xs[0], ys[0] if ys else None
 
 
-def _as_tensor(values: Any) -> Tensor:
+def stored_tensor(values: Any) -> Tensor:
     if isinstance(values, list | tuple) and all(isinstance(value, int | float) for value in values):
         values = np.array(values)
     if isinstance(values, int):

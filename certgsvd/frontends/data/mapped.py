@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from certgsvd.files import reading
-from certgsvd.frontends.data import _read
-from certgsvd.frontends.data.arrays import Arrays, _as_tensor, choose_entries
+from certgsvd.frontends.data import read_stored
+from certgsvd.frontends.data.arrays import Arrays, choose_entries, stored_tensor
 from certgsvd.frontends.pytorch.saved import parsing
 
 # A zip member's own header, which ends in the lengths of the two fields between it and the content.
@@ -33,7 +33,7 @@ def open_samples(path: Path, label_column: str | int | None = None, limit: int |
         if label_column is None and path.suffix.lower() in _MAPPERS and path.stat().st_size > READ_WHOLE:
             with parsing(f"a {path.suffix} file"), warnings.catch_warnings(action="ignore"):
                 arrays = _mapped(path)
-        x, y = arrays or _read(path, label_column, limit)
+        x, y = arrays or read_stored(path, label_column, limit)
     return torch.atleast_1d(x)[:limit], None if y is None else torch.atleast_1d(y)[:limit]
 
 
@@ -51,7 +51,7 @@ def _mapped(path: Path) -> Arrays | None:
 
 def _tensor(values: Any) -> Tensor:
     # The reader's limit on a tensor's size does not apply to one that is mapped.
-    return values if isinstance(values, Tensor) and values.is_contiguous() else _as_tensor(values)
+    return values if isinstance(values, Tensor) and values.is_contiguous() else stored_tensor(values)
 
 
 def _npz_members(path: Path) -> dict[str, np.ndarray | None]:
