@@ -1,7 +1,6 @@
 """Reads the example classifier through its GSVD, step by step. An editor runs each `# %%` as a cell."""
 
 # %% The model, and a few labelled images.
-import sys
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from matplotlib import colormaps
 
 import certgsvd
 from certgsvd.core.rigor.scalar import text_down, text_up
-from certgsvd.frontends.data import read_data
 from certgsvd.reporting.figures import drawing
 
 parser = ArgumentParser(description=__doc__)
@@ -18,13 +16,13 @@ parser.add_argument("--out", type=Path, default=Path("build"), help="folder for 
 parser.add_argument("--anchors", type=int, default=3, help="samples to look at closely")
 parser.add_argument("--effort", default="balanced")
 # In a notebook, the command line is the kernel's.
-options = parser.parse_args([] if "ipykernel" in sys.modules else None)
+options = parser.parse_args([] if "get_ipython" in globals() else None)
 options.out.mkdir(parents=True, exist_ok=True)
 
 CLASSES = ("T-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
 here, pixels = Path(globals().get("__file__", "examples/.py")).parent, certgsvd.Domain(0, 1)
 net = certgsvd.load(here / "fashion_mlp.onnx")
-samples = read_data(here / "fashion_samples.npz", net.input_shape)
+samples = certgsvd.read_data(here / "fashion_samples.npz", net.input_shape)
 x, y = samples.x, samples.y
 
 

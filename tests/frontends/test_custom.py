@@ -149,7 +149,7 @@ def test_a_witness_that_beats_the_rule_blames_it():
 
 @pytest.mark.parametrize("constant", [0, -1, math.nan, math.inf, "1", None])
 def test_a_constant_must_be_a_positive_number(constant):
-    with pytest.raises(InputError, match="lipschitz="):
+    with pytest.raises(InputError, match=r"lipschitz(=| must be a number)"):
         layer_of(torch.tanh, constant)
     with pytest.raises(UnsupportedModel, match="lipschitz="):
         traced(layer_of(torch.tanh, lambda layer: constant))

@@ -11,6 +11,7 @@ import pytest
 import torch
 from onnx import AttributeProto, TensorProto, defs, helper, numpy_helper
 
+import certgsvd
 from certgsvd.core.errors import InputError
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.onnx.call import FLAGS, Call
@@ -129,6 +130,11 @@ def test_each_case_matches_or_is_refused_and_no_attribute_is_passed_over(cases, 
         if node.op_type in LOWERINGS and (found := imported(node, opset, inputs, tmp_path)):
             network, x = found
             actual = network(torch.from_numpy(x.astype(np.float64))[None])
+            if node.op_type == "LpNormalization" and actual.isnan().any():
+                # ONNX puts 0 at the pole, where the function jumps. No analysis may take it in.
+                with pytest.raises(InputError, match="must stay away from 0"):
+                    certgsvd.lipschitz(network, domain=(x - 1e-3, x + 1e-3), effort="fast")
+                actual = actual.nan_to_num(0)
             assert_close(actual.reshape(network.graph.output.shape), expected, name, x.itemsize)
             matches[node.op_type] += 1
     assert matches.total() >= LEAST_MATCHES

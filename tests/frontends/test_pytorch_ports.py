@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import shutil
 
 import numpy as np
 import pytest
@@ -121,6 +122,9 @@ def test_a_transformers_classifier_is_loaded_by_name(tmp_path):
     assert torch.allclose(network(x).float(), model(x).logits, atol=1e-6)
 
     model.vit.save_pretrained(tmp_path / "headless")
+    encoder = certgsvd.load(f"hf:{tmp_path / 'headless'}")
+    assert torch.allclose(encoder(x).float(), model.vit(x).last_hidden_state.flatten(1), atol=1e-5)
+    shutil.copy(tmp_path / "whole" / "config.json", tmp_path / "headless")
     model.config.save_pretrained(tmp_path / "pickled")
     torch.save(model.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
     for folder, cause in [("headless", "would be random"), ("pickled", "safetensors")]:

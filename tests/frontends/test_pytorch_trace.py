@@ -123,7 +123,7 @@ def test_an_argument_that_is_not_modelled_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("example", [torch.zeros(4), torch.zeros(1, 4).long(), (torch.zeros(1, 4),) * 2])
 def test_the_example_must_be_one_batch_of_floats(example):
-    with pytest.raises(InputError, match="batch axis"):
+    with pytest.raises(InputError, match="be a tensor" if isinstance(example, tuple) else "batch axis"):
         trace(nn.ReLU(), example)
 
 

@@ -1,6 +1,5 @@
 """A rewrite is exact, and takes nothing that only resembles its pattern. No replay stands behind it here."""
 
-import contextlib
 import math
 
 import pytest
@@ -10,7 +9,8 @@ from torch import nn
 from certgsvd.core.errors import UnsupportedModel
 from certgsvd.core.graph.activations import CURVES
 from certgsvd.core.graph.evaluate import evaluate
-from certgsvd.frontends import attention, gates, layers, lengths
+from certgsvd.core.graph.ops import Length
+from certgsvd.frontends import attention, gates, layers, lengths, spelled_norms
 from certgsvd.frontends.builder import Builder
 from certgsvd.frontends.pending import ERF, SIGN
 from tests.frontends.test_custom import layer_of, traced
@@ -124,10 +124,11 @@ ROOTS = {
 
 
 @pytest.mark.parametrize("name", ROOTS)
-def test_a_root_is_exact_or_refused(name):
-    with contextlib.suppress(*[UnsupportedModel] * (name not in ("a length", "one entry"))):
-        network = build((2,), lambda b, x: lengths.root(b, ROOTS[name](b, x)))
-        torch.testing.assert_close(network(X), ROOTS[name](Eager(), X).sqrt(), rtol=0, atol=1e-13)
+def test_a_root_is_exact_and_only_that_of_a_sum_of_squares_is_a_length(name):
+    network = build((2,), lambda b, x: spelled_norms.square_root(b, ROOTS[name](b, x)))
+    torch.testing.assert_close(network(X), ROOTS[name](Eager(), X).sqrt(), rtol=0, atol=1e-13)
+    is_length = any(isinstance(node.op, Length) for node in network.graph.nodes)
+    assert is_length == (name in ("a length", "one entry"))
 
 
 def test_a_padded_square_adds_nothing_to_a_length():

@@ -135,7 +135,7 @@ def test_a_timeout_takes_the_place_of_the_limit_on_work(network, files, monkeypa
 
 @pytest.mark.parametrize("timeout", [0, -1, math.nan, math.inf, "1", True])
 def test_a_timeout_is_a_positive_number(proof, network, timeout):
-    with pytest.raises(InputError, match="--timeout must be"):
+    with pytest.raises(InputError, match="timeout must be"):
         certgsvd.prove(network, proof.claim, timeout=timeout)
 
 
