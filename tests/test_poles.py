@@ -137,3 +137,11 @@ def test_a_radius_ends_before_a_pole(norm):
 def test_a_model_that_is_nowhere_defined_is_refused():
     with pytest.raises(certgsvd.InputError, match="NaN"):
         traced(lambda x: (-1 - x * x).sqrt())
+
+
+def test_a_huge_value_elsewhere_is_not_blamed_on_a_logarithm():
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return 2.0**80 * (x.sigmoid() + 1).log()
+
+    assert certgsvd.trace(Scaled(), torch.zeros(1, 2))(torch.zeros(1, 2)).min() > 2.0**78

@@ -1,5 +1,6 @@
 """Replays an imported graph against the original model. This is a test, not a proof."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,11 +75,11 @@ def replay_inputs(shape: Shape, precision: torch.dtype) -> tuple[Tensor, Tensor]
 def _clear_of_poles(
     network: Network, x: Tensor, far: Tensor, precision: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Those of the inputs, or of further ones, at which rounding makes no value NaN or huge."""
+    """Those of the inputs, or of further ones, at which no op with a pole gives a NaN or a huge value."""
     graph, generator = network.graph, torch.Generator().manual_seed(1)
 
     def clear(points: Tensor) -> Tensor:
-        fine = ~_may_overflow(graph, points)
+        fine = ~_may_overflow(graph, points, poles.is_local)
         for noise in NOISES if fine.any() else ():
             fine &= _with_rounding_noise(graph, points, precision, *noise).isfinite().all(1)
         return fine
@@ -118,9 +119,10 @@ def _rounding_explains(
 
 
 @torch.no_grad()
-def _may_overflow(graph: Graph, x: Tensor) -> Tensor:
+def _may_overflow(graph: Graph, x: Tensor, among: Callable[[Node[Any]], bool] = lambda node: True) -> Tensor:
     """For each sample, whether some value is so large that a runtime's square of it need not be finite."""
-    within = [(y.reshape(len(x), -1).abs() <= LIMIT).all(1) for _, y in walk(graph, VALUE_RULES, x)]
+    values = (y for node, y in walk(graph, VALUE_RULES, x) if among(node))
+    within = [(y.reshape(len(x), -1).abs() <= LIMIT).all(1) for y in values]
     return ~torch.stack(within).all(0)
 
 
