@@ -25,8 +25,8 @@ FORMAT_CONSTANTS = {"VERSION", "MOST_BYTES", "FREE_BYTES", "MOST_EXPANSION"}
 CHUNKING = re.compile(
     r"CHUNK_\w+|SAMPLE_ROOM|SPARSE_\w+|TILE_\w+|(REPLAY|PATCH)_ENTRIES|BLOCK|WEIGHTS_AT_ONCE"
 )
-# Neither runs in `verify`, and Ray must not be imported before a cluster starts.
-OPTIONAL = ("certgsvd.search.auto_lirpa", "certgsvd.runs.cluster")
+# None runs in `verify`, and Ray must not be imported before a cluster starts.
+OPTIONAL = ("certgsvd.search.auto_lirpa", *(f"certgsvd.runs.{m}" for m in ("cluster", "clauses", "workers")))
 PACKAGE = Path(certgsvd.__file__).parent
 
 
@@ -66,7 +66,9 @@ def tuning_constants():
 
 @pytest.mark.parametrize("factor", [1e-3, 37])
 def test_every_sample_verifies_whatever_the_tuning_constants(factor, monkeypatch):
+    had_ray = "ray" in sys.modules
     networks, constants = [model(path.name) for path in SAMPLES], list(tuning_constants())
+    assert ("ray" in sys.modules) == had_ray
     assert {"MATRIX_SIDE", "READOUT_ENTRIES", "WANTED_BITS", "BUDGETS", "TILE_FILL"} <= {
         name for _, name, _ in constants
     }
