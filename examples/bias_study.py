@@ -10,11 +10,10 @@ import torch
 import train_svdnet
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from torch import Tensor
 
 import certgsvd
-from certgsvd.decomposition.training import Schedule
-from certgsvd.reporting.figures import drawing
 
 WIDTHS, BATCH = (64, 32), 128
 PANELS = {
@@ -39,10 +38,10 @@ def thinned(training: Split, minority: Tensor, ratio: float) -> Split:
 def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: int, ordinary: bool) -> dict:
     # About as many steps at every ratio, so that less data does not also mean less training.
     epochs = max(1, round(steps * BATCH / len(training[0])))
-    schedule = Schedule(epochs=epochs, batch_size=BATCH, learning_rate=5e-3, seed=seed)
+    schedule = {"epochs": epochs, "batch_size": BATCH, "learning_rate": 5e-3, "seed": seed}
     more = {}
     if ordinary:
-        net = train_svdnet.plain(*training, schedule, WIDTHS)
+        net = train_svdnet.plain(*training, WIDTHS, **schedule)
         svd = certgsvd.gsvd(certgsvd.trace(net, test[0][:1]), objective="volume", effort="fast")
         more = {
             "seen_ratio": float(svd.sigma_witness[0] / svd.sigma_witness[1]),
@@ -50,7 +49,7 @@ def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: i
         }
     else:
         net = certgsvd.SVDNet(WIDTHS, test[0].shape[1:], 10, decoder=(64,))
-        net.fit(*training, **vars(schedule))
+        net.fit(*training, **schedule)
         svd = net.gsvd()
     found = certgsvd.bias(svd, *test)
     rare, correct = torch.isin(found.classes, minority), net(test[0]).argmax(1) == test[1]
@@ -67,17 +66,18 @@ def measured(training: Split, test: Split, minority: Tensor, steps: int, seed: i
 
 
 def draw(runs: dict[float, list[dict]], path: Path) -> None:
-    with drawing(path, 9, 6.2) as figure:
-        spectrum, *panels = figure.subplots(2, 2).flat
-        for (ratio, seeds), shade in zip(runs.items(), np.linspace(0, 0.85, len(runs)), strict=True):
-            sigma = np.array([run["sigma"] for run in seeds])
-            shares = (sigma / sigma.sum(1, keepdims=True)).mean(0)
-            colour = colormaps["viridis"](shade)
-            spectrum.plot(range(1, len(shares) + 1), shares, "o-", ms=3, color=colour, label=f"{ratio:g}")
-        spectrum.set(title="Spectrum, as σ/Σσ", xlabel="i", ylim=0)
-        spectrum.legend(title="sampling ratio", frameon=False, ncols=2)
-        for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
-            trend(axes, list(runs), np.array([[run[key] for run in seeds] for seeds in runs.values()]), title)
+    figure = Figure((9, 6.2), layout="constrained")
+    spectrum, *panels = figure.subplots(2, 2).flat
+    for (ratio, seeds), shade in zip(runs.items(), np.linspace(0, 0.85, len(runs)), strict=True):
+        sigma = np.array([run["sigma"] for run in seeds])
+        shares = (sigma / sigma.sum(1, keepdims=True)).mean(0)
+        colour = colormaps["viridis"](shade)
+        spectrum.plot(range(1, len(shares) + 1), shares, "o-", ms=3, color=colour, label=f"{ratio:g}")
+    spectrum.set(title="Spectrum, as σ/Σσ", xlabel="i", ylim=0)
+    spectrum.legend(title="sampling ratio", frameon=False, ncols=2)
+    for axes, (key, title) in zip(panels, PANELS.items(), strict=True):
+        trend(axes, list(runs), np.array([[run[key] for run in seeds] for seeds in runs.values()]), title)
+    figure.savefig(path)
 
 
 def trend(axes: Axes, ratios: list[float], values: np.ndarray, title: str) -> None:

@@ -2,14 +2,14 @@
 
 # %% The model, and a few labelled images.
 from argparse import ArgumentParser
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 
 import torch
 from matplotlib import colormaps
+from matplotlib.figure import Figure
 
 import certgsvd
-from certgsvd.core.rigor.scalar import text_down, text_up
-from certgsvd.reporting.figures import drawing
 
 parser = ArgumentParser(description=__doc__)
 parser.add_argument("--out", type=Path, default=Path("build"), help="folder for the pictures")
@@ -27,7 +27,9 @@ x, y = samples.x, samples.y
 
 
 def bracket(lower: torch.Tensor, upper: torch.Tensor) -> str:
-    return f"between {text_down(float(lower), 3)} and {text_up(float(upper), 3)}"
+    """Rounded outwards, so that the printed bracket holds too."""
+    down, up = (Context(3, way).create_decimal_from_float for way in (ROUND_FLOOR, ROUND_CEILING))
+    return f"between {down(float(lower))} and {up(float(upper))}"
 
 
 # %% What is the model most sensitive to? Each column of U contrasts some classes. Its σ says how fast that
@@ -61,12 +63,11 @@ coordinates = svd.coordinates(x)
 distances = torch.cdist(x.flatten(1).double(), x.flatten(1).double())
 share = (coordinates.least_distances() / distances).nanmedian()
 print(f"The coordinates prove {share:.0%} of the median pair's distance, with 10 numbers in place of 784.")
-with drawing(options.out / "coordinates.png", 6.4, 4.2) as figure:
-    axes = figure.subplots()
-    for label, name in enumerate(CLASSES):
-        axes.scatter(*coordinates.values[y == label, :2].T, s=14, color=colormaps["tab10"](label), label=name)
-    axes.set(
-        title="Certified coordinates, in the input's units", xlabel="column 1 of U", ylabel="column 2 of U"
-    )
-    axes.set_aspect("equal", "datalim")
-    figure.legend(loc="outside right center", frameon=False)
+figure = Figure((6.4, 4.2), layout="constrained")
+axes = figure.subplots()
+for label, name in enumerate(CLASSES):
+    axes.scatter(*coordinates.values[y == label, :2].T, s=14, color=colormaps["tab10"](label), label=name)
+axes.set(title="Certified coordinates, in the input's units", xlabel="column 1 of U", ylabel="column 2 of U")
+axes.set_aspect("equal", "datalim")
+figure.legend(loc="outside right center", frameon=False)
+figure.savefig(options.out / "coordinates.png")

@@ -1,6 +1,8 @@
 """Trains both forms of SVDNet, and their encoder alone, on Fashion-MNIST; measures and saves them."""
 
 import argparse
+import itertools
+import math
 import time
 from pathlib import Path
 
@@ -10,23 +12,36 @@ import torch
 from torch import Tensor, nn
 
 import certgsvd
-from certgsvd.decomposition.svdnet import mlp
-from certgsvd.decomposition.training import Schedule, train
 
 WIDTHS = (256, 48)
 SAMPLES = 2000
 
 
-def plain(x: Tensor, y: Tensor, schedule: Schedule, widths: tuple[int, ...] = WIDTHS) -> nn.Module:
-    model = nn.Sequential(mlp(x[0].numel(), *widths), nn.Linear(widths[-1], 10))
-    train(model, lambda batch: nn.functional.cross_entropy(model(x[batch]), y[batch]), len(x), schedule)
-    return model
-
-
-def svdnet(x: Tensor, y: Tensor, schedule: Schedule, exact: bool) -> nn.Module:
-    model = certgsvd.SVDNet(WIDTHS, x.shape[1:], 10, exact=exact)
-    model.fit(x, y, **vars(schedule))
-    return model
+def plain(
+    x: Tensor,
+    y: Tensor,
+    widths: tuple[int, ...],
+    *,
+    epochs: int,
+    batch_size: int,
+    learning_rate: float,
+    seed: int,
+) -> nn.Module:
+    """An SVDNet's encoder with a linear layer after it, trained as `SVDNet.fit` would train it."""
+    sizes = itertools.pairwise([x[0].numel(), *widths])
+    layers = [layer for pair in sizes for layer in (nn.Linear(*pair), nn.ReLU())]
+    model = nn.Sequential(nn.Flatten(), *layers[:-1], nn.Linear(widths[-1], 10))
+    batches = math.ceil(len(x) / batch_size)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
+    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, learning_rate, total_steps=epochs * batches)
+    torch.manual_seed(seed)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(x)).tensor_split(batches):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
+            optimizer.step()
+            rates.step()
+    return model.eval()
 
 
 def errors(model: certgsvd.SVDNet, x: Tensor) -> str:
@@ -45,11 +60,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--limit", type=int, help="train on the first LIMIT images only")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args(argv)
+    if arguments.epochs < 1:
+        parser.error("--epochs must be 1 or more")
+    schedule = {"epochs": arguments.epochs, "batch_size": 256, "learning_rate": 5e-3, "seed": arguments.seed}
     try:
-        schedule = Schedule(epochs=arguments.epochs, learning_rate=5e-3, seed=arguments.seed)
         training, (x, y) = (fashion_mnist.load(split, arguments.data) for split in ("train", "test"))
         arguments.out.mkdir(parents=True, exist_ok=True)
-    except (OSError, EOFError, ValueError, certgsvd.InputError) as error:
+    except (OSError, EOFError, ValueError) as error:
         parser.error(str(error))
 
     images, labels = (part[: arguments.limit] for part in training)
@@ -57,7 +74,11 @@ def main(argv: list[str] | None = None) -> None:
     for name, exact in {"learned": False, "exact": True, "plain": None}.items():
         torch.manual_seed(arguments.seed)
         start = time.process_time()
-        model = plain(images, labels, schedule) if exact is None else svdnet(images, labels, schedule, exact)
+        if exact is None:
+            model = plain(images, labels, WIDTHS, **schedule)
+        else:
+            model = certgsvd.SVDNet(WIDTHS, images.shape[1:], 10, exact=exact)
+            model.fit(images, labels, **schedule)
         model.requires_grad_(False)
         accuracy = (model(x).argmax(1) == y).double().mean()
         print(f"{name}: test accuracy {accuracy:.2%}, {time.process_time() - start:.0f} CPU s", flush=True)

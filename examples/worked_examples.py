@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 from matplotlib import colormaps
+from matplotlib.figure import Figure
 from torch import nn
 
 import certgsvd
-from certgsvd.reporting.figures import drawing
 
 SLACK = 0.1
 
@@ -39,32 +39,34 @@ def draw_circles(svd: certgsvd.GSVD, path: Path) -> None:
     """Circles around the anchor, their images, and the ellipse UΣ makes of the sphere that each lifts to."""
     angles = torch.linspace(0, 2 * math.pi, 400, dtype=torch.float64)
     unit = torch.stack([angles.cos(), angles.sin()], 1)
-    with drawing(path, 10.5, 3.6) as figure:
-        inputs, heads, outputs = figure.subplots(1, 3)
-        for radius in (0.5, 1, 2):
-            v, colour = svd.lift(radius * unit), colormaps["viridis"](radius / 2.5)
-            inputs.plot(*(radius * unit).T, color=colour)
-            heads.plot(*v[:, :2].T, color=colour)
-            heads.plot(*(radius * unit).T, ":", color=colour)
-            outputs.plot(*svd.output(v).T, color=colour)
-            outputs.plot(*((radius * unit * svd.sigma) @ svd.U.T).T, ":", color=colour)
-        inputs.set(title="Circles of inputs x", aspect="equal")
-        heads.set(title="The row-space part of v(x)", aspect="equal")
-        outputs.set(title="f(x), inside the ellipses of UΣ", xlabel="the axes differ in scale")
+    figure = Figure((10.5, 3.6), layout="constrained")
+    inputs, heads, outputs = figure.subplots(1, 3)
+    for radius in (0.5, 1, 2):
+        v, colour = svd.lift(radius * unit), colormaps["viridis"](radius / 2.5)
+        inputs.plot(*(radius * unit).T, color=colour)
+        heads.plot(*v[:, :2].T, color=colour)
+        heads.plot(*(radius * unit).T, ":", color=colour)
+        outputs.plot(*svd.output(v).T, color=colour)
+        outputs.plot(*((radius * unit * svd.sigma) @ svd.U.T).T, ":", color=colour)
+    inputs.set(title="Circles of inputs x", aspect="equal")
+    heads.set(title="The row-space part of v(x)", aspect="equal")
+    outputs.set(title="f(x), inside the ellipses of UΣ", xlabel="the axes differ in scale")
+    figure.savefig(path)
 
 
 def draw_lift(svd: certgsvd.GSVD, path: Path) -> None:
     """The lift of a line is a curve in the plane, which meets the circle of radius |x| at v(x)."""
     x = torch.linspace(-3, 3, 241, dtype=torch.float64)[:, None]
     v, angles = svd.lift(x), torch.linspace(0, 2 * math.pi, 200)
-    with drawing(path, 8.5, 3.8) as figure:
-        graph, plane = figure.subplots(1, 2)
-        graph.scatter(x, svd.output(v), c=x, s=7)
-        graph.set(title="f(x) = tanh(x) = σ·(head of v)", xlabel="x")
-        for radius in (1, 2, 3):
-            plane.plot(radius * angles.cos(), radius * angles.sin(), ":", color="#7c8594")
-        figure.colorbar(plane.scatter(*v.T, c=x, s=7), label="x")
-        plane.set(title="The lift, with ‖v(x)‖ = |x|", xlabel="head", ylabel="tail", aspect="equal")
+    figure = Figure((8.5, 3.8), layout="constrained")
+    graph, plane = figure.subplots(1, 2)
+    graph.scatter(x, svd.output(v), c=x, s=7)
+    graph.set(title="f(x) = tanh(x) = σ·(head of v)", xlabel="x")
+    for radius in (1, 2, 3):
+        plane.plot(radius * angles.cos(), radius * angles.sin(), ":", color="#7c8594")
+    figure.colorbar(plane.scatter(*v.T, c=x, s=7), label="x")
+    plane.set(title="The lift, with ‖v(x)‖ = |x|", xlabel="head", ylabel="tail", aspect="equal")
+    figure.savefig(path)
 
 
 def main(argv: list[str] | None = None) -> None:

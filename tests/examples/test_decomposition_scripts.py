@@ -64,3 +64,8 @@ def test_reading_a_model(monkeypatch, capsys, tmp_path):
     brackets = re.findall(r"between ([\d.]+) and ([\d.]*\d)", printed)
     assert brackets and all(0 < float(lower) <= float(upper) for lower, upper in brackets)
     assert drawn(tmp_path) == {"directions", "against_radius", "anchored_directions", "coordinates"}
+
+
+def test_the_examples_use_only_the_public_names():
+    for path in EXAMPLES.glob("*.py"):
+        assert not re.search(r"(from|import) certgsvd\.", path.read_text("utf-8")), path.name

@@ -3,8 +3,8 @@ from fractions import Fraction
 
 import pytest
 
+from certgsvd import read_vnnlib
 from certgsvd.core.errors import InputError
-from certgsvd.frontends.vnnlib import read_vnnlib
 
 DECLARED = "(declare-const X_0 Real) ; the input (one)\n(declare-const Y_0 Real)\n"
 BOX = "(assert (>= X_0 -1)) (assert (<= X_0 2))"

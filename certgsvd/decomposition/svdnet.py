@@ -1,3 +1,0 @@
-from certgsvd.svdnet.module import mlp
-
-__all__ = ["mlp"]

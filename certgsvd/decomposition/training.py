@@ -1,3 +1,0 @@
-from certgsvd.svdnet.training import Schedule, train
-
-__all__ = ["Schedule", "train"]
