@@ -76,6 +76,11 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors_of(target)), (name, anchor)
 
 
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert not [name for name in certgsvd.__all__ if not re.search(rf"(`|certgsvd\.){name}\b", page)]
+
+
 def steps_of(page):
     found = STEP.findall(page.read_text("utf-8"))
     return [
