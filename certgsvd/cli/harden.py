@@ -66,6 +66,7 @@ def harden(
     import torch
 
     from certgsvd.frontends.locating import ModelFile, located
+    from certgsvd.gate import vacuity
     from certgsvd.reporting import hardening
 
     samples = _stored(data, model, reading)
@@ -77,6 +78,9 @@ def harden(
                 f"{found.path} is a finished graph, which cannot be trained; give the PyTorch model that it "
                 "came from, as file.py:factory with --weights"
             )
+        domain = certgsvd.Domain(*box or ())
+        if bound is not None:
+            vacuity.require_two_points(domain.fitted(tuple(found.shape)))
         try:
             result = certgsvd.harden(
                 found.module,
@@ -88,7 +92,7 @@ def harden(
                 path=output,
                 # As every other command will load them.
                 load=lambda weights: replace(model, weights=weights or model.weights).load(),
-                domain=certgsvd.Domain(*box or ()),
+                domain=domain,
                 progress=progress,
                 **vars(found.ports) | vars(training) | vars(reading) | vars(work),
             )

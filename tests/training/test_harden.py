@@ -111,6 +111,7 @@ def test_an_interrupted_run_keeps_its_last_whole_epoch(monkeypatch):
         (f"{MODEL} train.npz --eps 1 -o out.onnx", "must end in"),
         (f"{MODEL} train.npz -o out.pt", "give one goal"),
         (f"{MODEL} train.npz --max 0 -o out.pt", "above 0"),
+        (f"{MODEL} train.npz --max 1 --box 0 0 -o out.pt", "a single point"),
         (f"{MODEL} train.npz --eps 1 --task regression -o out.pt", "no margins"),
         (f"{MODEL} train.npz --max 1 --task regression -o out.pt", "3 finite targets"),
         ("model.onnx train.npz --eps 1 -o out.pt", "cannot be trained"),
