@@ -61,3 +61,13 @@ def in_words(domain: Domain) -> str:
     if domain.free is not None:
         parts[-1] += f" that pins {int((~domain.free).sum()):,} of {domain.free.numel():,} inputs"
     return " within ".join(parts) or "all inputs"
+
+
+def diameter(domain: Domain, norm: float) -> float:
+    """No two points of a fitted domain are farther apart."""
+    across = math.inf if domain.within is None else 2 * domain.within
+    if domain.low is not None:
+        sides = (domain.high - domain.low).flatten().tolist()
+        across = min(across, math.hypot(*sides) if norm == 2 else max(sides))
+    # The ends were rounded when they were read, and 0.3 − 0.1 is to count as 0.2.
+    return across * (1 + 1e-9)

@@ -17,7 +17,8 @@ from certgsvd.frontends.arguments import Model, as_domain, as_network
 from certgsvd.frontends.properties import Property
 from certgsvd.gate import run, summary
 from certgsvd.gate.candidate import Candidate
-from certgsvd.gate.decide import Decision, decide
+from certgsvd.gate.decide import decide
+from certgsvd.gate.decision import Decision
 from certgsvd.gate.requirements import requirement
 
 # Has pytest leave this module out of tracebacks.

@@ -21,6 +21,7 @@ from certgsvd.files import check_apart, check_writable
 from certgsvd.gate.candidate import Candidate
 from certgsvd.gate.config import Entry, entry, files_named, find_config, read_models
 from certgsvd.gate.decide import decide
+from certgsvd.gate.decision import Decision
 from certgsvd.gate.requirements import HoldsProperty, OnRadii, requirement
 from certgsvd.options import Effort, Verdict
 from certgsvd.reporting.scope import units
@@ -145,24 +146,24 @@ def _of_requirement(
             found.evidence.save(file)
     except FAILURES as error:
         return _failed(name, title, error)
-    figures = found.lower, found.upper, found.limit, found.effort
-    evidence, assumptions = found.evidence, candidate.network.graph.assumptions
-    scope: dict[str, Any] = {}
-    message = found.message
-    if isinstance(evidence, Answer):
-        scope["arithmetic"], message = evidence.arithmetic, _with_keys(message)
-    else:
-        scope["domain"] = in_words(evidence.domain)
-    if isinstance(evidence, Ranges):
+    message = _with_keys(found.message) if isinstance(found.evidence, Answer) else found.message
+    figures, assumptions = (
+        (found.lower, found.upper, found.limit, found.effort),
+        candidate.network.graph.assumptions,
+    )
+    certificate = str(file) if file else None
+    return Result(name, title, found.verdict, message, *figures, assumptions, certificate, **_scope(found))
+
+
+def _scope(found: Decision) -> dict[str, Any]:
+    """The fields of a `Result` that say what the evidence is about. A property states its own inputs."""
+    evidence = found.evidence
+    scope: dict[str, Any] = {} if isinstance(evidence, Answer) else {"domain": in_words(evidence.domain)}
+    if isinstance(evidence, Answer | Ranges | Radii):
         scope["arithmetic"] = evidence.arithmetic
     if isinstance(evidence, Radii):
-        scope |= {
-            "arithmetic": evidence.arithmetic,
-            "rule": str(evidence.rule),
-            "labelled": evidence.labelled,
-        }
-    certificate = str(file) if file else None
-    return Result(name, title, found.verdict, message, *figures, assumptions, certificate, **scope)
+        scope |= {"rule": str(evidence.rule), "labelled": evidence.labelled}
+    return scope
 
 
 def _failed(name: str, title: str, error: BaseException) -> Result:

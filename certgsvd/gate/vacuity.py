@@ -2,8 +2,7 @@
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import Domain
-from certgsvd.domains import in_words
-from certgsvd.reporting.scope import diameter
+from certgsvd.domains import diameter, in_words
 
 
 def require_labels(labels: object, waiver: str) -> None:

@@ -14,10 +14,9 @@ from certgsvd.analyses.prove.result import Answer
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.analyses.ranges.result import Ranges
 from certgsvd.core.graph.network import Network
-from certgsvd.domains import in_words
+from certgsvd.domains import diameter, in_words
 from certgsvd.options import norm_key
 from certgsvd.reporting.derivatives import DerivativeTable
-from certgsvd.reporting.scope import diameter
 
 # With more outputs than this, the matrix of margin constants is left to the Python API.
 MOST_CLASSES = 100

@@ -1,6 +1,5 @@
 """What radii are about: the domain, the arithmetic, the decision rule, and whether labels were used."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ from certgsvd.analyses.radius.result import Radii
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import DecisionRule, RadiusClaim
 from certgsvd.core.graph.domain import Domain
-from certgsvd.domains import in_words
+from certgsvd.domains import diameter, in_words
 from certgsvd.reporting.advice import COARSE, RadiusBrackets
 
 ARITHMETIC_NAMES = {
@@ -80,16 +79,6 @@ def brackets_of(radii: Radii) -> RadiusBrackets:
     )
     eps = radii.eps if isinstance(radii.eps, float) else None
     return RadiusBrackets(pairs, eps, radii.arithmetic, radii.domain.low is not None, radii.labelled)
-
-
-def diameter(domain: Domain, norm: float) -> float:
-    """No two points of a fitted domain are farther apart."""
-    across = math.inf if domain.within is None else 2 * domain.within
-    if domain.low is not None:
-        sides = (domain.high - domain.low).flatten().tolist()
-        across = min(across, math.hypot(*sides) if norm == 2 else max(sides))
-    # The ends were rounded when they were read, and 0.3 − 0.1 is to count as 0.2.
-    return across * (1 + 1e-9)
 
 
 def units(mean: Sequence[float] | None, std: Sequence[float] | None) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 
 import certgsvd
 from certgsvd import testing
-from certgsvd.gate.decide import Tally
+from certgsvd.gate.radii import Tally
 from tests.gate.linear import LABELS, SAMPLES
 from tests.nets import mlp
 from tests.rigor.exact import floats
