@@ -17,7 +17,7 @@ from tests.prove.cases import vnnlib
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEP = re.compile(
-    r"^```(python|toml)\n(.*?)^```|^(?:\$ |    )?(?:pip install \. && )?certgsvd ([a-z]+ ?[^\n]*)$",
+    r"^```(python|toml|lisp)\n(.*?)^```|^(?:\$ |    )?(?:pip install \. && )?certgsvd ([a-z]+ ?[^\n]*)$",
     re.M | re.S,
 )
 # tests/training runs it.
@@ -102,6 +102,8 @@ def test_what_a_page_shows_works(page, given):
             Path("model.py").write_text(code, "utf-8")
         elif kind == "toml" and code.startswith("# certgsvd.toml"):
             Path("certgsvd.toml").write_text(code, "utf-8")
+        elif kind == "lisp":
+            Path(code.split()[1]).write_text(code, "utf-8")
         elif not kind:
             words = shlex.split(
                 code.replace("MODEL", "MODEL.onnx").replace("DATA", "DATA.npz"), comments=True
