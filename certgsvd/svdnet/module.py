@@ -21,7 +21,8 @@ from certgsvd.frontends.data.streams import stacked
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.pytorch.isolation import private_randomness, summary
 from certgsvd.svdnet import file as svdnet_file
-from certgsvd.svdnet.training import Schedule, train
+from certgsvd.svdnet.training import train
+from certgsvd.training.loop import Schedule
 
 DECODER_WIDTHS = (256,)
 

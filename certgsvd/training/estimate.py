@@ -61,8 +61,6 @@ class LipschitzEstimate(nn.Module):
         output: str | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(module, nn.Module):
-            raise InputError(f"LipschitzEstimate needs a torch.nn.Module, not a {type(module).__name__}")
         if not isinstance(example, Tensor) or example.ndim < 2 or not example.is_floating_point():
             raise InputError("the example must be a floating-point batch, such as torch.zeros(1, 3, 32, 32)")
         self.steps, self.seed = checked_count(steps, "steps"), seed

@@ -31,9 +31,9 @@ from certgsvd.frontends.pytorch.modules import trace
 from certgsvd.frontends.pytorch.wrappers import unwrapped
 from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, checked_count, checked_number, choose, resolve_device
+from certgsvd.training.data import TrainingData
 from certgsvd.training.loop import Schedule
 from certgsvd.training.objectives import Margins, UnderLimit
-from certgsvd.training.streams import Stream
 from certgsvd.training.tasks import Fit, evident_task
 from certgsvd.training.trainer import Objective, Trainer
 from certgsvd.training.weights import Checkpoint, check_weights_path, require_other_weights
@@ -146,7 +146,7 @@ def harden(
             return load(weights) if load else trace(result, example, mean=mean, std=std, **vars(ports))
 
         network = loaded(None)
-        stream = Stream(data, held_out, held_out_count, network.input_shape, batch_size, scale, layout)
+        stream = TrainingData(data, held_out, held_out_count, network.input_shape, batch_size, scale, layout)
         if epochs is None:
             schedule = replace(schedule, epochs=max(USUAL_EPOCHS, math.ceil(LEAST_STEPS / stream.count)))
         fit = Fit(_task(task, eps, network, *stream.held_out), network.graph)

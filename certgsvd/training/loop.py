@@ -37,6 +37,11 @@ class Schedule:
             raise InputError("learning_rate must be a positive number, and weight_decay 0 or more")
 
 
+def equal_batches(indices: Tensor, most: int) -> tuple[Tensor, ...]:
+    """Their sizes differ by at most 1, since BatchNorm refuses a last batch of one sample."""
+    return indices.tensor_split(math.ceil(len(indices) / most))
+
+
 def epochs(
     model: nn.Module,
     loss: Callable[[Batch, float], Tensor],

@@ -15,9 +15,9 @@ from certgsvd.frontends.pytorch.copies import private_copy
 from certgsvd.frontends.pytorch.modules import BATCH_NORMS
 from certgsvd.frontends.pytorch.ports import OneToOne, one_to_one
 from certgsvd.frontends.pytorch.precision import Widened, has_narrow, widen
+from certgsvd.training.data import TrainingData
 from certgsvd.training.estimate import LipschitzEstimate
 from certgsvd.training.loop import Schedule, epochs
-from certgsvd.training.streams import Stream
 from certgsvd.training.tasks import Fit
 from certgsvd.training.weights import Checkpoint
 
@@ -63,7 +63,12 @@ class Trainer:
             return self.fit.predictions(self._outputs(self._original, x))
 
     def train(
-        self, objective: Objective, stream: Stream, schedule: Schedule, kept: Checkpoint, progress: Progress
+        self,
+        objective: Objective,
+        data: TrainingData,
+        schedule: Schedule,
+        kept: Checkpoint,
+        progress: Progress,
     ) -> None:
         def loss(batch: Arrays, done: float) -> Tensor:
             outputs = self._outputs(self._trained, batch[0])
@@ -75,7 +80,7 @@ class Trainer:
                 layer.train()
         try:
             with torch.enable_grad():
-                for _ in epochs(self.module, loss, stream.batches, stream.count, schedule, progress):
+                for _ in epochs(self.module, loss, data.batches, data.count, schedule, progress):
                     kept.keep(self.module, kept.epochs + 1)
         finally:
             self.module.eval().zero_grad()

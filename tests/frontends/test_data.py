@@ -132,7 +132,7 @@ def test_several_samples_are_not_one(saved):
         (X[:0], SHAPE, {}, "no samples"),
         (X.index_fill(0, Y[1:] + 1, torch.nan), SHAPE, {}, "sample 1 holds a NaN"),
         ((X, Y[:1]), SHAPE, {"limit": 1}, "2 samples but 1 labels"),
-        ((X, Y, Y), SHAPE, {}, "3 items"),
+        ((X, Y, Y), SHAPE, {}, "3 parts"),
         ({"images": X, "data": X}, SHAPE, {}, "which are the samples"),
         ({"x": X, "truth": Y}, SHAPE, {}, "which the labels"),
         ({"x": "text"}, SHAPE, {}, "holds a str"),

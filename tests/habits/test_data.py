@@ -179,3 +179,10 @@ def test_the_class_that_an_attack_reached_is_checked(module, net, radii):
         samples = [first.model_copy(update={"reached": wrong}), *claim.samples[1:]]
         with pytest.raises(certgsvd.InvalidCertificate, match="does not have the class"):
             certgsvd.verify(certificate.sealed(claim=claim.model_copy(update={"samples": samples})), net)
+
+
+def test_calls_that_hold_all_samples_take_what_read_data_returns(net, x):
+    svd, y = certgsvd.gsvd(net, effort="fast", witnesses=False), torch.tensor([0, 1, 1, 1, 1, 1])
+    assert certgsvd.bias(svd, certgsvd.Samples(x, y)).count.tolist() == [1, 5]
+    with pytest.raises(InputError, match="read_data"):
+        certgsvd.bias(svd, "samples.npz")

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, StackDataset, TensorDataset
 from typer.testing import CliRunner
 
 import certgsvd
@@ -16,7 +16,7 @@ from certgsvd import InputError
 from certgsvd.cli import app
 from certgsvd.frontends.data import mapped
 from certgsvd.training import hardening, objectives
-from certgsvd.training.streams import Stream
+from certgsvd.training.data import TrainingData
 from tests.training.models import mlp
 
 MODEL = "tests.training.models:mlp --weights plain.safetensors --input-shape 2"
@@ -169,10 +169,15 @@ class Flowing(IterableDataset):
         return zip(*blobs(), strict=True)
 
 
-@pytest.mark.parametrize("data", [blobs(), TensorDataset(*blobs()), "train.npz", Flowing()], ids=range(4))
+FORMS = blobs(), TensorDataset(*blobs()), StackDataset(x=blobs()[0], y=blobs()[1]), certgsvd.Samples(*blobs())
+
+
+@pytest.mark.parametrize("data", [*FORMS, "train.npz", Flowing()], ids=range(6))
 def test_an_epoch_is_every_sample_but_the_held_out_ones(data):
     x, y = blobs()
-    stream = Stream(data, (x[:30], y[:30]) if isinstance(data, Flowing) else None, None, (2,), 64, None, None)
+    stream = TrainingData(
+        data, (x[:30], y[:30]) if isinstance(data, Flowing) else None, None, (2,), 64, None, None
+    )
     batches = [*stream.batches(), stream.held_out]
     seen = torch.cat([torch.cat([x, y[:, None]], 1) for x, y in batches])
     assert sorted(seen.tolist()) == sorted(torch.cat([x, y[:, None]], 1).tolist())
@@ -181,13 +186,13 @@ def test_an_epoch_is_every_sample_but_the_held_out_ones(data):
 
 def test_copies_of_held_out_samples_are_not_trained_on():
     x, y = blobs(50)
-    stream = Stream((x.repeat(2, 1), y.repeat(2)), None, 5, (2,), 16, None, None)
+    stream = TrainingData((x.repeat(2, 1), y.repeat(2)), None, 5, (2,), 16, None, None)
     trained = torch.cat([batch[0] for batch in stream.batches()])
     assert stream.left_out and torch.cdist(trained.double(), stream.held_out[0].double()).min() > 1e-4
     with pytest.raises(InputError, match="no samples are left"):
-        list(Stream("test.npz", "test.npz", None, (2,), 16, None, None).batches())
+        list(TrainingData("test.npz", "test.npz", None, (2,), 16, None, None).batches())
     with pytest.raises(InputError, match="give held_out"):
-        Stream(Flowing(), None, None, (2,), 16, None, None)
+        TrainingData(Flowing(), None, None, (2,), 16, None, None)
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "a.pt", "a.safetensors", "packed.npz"])
@@ -200,3 +205,15 @@ def test_large_files_are_mapped(name, monkeypatch):
         monkeypatch.delattr(mapped, "read_stored")
     found = mapped.open_samples(mapped.Path(name), limit=200)
     assert torch.equal(found[0], x[:200]) and (name == "a.npy" or torch.equal(found[1], y[:200]))
+
+
+def test_a_limit_does_not_hide_labels_that_do_not_match_the_samples():
+    x, y = blobs()
+    np.savez("shifted.npz", x=x, y=y[1:])
+    assert "300 samples but 299 labels" in run(f"harden {MODEL} shifted.npz --limit 50 --eps 1 -o out.pt", 2)
+
+
+def test_complex_samples_are_refused_and_not_cut_to_their_real_parts():
+    x, y = blobs()
+    with pytest.raises(InputError, match="complex"):
+        TrainingData((x * 1j, y), None, None, (2,), 16, None, None)

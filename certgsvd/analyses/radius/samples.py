@@ -13,7 +13,7 @@ from certgsvd.core.graph.network import Network
 from certgsvd.domains import in_words
 from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.data import Samples, read_data_for
-from certgsvd.frontends.data.streams import Stream, require_order
+from certgsvd.frontends.data.streams import Stream, require_one_source, require_order, with_labels
 from certgsvd.frontends.labels import as_positions
 from certgsvd.frontends.spool import Spool
 from certgsvd.frontends.units import require_unclipped
@@ -26,13 +26,11 @@ def gathered(
 
     `y` gives labels to samples that have none. Unless `labelled`, all labels are left out.
     """
-    classes = None
     if isinstance(x, str | os.PathLike):
         model, example = as_network(model, example), None
         x = read_data_for(model, x, labelled=labelled)
-    if isinstance(x, Samples):
-        _require_one_source(x.y, y)
-        x, y, classes = x.x, x.y if y is None else y, x.classes
+    classes = x.classes if isinstance(x, Samples) else None
+    x, y = with_labels(x, y)
     stream = Stream(x)
     if y is not None:
         require_order(x, "the labels")
@@ -41,7 +39,7 @@ def gathered(
     )
     fitted, spool, labels, inside = domain.fitted(network.input_shape), Spool(), [], []
     for batch, own in stream.batches(network.input_shape, labelled):
-        _require_one_source(own, y)
+        require_one_source(own, y)
         spool.append(batch)
         labels += [] if own is None else own.tolist()
         inside += fitted.contains(batch).tolist()
@@ -90,8 +88,3 @@ def checked_classes(classes: Sequence[str] | None, network: Network) -> tuple[st
     if classes is not None and len(classes) not in (network.output_size, max(network.output_size, 2)):
         raise InputError(f"there are {len(classes)} class names for {network.output_size} outputs")
     return None if classes is None else tuple(str(name).encode(errors="replace").decode() for name in classes)
-
-
-def _require_one_source(own: Any, y: Any) -> None:
-    if own is not None and y is not None:
-        raise InputError("the data holds its own labels; leave out y")

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -79,16 +79,8 @@ def _read_numpy_array(stream: IO[bytes], size: int) -> np.ndarray:
 
 
 def _read_tensors(path: Path) -> tuple[Any, Any]:
-    content = load_tensors(path, LIMIT, "save plain tensors, as in torch.save({'x': x, 'y': y}, path)")
-    if isinstance(content, Mapping):
-        entries = {str(name): value for name, value in content.items()}
-        x, y = choose_entries(entries)
-        return entries[x], None if y is None else entries[y]
-    if not isinstance(content, tuple | list):
-        return content, None
-    if len(content) not in (1, 2):
-        raise InputError(f"it holds {len(content)} items; save (x, y), with the samples stacked in x")
-    return content[0], content[1] if len(content) == 2 else None
+    way_out = "save plain tensors, as in torch.save({'x': x, 'y': y}, path)"
+    return samples_and_labels(load_tensors(path, LIMIT, way_out), "it")
 
 
 READERS = {
@@ -98,6 +90,26 @@ READERS = {
     ".pth": _read_tensors,
     ".safetensors": _read_tensors,
 }
+
+
+def samples_and_labels(content: Any, what: str) -> tuple[Any, Any]:
+    """The two parts of a dict or of a pair. Anything else is samples alone, and its labels are None."""
+    if isinstance(content, Mapping):
+        entries = {str(name): value for name, value in content.items()}
+        x, y = choose_entries(entries)
+        return entries[x], None if y is None else entries[y]
+    if not isinstance(content, Sequence) or isinstance(content, str):
+        return content, None
+    if len(content) not in (1, 2):
+        raise InputError(
+            f"{what} has {len(content)} parts; give x or (x, y), with several samples stacked in x"
+        )
+    return content[0], content[1] if len(content) == 2 else None
+
+
+def require_one_label_each(x: Tensor, y: Tensor | None) -> None:
+    if y is not None and len(y) != len(x):
+        raise InputError(f"there are {len(x)} samples but {len(y)} labels; give one label a sample")
 
 
 def choose_entries(names: Collection[str]) -> tuple[str, str | None]:
@@ -120,6 +132,15 @@ def choose_entries(names: Collection[str]) -> tuple[str, str | None]:
 
 
 def stored_tensor(values: Any) -> Tensor:
+    tensor = real_tensor(values)
+    if isinstance(values, Tensor):
+        # An expanded tensor is stored in a few bytes, whatever its size.
+        LIMIT.check(tensor.nbytes)
+    return tensor
+
+
+def real_tensor(values: Any) -> Tensor:
+    """Dense real numbers in their own type, with no copy where that can be avoided."""
     if isinstance(values, list | tuple) and all(isinstance(value, int | float) for value in values):
         values = np.array(values)
     if isinstance(values, int):
@@ -133,6 +154,4 @@ def stored_tensor(values: Any) -> Tensor:
     special = values.is_complex() or values.is_quantized or values.is_meta or values.is_nested
     if special or values.layout != torch.strided:
         raise InputError("it holds a complex, quantized, sparse or empty tensor; save dense real numbers")
-    # An expanded tensor is stored in a few bytes, whatever its size.
-    LIMIT.check(values.nbytes)
     return values.detach()

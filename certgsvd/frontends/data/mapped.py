@@ -14,7 +14,14 @@ from torch import Tensor
 
 from certgsvd.files import reading
 from certgsvd.frontends.data import read_stored
-from certgsvd.frontends.data.arrays import Arrays, choose_entries, stored_tensor
+from certgsvd.frontends.data.arrays import (
+    Arrays,
+    choose_entries,
+    real_tensor,
+    require_one_label_each,
+    samples_and_labels,
+    stored_tensor,
+)
 from certgsvd.frontends.pytorch.saved import parsing
 
 # A zip member's own header, which ends in the lengths of the two fields between it and the content.
@@ -34,29 +41,30 @@ def open_samples(path: Path, label_column: str | int | None = None, limit: int |
             with parsing(f"a {path.suffix} file"), warnings.catch_warnings(action="ignore"):
                 arrays = _mapped(path)
         x, y = arrays or read_stored(path, label_column, limit)
-    return torch.atleast_1d(x)[:limit], None if y is None else torch.atleast_1d(y)[:limit]
+        x, y = torch.atleast_1d(x), None if y is None else torch.atleast_1d(y)
+        require_one_label_each(x, y)
+    return x[:limit], None if y is None else y[:limit]
 
 
 def _mapped(path: Path) -> Arrays | None:
-    content = _MAPPERS[path.suffix.lower()](path)
-    if isinstance(content, tuple | list) and len(content) in (1, 2):
-        content = dict(zip("xy", content, strict=False))
-    if not isinstance(content, dict):
-        content = {"x": content}
-    x, y = choose_entries(content)
-    if content[x] is None or (y is not None and content[y] is None):
+    """None where this file cannot be mapped."""
+    if (content := _MAPPERS[path.suffix.lower()](path)) is None:
         return None
-    return _tensor(content[x]), None if y is None else _tensor(content[y])
+    x, y = samples_and_labels(content, "it")
+    return _tensor(x), None if y is None else _tensor(y)
 
 
 def _tensor(values: Any) -> Tensor:
     # The reader's limit on a tensor's size does not apply to one that is mapped.
-    return values if isinstance(values, Tensor) and values.is_contiguous() else stored_tensor(values)
+    is_mapped = isinstance(values, Tensor) and values.is_contiguous()
+    return real_tensor(values) if is_mapped else stored_tensor(values)
 
 
-def _npz_members(path: Path) -> dict[str, np.ndarray | None]:
+def _npz_members(path: Path) -> list[np.ndarray | None] | None:
     with zipfile.ZipFile(path) as archive:
-        return {own.filename.removesuffix(".npy"): _npz_member(path, own) for own in archive.infolist()}
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    parts = [_npz_member(path, members[name]) for name in choose_entries(members) if name is not None]
+    return None if any(part is None for part in parts) else parts
 
 
 def _npz_member(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:

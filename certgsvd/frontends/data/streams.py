@@ -3,7 +3,8 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,12 @@ from torch.utils.data import (
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import as_batch, as_numbers
 from certgsvd.core.graph.ops import Shape
-from certgsvd.frontends.data import arrays
+from certgsvd.frontends.data import Samples
+from certgsvd.frontends.data.arrays import Arrays, samples_and_labels
 from certgsvd.frontends.data.layouts import long_axes
 from certgsvd.frontends.spool import pieces
 
 SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
-Batch = tuple[Tensor, Tensor | None]
 
 
 class Stream:
@@ -38,7 +39,7 @@ class Stream:
         self.batched = _is_array(source) or (
             isinstance(source, DataLoader) and source.batch_sampler is not None
         )
-        items = map(_split, [source] if _is_array(source) else _items(source), itertools.repeat(source))
+        items = map(_split, [source] if _is_array(source) else _items(source))
         if (first := next(items, None)) is None:
             raise InputError("the data holds no samples")
         self._first, self._items = _as_samples(first[0]), itertools.chain([first], items)
@@ -74,7 +75,7 @@ class Stream:
             return None
         return tuple(names) if all(isinstance(name, str) for name in names) else None
 
-    def batches(self, shape: Shape, labelled: bool = True) -> Iterator[Batch]:
+    def batches(self, shape: Shape, labelled: bool = True) -> Iterator[Arrays]:
         """Finite float64 samples of that shape on the CPU, with their labels if they have any."""
         size, has_labels = math.prod(shape), None
         for values, target in self._items:
@@ -101,6 +102,9 @@ class Stream:
 
 def stacked(x: Any, y: Any = None) -> tuple[Any, Any]:
     """Samples in any form as one batch in memory, with `y` or else their own labels. An array is kept."""
+    if isinstance(x, str | os.PathLike):
+        raise InputError("this call takes no path; pass what certgsvd.read_data(path, shape) returns")
+    x, y = with_labels(x, y)
     if _is_array(x):
         return x, y
     if y is not None:
@@ -113,6 +117,26 @@ def stacked(x: Any, y: Any = None) -> tuple[Any, Any]:
 def require_order(x: Any, what: str) -> None:
     if _shuffles(x):
         raise InputError(f"the DataLoader shuffles, so {what} would not match its samples; use shuffle=False")
+
+
+def is_indexed(source: Any) -> bool:
+    """Whether it is a Dataset whose samples can be taken in any order."""
+    return (
+        isinstance(source, Dataset) and not isinstance(source, IterableDataset) and hasattr(source, "__len__")
+    )
+
+
+def with_labels(x: Any, y: Any) -> tuple[Any, Any]:
+    """What `read_data` returns, taken apart. Samples in any other form stay as they are."""
+    if not isinstance(x, Samples):
+        return x, y
+    require_one_source(x.y, y)
+    return x.x, x.y if y is None else y
+
+
+def require_one_source(own: Any, y: Any) -> None:
+    if own is not None and y is not None:
+        raise InputError("the data holds its own labels; leave out y")
 
 
 def _shuffles(source: Any) -> bool:
@@ -139,7 +163,7 @@ def _depth(values: Any) -> int | None:
 
 
 def _items(source: Any) -> Iterable[Any]:
-    if isinstance(source, Dataset) and not isinstance(source, IterableDataset) and hasattr(source, "__len__"):
+    if is_indexed(source):
         return (source[index] for index in range(len(source)))
     if not isinstance(source, Iterable) or isinstance(source, Mapping | str | bytes):
         raise InputError(
@@ -149,16 +173,8 @@ def _items(source: Any) -> Iterable[Any]:
     return source
 
 
-def _split(item: Any, source: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping):
-        entries = {str(name): value for name, value in item.items()}
-        x, y = arrays.choose_entries(entries)
-        return entries[x], None if y is None else entries[y]
-    if item is source or not isinstance(item, Sequence) or isinstance(item, str) or _is_array(item):
-        return item, None
-    if len(item) not in (1, 2):
-        raise InputError(f"an item of the data has {len(item)} parts; give a sample, or (sample, label)")
-    return item[0], item[1] if len(item) == 2 else None
+def _split(item: Any) -> tuple[Any, Any]:
+    return (item, None) if _is_array(item) else samples_and_labels(item, "an item of the data")
 
 
 def _as_samples(values: Any) -> Tensor:

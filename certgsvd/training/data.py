@@ -1,4 +1,7 @@
-"""Training data as a stream of batches, and samples that are held out of it."""
+"""Training data in batches, and samples that are held out of it.
+
+Unlike `frontends.data.streams`, it goes through the data many times, in any order, and copies none of it.
+"""
 
 import functools
 import math
@@ -11,13 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from certgsvd.core.errors import InputError
 from certgsvd.core.graph.ops import Shape
-from certgsvd.frontends.data import check_options, converted
-from certgsvd.frontends.data.arrays import Arrays
+from certgsvd.frontends.data import Samples, check_options, converted
+from certgsvd.frontends.data.arrays import Arrays, real_tensor, require_one_label_each, samples_and_labels
 from certgsvd.frontends.data.mapped import open_samples
+from certgsvd.frontends.data.streams import is_indexed
+from certgsvd.training.loop import equal_batches
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 1000
 
@@ -30,11 +35,10 @@ class Indexed:
     take: Callable[[Tensor], Any]
 
     def batches(self, indices: Tensor, batch_size: int) -> Iterator[Any]:
-        # Of equal size: BatchNorm refuses a last batch of one sample.
-        return map(self.take, indices.tensor_split(math.ceil(len(indices) / batch_size)))
+        return map(self.take, equal_batches(indices, batch_size))
 
 
-class Stream:
+class TrainingData:
     """`held_out` is a batch in memory, and `batches()` is one epoch: about `count` batches of other samples.
 
     Without data of their own, the held-out samples are drawn at random from `data`. A training sample that
@@ -111,6 +115,8 @@ class Stream:
 def _opened(data: Any, batch_size: int) -> Indexed | Iterable[Any]:
     if isinstance(data, str | Path):
         data = open_samples(Path(data))
+    if isinstance(data, Samples):
+        data = data.x, data.y
     if isinstance(data, IterableDataset):
         return DataLoader(data, batch_size)
     if isinstance(data, DataLoader):
@@ -118,7 +124,7 @@ def _opened(data: Any, batch_size: int) -> Indexed | Iterable[Any]:
     if isinstance(data, Tensor | np.ndarray | tuple):
         x, y = _pair(data)
         source = Indexed(len(x), lambda rows: (x[rows], None if y is None else y[rows]))
-    elif (isinstance(data, Dataset) and hasattr(data, "__len__")) or _is_list(data):
+    elif is_indexed(data) or _is_list(data):
         source = Indexed(len(data), lambda rows: default_collate([data[row] for row in rows.tolist()]))
     else:
         raise InputError(
@@ -141,15 +147,16 @@ def _length(batches: Any) -> int:
 
 
 def _pair(batch: Any) -> Arrays:
-    parts = [part for part in (batch if isinstance(batch, tuple | list) else [batch]) if part is not None]
-    if len(parts) not in (1, 2) or not all(isinstance(p, Tensor | np.ndarray) and p.ndim for p in parts):
+    x, y = samples_and_labels(batch, "a batch of the data")
+    if not all(
+        isinstance(part, Tensor | np.ndarray) and part.ndim for part in ([x] if y is None else [x, y])
+    ):
         raise InputError("a batch must be a tensor of samples, or a pair (samples, labels) of tensors")
     # torch warns of a read-only array, as a mapped one is.
     with warnings.catch_warnings(action="ignore"):
-        x, *y = (torch.as_tensor(part).detach() for part in parts)
-    if y and len(y[0]) != len(x):
-        raise InputError(f"there are {len(x)} samples but {len(y[0])} labels; give one label a sample")
-    return x, y[0] if y else None
+        x, y = real_tensor(x), None if y is None else real_tensor(y)
+    require_one_label_each(x, y)
+    return x, y
 
 
 def _digests(x: Tensor) -> Tensor:
