@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import time
 from enum import StrEnum
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -81,6 +82,17 @@ def checked_count(count: int, option: str) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
         raise InputError(f"{option} must be a whole number, 1 or more, not {count!r}")
     return int(count)
+
+
+def checked_timeout(timeout: float) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
+        raise InputError(f"--timeout must be a positive number of seconds, not {timeout!r}")
+    return float(timeout)
+
+
+def deadline_after(timeout: float) -> float:
+    """By the clock `time.monotonic`."""
+    return time.monotonic() + checked_timeout(timeout)
 
 
 def gap_for(gap: float | None, effort: Effort, timed: bool) -> float:

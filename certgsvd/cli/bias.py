@@ -2,7 +2,7 @@ from pathlib import Path
 from typing import Annotated
 
 import certgsvd
-from certgsvd.cli.decomposing import Lens
+from certgsvd.cli.decomposing import Decomposing
 from certgsvd.cli.groups import Data, Model, Reading, Where, Work
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
@@ -12,7 +12,7 @@ from certgsvd.core.options import Progress
 def bias(
     model: Model,
     data: Data,
-    lens: Lens,
+    decomposing: Decomposing,
     where: Where,
     reading: Reading,
     work: Work,
@@ -22,7 +22,7 @@ def bias(
     """Show the spectrum, and where each class's energy lies. MODEL may be a saved SVDNet."""
     from certgsvd.reporting import diagnostics
 
-    decompose, samples = lens.open(model, data, where, reading, work, progress)
+    decompose, samples = decomposing.open(model, data, where, reading, work, progress)
     svd = decompose()
     found = certgsvd.bias(svd, samples.x, samples.y, progress=progress)
     if plot:

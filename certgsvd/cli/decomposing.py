@@ -1,4 +1,4 @@
-"""The GSVD that `bias` and `pullback` look through: an ordinary model's certified one, or an SVDNet's."""
+"""The GSVD that `bias` and `pullback` work on: an ordinary model's certified one, or an SVDNet's."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Lens:
+class Decomposing:
+    """The options that say which GSVD to take."""
+
     anchor: Anchor = None
     slack: Slack = DEFAULT_SLACK
     objective: Shaping = Objective.VOLUME
@@ -59,7 +61,9 @@ class Lens:
         net = certgsvd.SVDNet.load(model.model, _part(self.encoder), _part(self.decoder))
         given = vars(model) | vars(where) | vars(self)
         plain = (
-            vars(Model(model.model)) | vars(Where()) | vars(Lens(encoder=self.encoder, decoder=self.decoder))
+            vars(Model(model.model))
+            | vars(Where())
+            | vars(Decomposing(encoder=self.encoder, decoder=self.decoder))
         )
         idle = [f"--{name.replace('_', '-')}" for name in given if given[name] != plain[name]]
         if idle:

@@ -21,7 +21,7 @@ class Written:
 
 
 def _check_picture(path: Path) -> Path:
-    from certgsvd.reporting.figures import picture_format
+    from certgsvd.reporting.pictures import picture_format
 
     picture_format(path)
     return check_writable(path)

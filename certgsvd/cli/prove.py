@@ -12,6 +12,7 @@ from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
 from certgsvd.core.options import Progress
 from certgsvd.files import write_whole
+from certgsvd.options import deadline_after
 
 
 def prove(
@@ -33,7 +34,6 @@ def prove(
     ] = None,
 ) -> Outcome:
     """Prove a property, or find a counterexample. Exit with 1 unless it is proved."""
-    from certgsvd.analyses.prove.analysis import deadline_after
     from certgsvd.reporting import documents, terminal
     from certgsvd.reporting.properties import competition_result
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.decomposing import Lens
+from certgsvd.cli.decomposing import Decomposing
 from certgsvd.cli.groups import Data, Model, Reading, Where, Work, numbers
 from certgsvd.cli.outputs import FILE, PICTURE, picture_option
 from certgsvd.cli.running import Outcome
@@ -32,7 +32,7 @@ def pullback(
     model: Model,
     data: Data,
     grid: Grid,
-    lens: Lens,
+    decomposing: Decomposing,
     where: Where,
     reading: Reading,
     work: Work,
@@ -50,7 +50,7 @@ def pullback(
         raise InputError("--towards needs --samples, with as many numbers")
     if grid.hold and not ends:
         raise InputError("--hold is for an interpolation; add --towards")
-    decompose, samples = lens.open(model, data, where, reading, work, progress)
+    decompose, samples = decomposing.open(model, data, where, reading, work, progress)
     if plot:
         from certgsvd.reporting.figures import require_image
 

@@ -6,12 +6,12 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work
+from certgsvd.cli.groups import Data, Model, Reading, Rounding, Where, Work
 from certgsvd.cli.outputs import CertificatePath, CounterexamplesPath
 from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
 from certgsvd.core.errors import InputError
-from certgsvd.core.options import Arithmetic, Progress, Task
+from certgsvd.core.options import Progress, Task
 from certgsvd.options import Engine
 
 
@@ -25,12 +25,7 @@ class Question:
     attack: Annotated[
         bool, Option("--attack/--no-attack", help="Look for counterexamples, the other end of each bracket.")
     ] = True
-    arithmetic: Annotated[
-        Arithmetic | None,
-        Option(
-            help="Whose rounding the radii cover. Default: that of the model's dtype. GPUs often use tf32."
-        ),
-    ] = None
+    arithmetic: Rounding = None
     task: Annotated[
         Task | None,
         Option(help="The outputs give one class, a label each, or values to hold within --tolerance."),

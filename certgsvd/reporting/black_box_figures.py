@@ -9,8 +9,7 @@ from certgsvd.analyses.gsvd.result import GSVD
 from certgsvd.blackbox.detector import Detection
 from certgsvd.blackbox.estimation import EstimatedGSVD
 from certgsvd.calls import public
-from certgsvd.reporting.figures import drawing
-from certgsvd.reporting.pictures import MOST_MARKS, PALETTE
+from certgsvd.reporting.pictures import MOST_MARKS, PALETTE, drawing
 
 
 @public

@@ -21,7 +21,7 @@ from certgsvd.reporting.properties import stored_verdict
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.spectra import SpectrumTable
-from certgsvd.reporting.text import clipped
+from certgsvd.reporting.text import assumed, clipped
 
 NORM_NAMES = {"1": "L1", "2": "L2", "inf": "L∞"}
 LABEL_SHOWN = 40
@@ -53,6 +53,11 @@ def reached_text(reached: int | None, names: Sequence[str] | None) -> str:
 
 
 def statement(certificate: Certificate) -> str:
+    """The claim, with the assumptions that it rests on."""
+    return " ".join([claim_text(certificate), *assumed(certificate.document.model.assumptions)])
+
+
+def claim_text(certificate: Certificate) -> str:
     claim, subject, where = (
         certificate.document.claim,
         certificate.document.model,
@@ -78,5 +83,4 @@ def statement(certificate: Certificate) -> str:
             f"{NORM_NAMES[claim.norm]} radius. The mean over all is {text_down(mean_down(radii))}. "
             f"{' '.join(scope.sentences(radii))}"
         )
-    assumed = [f"Assumed: {sentence}" for sentence in subject.assumptions]
-    return " ".join([said, *units(subject.mean, subject.std), *assumed])
+    return " ".join([said, *units(subject.mean, subject.std)])

@@ -38,6 +38,10 @@ def _model(network: Network) -> dict[str, Any]:
     return {"model": network.name, "mean": network.mean, "std": network.std}
 
 
+def _remarks(network: Network, notes: Iterable[str]) -> dict[str, Any]:
+    return {"notes": list(notes), "assumptions": list(network.graph.assumptions)}
+
+
 def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any]:
     blocks = [
         {
@@ -72,8 +76,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         "leaves": bound.leaves,
         **(in_l2 if bound.norm == 2 else dict.fromkeys(in_l2)),
         "domain": in_words(bound.domain),
-        "notes": list(bound.notes),
-        "assumptions": list(bound.assumptions),
+        **_remarks(bound.network, bound.notes),
     }
 
 
@@ -90,8 +93,7 @@ def of_gsvd(svd: GSVD | AnchoredGSVD) -> dict[str, Any]:
         "distortion": list(svd.distortion),
         "U": svd.U.tolist(),
         "domain": in_words(svd.domain),
-        "notes": list(svd.notes),
-        "assumptions": list(svd.network.graph.assumptions),
+        **_remarks(svd.network, svd.notes),
     }
 
 
@@ -107,8 +109,7 @@ def of_spectra(found: Spectra) -> dict[str, Any]:
         "all_pairs": None if whole is None else listed(proved_slopes(whole)),
         "slack": first.slack,
         "objective": first.objective,
-        "notes": list(found.notes),
-        "assumptions": list(first.network.graph.assumptions),
+        **_remarks(first.network, found.notes),
     }
 
 
@@ -155,8 +156,7 @@ def of_radii(radii: Radii, min_certified: float | None = None) -> dict[str, Any]
         "samples": records(columns),
         "domain": in_words(radii.domain),
         "domain_diameter": finite(diameter(radii.domain, radii.norm)),
-        "notes": list(radii.notes),
-        "assumptions": list(radii.network.graph.assumptions),
+        **_remarks(radii.network, radii.notes),
     }
 
 
@@ -176,8 +176,7 @@ def of_answer(answer: Answer) -> dict[str, Any]:
         "timed_out": answer.timed_out,
         "reason": answer.reason or None,
         "remedies": list(answer.remedies),
-        "notes": list(answer.notes),
-        "assumptions": list(answer.network.graph.assumptions),
+        **_remarks(answer.network, answer.notes),
     }
 
 
@@ -189,8 +188,7 @@ def of_ranges(ranges: Ranges) -> dict[str, Any]:
         "arithmetic": str(ranges.arithmetic),
         "leaves": ranges.leaves,
         "domain": in_words(ranges.domain),
-        "notes": list(ranges.notes),
-        "assumptions": list(ranges.network.graph.assumptions),
+        **_remarks(ranges.network, ranges.notes),
     }
 
 
@@ -202,6 +200,5 @@ def of_jacobian(found: Jacobian, verdict: str | None = None) -> dict[str, Any]:
         "gap": finite(DerivativeTable.of(found).gap),
         "leaves": found.leaves,
         "domain": in_words(found.domain),
-        "notes": list(found.notes),
-        "assumptions": list(found.network.graph.assumptions),
+        **_remarks(found.network, found.notes),
     }

@@ -1,8 +1,5 @@
 """Picture files of bias and of pullbacks."""
 
-import contextlib
-import io
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,32 +11,12 @@ from torch import Tensor
 
 from certgsvd.calls import public
 from certgsvd.core.errors import InputError
-from certgsvd.files import write_whole
-from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, Picture, as_image, styled
+from certgsvd.reporting.pictures import INK, MOST_TICKS, PALETTE, as_image, drawing
 from certgsvd.svdnet.bias import Bias
 from certgsvd.svdnet.pullbacks import Pullbacks
 
-FORMATS = ("png", "svg", "pdf")
 # A grid's measures, in widths of one image. CELL is that width in inches.
 CELL, GAP, CAPTION = 0.62, 0.08, 0.3
-
-
-def picture_format(path: str | Path) -> str:
-    ending = Path(path).suffix.lower().removeprefix(".")
-    if ending not in FORMATS:
-        raise InputError(f"cannot draw {path}: a picture's name must end in .{', .'.join(FORMATS)}")
-    return ending
-
-
-@contextlib.contextmanager
-def drawing(path: str | Path | None, width: float, height: float) -> Iterator[Figure]:
-    """A figure in the reports' style, measured in inches. With a path, it is written whole at the end."""
-    ending, buffer = path and picture_format(path), io.BytesIO()
-    with styled():
-        yield (figure := Picture(figsize=(width, height), layout="constrained"))
-    if path:
-        figure.savefig(buffer, format=ending)
-        write_whole(path, buffer.getvalue())
 
 
 @public

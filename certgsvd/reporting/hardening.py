@@ -9,10 +9,9 @@ from certgsvd.core.options import Task
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.domains import in_words
 from certgsvd.reporting.documents import finite
-from certgsvd.reporting.properties import counted
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.terminal import line, paragraphs, remarks, table, verdict_line
-from certgsvd.reporting.text import percent
+from certgsvd.reporting.text import counted, percent
 from certgsvd.training.hardening import Assessment, Hardened
 
 NOT_REACHED = "What would help: more --epochs, another --learning-rate, or --effort thorough."
@@ -45,12 +44,12 @@ def for_terminal(result: Hardened, path: Path | None) -> RenderableType:
     verdict = None if result.limit is None else bound.verdict(result.limit)
     return paragraphs(
         [
-            line(f"{bound.network.name}: trained for {counted(result.epochs, 'epoch', 'epochs')}", "bold"),
+            line(f"{bound.network.name}: trained for {counted(result.epochs, 'epoch')}", "bold"),
             *[line(f"The weights are in {path}.")] * (path is not None),
         ],
         [
             table(
-                (f"On {counted(result.held_out, 'held-out sample', 'held-out samples')}", "before", "after"),
+                (f"On {counted(result.held_out, 'held-out sample')}", "before", "after"),
                 [(name, before[name], after[name]) for name in after],
                 text_columns=1,
             )

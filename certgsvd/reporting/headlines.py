@@ -18,9 +18,8 @@ from certgsvd.domains import in_words
 from certgsvd.options import norm_key
 from certgsvd.reporting.claims import NORM_NAMES
 from certgsvd.reporting.derivatives import DerivativeTable
-from certgsvd.reporting.properties import NAME_SHOWN, counted
 from certgsvd.reporting.ranges import RangeTable, above, below
-from certgsvd.reporting.text import clipped
+from certgsvd.reporting.text import NAME_SHOWN, clipped, counted
 from certgsvd.storage.certificates import Verified
 from certgsvd.svdnet.bias import Bias
 from certgsvd.svdnet.pullbacks import Pullbacks

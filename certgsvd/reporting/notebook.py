@@ -30,7 +30,7 @@ from certgsvd.options import norm_key
 from certgsvd.reporting import black_box, diagnostics, hardening, page, pictures, plots, terminal
 from certgsvd.reporting.black_box_figures import plot_roc, plot_spectra
 from certgsvd.reporting.derivatives import DerivativeTable
-from certgsvd.reporting.figures import drawing, plot_bias, plot_pullbacks
+from certgsvd.reporting.figures import plot_bias, plot_pullbacks
 from certgsvd.reporting.headlines import headline
 from certgsvd.reporting.outline import Plot, Series
 from certgsvd.reporting.plots import FOUND, PROVED
@@ -38,8 +38,9 @@ from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import brackets_of
 from certgsvd.reporting.sections import SECTIONS
 from certgsvd.reporting.spectrum_figures import plot_against_radius, plot_gsvd
-from certgsvd.reporting.stored import Result, Stored, read
-from certgsvd.storage.certificates import Verified
+from certgsvd.reporting.stored import Stored, read
+from certgsvd.reporting.text import assumed
+from certgsvd.storage.certificates import Certifiable, Verified
 from certgsvd.svdnet.bias import Bias
 from certgsvd.svdnet.pullbacks import Pullbacks
 from certgsvd.training.hardening import Hardened
@@ -53,7 +54,7 @@ def as_html(result: Any) -> str:
     if stored := _stored(result):
         document = stored.certificate.document
         section = SECTIONS[stored.claim.kind](stored)
-        notes = [*document.notes, *(f"Assumed: {sentence}" for sentence in document.model.assumptions)]
+        notes = [*document.notes, *assumed(document.model.assumptions)]
         title = f"{document.model.name}: {section.title}"
         return page.fragment(replace(section, title=title, claim=stored.statement, notes=notes))
     text = io.StringIO()
@@ -72,7 +73,7 @@ def plot(result: Any, path: str | Path | None) -> Figure:
     if draw := _entry(FIGURES, result):
         return draw(result, path)
     chart = _entry(CHARTS, result)(result)
-    with drawing(path, 5.6, 3.9) as figure:
+    with pictures.drawing(path, 5.6, 3.9) as figure:
         pictures.draw(chart, figure)
         figure.suptitle(chart.title, fontsize=12)
         if len(chart.series) > 1:
@@ -86,7 +87,7 @@ def _entry(table: dict[type, Any], result: object) -> Any:
 
 def _stored(result: Any) -> Stored | None:
     # A certificate would copy all the samples into memory.
-    if not isinstance(result, Result | Verified) or (
+    if not isinstance(result, Certifiable | Verified) or (
         isinstance(result, Radii) and result.x.nbytes > IN_MEMORY
     ):
         return None
@@ -101,12 +102,9 @@ def _bound(bound: LipschitzBound) -> Plot:
     return growth or plots.bracket_plot(bound.lower, bound.upper, norm_key(bound.norm))
 
 
-def _curve(radii: Radii, label: str, colour: int, attack: tuple[str, int]) -> plots.Curve:
-    return brackets_of(radii), len(radii.radius), (label, colour), attack
-
-
 def _radii(radii: Radii) -> Plot:
-    curve = _curve(radii, "Certified" if radii.certified else "Unchecked", PROVED, (plots.UNBROKEN, FOUND))
+    label = "Certified" if radii.certified else "Unchecked"
+    curve = brackets_of(radii), len(radii.radius), (label, PROVED), (plots.UNBROKEN, FOUND)
     return plots.accuracy_plot([curve], norm_key(radii.norm))
 
 

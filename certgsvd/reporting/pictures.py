@@ -1,4 +1,4 @@
-"""A report's plots and images, as data: URLs. An SVG shown as an image can run no script."""
+"""Plots and images in one style, as files and as data: URLs. An SVG shown as an image can run no script."""
 
 import base64
 import contextlib
@@ -7,6 +7,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import matplotlib.image
@@ -19,10 +20,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from certgsvd.core.errors import InputError
 from certgsvd.core.rigor.scalar import text_down, text_up
+from certgsvd.files import write_whole
 from certgsvd.reporting.outline import Exhibit, Plot, Series
 from certgsvd.reporting.text import clipped
 
+FORMATS = ("png", "svg", "pdf")
 # The last is a grey, for what only gives context.
 PALETTE = ("#1f5fbf", "#d9640f", "#16876a", "#a8409c", "#c22f3e", "#2a9fc9", "#8a6d1a", "#7c8594")
 INK, RULE = "#465060", "#e4e8ee"
@@ -70,6 +74,24 @@ class Picture(Figure):
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png")
         return buffer.getvalue()
+
+
+def picture_format(path: str | Path) -> str:
+    ending = Path(path).suffix.lower().removeprefix(".")
+    if ending not in FORMATS:
+        raise InputError(f"cannot draw {path}: a picture's name must end in .{', .'.join(FORMATS)}")
+    return ending
+
+
+@contextlib.contextmanager
+def drawing(path: str | Path | None, width: float, height: float) -> Iterator[Figure]:
+    """A figure in the reports' style, measured in inches. With a path, it is written whole at the end."""
+    ending, buffer = path and picture_format(path), io.BytesIO()
+    with styled():
+        yield (figure := Picture(figsize=(width, height), layout="constrained"))
+    if path:
+        figure.savefig(buffer, format=ending)
+        write_whole(path, buffer.getvalue())
 
 
 def drawn(plot: Plot) -> str:

@@ -8,13 +8,9 @@ from certgsvd.analyses.prove.result import Answer
 from certgsvd.core.certificate.schema import PropertyClaim, RefutationClaim
 from certgsvd.core.trees.obligations import Clauses
 from certgsvd.reporting.scope import ARITHMETIC_NAMES
-from certgsvd.reporting.text import clipped, percent
+from certgsvd.reporting.text import NAME_SHOWN, clipped, percent
 
-NAME_SHOWN, TERMS_SHOWN, CLAUSE_SHOWN, VALUES_SHOWN = 80, 6, 200, 10
-
-
-def counted(count: int, one: str, several: str = "") -> str:
-    return f"{count:,} {one if count == 1 else several or f'{one}s'}"
+TERMS_SHOWN, CLAUSE_SHOWN, VALUES_SHOWN = 6, 200, 10
 
 
 def holds(boxes: int, clauses: int, arithmetic: str) -> str:

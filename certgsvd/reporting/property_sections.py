@@ -11,10 +11,10 @@ from certgsvd.core.claims.properties import Statement
 from certgsvd.core.claims.trees import stored_trees
 from certgsvd.reporting.outline import Exhibit, Figure, Section, Table
 from certgsvd.reporting.pictures import as_image
-from certgsvd.reporting.properties import NAME_SHOWN, clause_text, counted
+from certgsvd.reporting.properties import clause_text
 from certgsvd.reporting.scope import ARITHMETIC_NAMES, normalisation
 from certgsvd.reporting.stored import DIGEST_SHOWN, Stored
-from certgsvd.reporting.text import ROWS_SHOWN, clipped
+from certgsvd.reporting.text import NAME_SHOWN, ROWS_SHOWN, clipped, counted
 
 # A box with more free inputs than this is only summed up.
 RANGES_SHOWN = 6

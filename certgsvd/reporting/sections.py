@@ -25,8 +25,8 @@ from certgsvd.reporting.plots import (
 )
 from certgsvd.reporting.property_sections import property_section, refutation_section
 from certgsvd.reporting.ranges import HEADINGS
-from certgsvd.reporting.stored import NAME_SHOWN, Checkpoint, Stored, short_digest
-from certgsvd.reporting.text import ROWS_SHOWN, clipped, one_by_one
+from certgsvd.reporting.stored import Checkpoint, Stored, short_digest
+from certgsvd.reporting.text import NAME_SHOWN, ROWS_SHOWN, clipped, one_by_one
 
 EXHIBITS_SHOWN, NOTES_SHOWN, OUTPUTS_SHOWN, DERIVATIVES_SHOWN = 6, 20, 100, 25
 FORMULA_SHOWN, NOTE_SHOWN = 4000, 1000

@@ -19,8 +19,7 @@ from certgsvd.analyses.gsvd.result import CertifiedGSVD
 from certgsvd.analyses.gsvd.spectra import Spectra, proved_slopes
 from certgsvd.calls import public
 from certgsvd.core.rigor.scalar import text_down
-from certgsvd.reporting.figures import drawing
-from certgsvd.reporting.pictures import INK, PALETTE, as_image, signed_image
+from certgsvd.reporting.pictures import INK, PALETTE, as_image, drawing, signed_image
 
 DIRECTIONS_SHOWN, DIRECTIONS_ACROSS = 10, 5
 ANCHORS_SHOWN, ANCHORS_ACROSS, CURVES_SHOWN = 6, 3, 10

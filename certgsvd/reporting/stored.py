@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from certgsvd.analyses.radius.result import mean_down
 from certgsvd.core.certificate.file import Certificate
@@ -25,24 +25,19 @@ from certgsvd.core.errors import InputError, InvalidCertificate
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.reporting.advice import Bracket, RadiusBrackets
 from certgsvd.reporting.blocks import Breakdown, is_wired, of_figures, of_table
-from certgsvd.reporting.claims import statement
+from certgsvd.reporting.claims import claim_text
 from certgsvd.reporting.derivatives import DerivativeTable
 from certgsvd.reporting.ranges import RangeTable
 from certgsvd.reporting.scope import Scope
 from certgsvd.reporting.spectra import SpectrumTable
-from certgsvd.reporting.text import clipped, percent
-from certgsvd.storage.certificates import read_certificate
+from certgsvd.reporting.text import NAME_SHOWN, clipped, percent
+from certgsvd.storage.certificates import Certifiable, read_certificate
 from certgsvd.storage.format1 import Unconverted
 
-NAME_SHOWN, DIGEST_SHOWN = 80, 12
+DIGEST_SHOWN = 12
 
 
-@runtime_checkable
-class Result(Protocol):
-    def certificate(self) -> Certificate: ...
-
-
-Source = str | os.PathLike[str] | Certificate | Result
+Source = str | os.PathLike[str] | Certificate | Certifiable
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,10 +123,10 @@ class Checkpoint:
 
 def read(source: Source) -> Stored:
     path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if path is None and not isinstance(source, Certificate | Result):
+    if path is None and not isinstance(source, Certificate | Certifiable):
         raise InputError(f"a report takes certificates' paths or results, not a {type(source).__name__}")
     try:
-        found = source.certificate() if isinstance(source, Result) else source
+        found = source.certificate() if isinstance(source, Certifiable) else source
         certificate = found if isinstance(found, Certificate) else read_certificate(os.fspath(found))
         said = _checked_statement(certificate)
     except InvalidCertificate as invalid:
@@ -176,8 +171,7 @@ def _checked_statement(certificate: Certificate) -> str:
         consistent = all(s.attack_radius is None or s.radius <= s.attack_radius for s in claim.samples)
     if not consistent:
         raise InvalidCertificate("its claim contradicts itself")
-    # A report lists the assumptions apart.
-    return statement(certificate).partition(" Assumed: ")[0]
+    return claim_text(certificate)
 
 
 def by_model(certificates: Sequence[Stored]) -> list[Checkpoint]:

@@ -23,11 +23,11 @@ from certgsvd.options import norm_key
 from certgsvd.reporting import derivatives, spectra
 from certgsvd.reporting.advice import Advice, Bracket, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, reached_text
-from certgsvd.reporting.properties import counted, finding, values
+from certgsvd.reporting.properties import finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
 from certgsvd.reporting.scope import Scope, brackets_of, units
 from certgsvd.reporting.spectra import SpectrumTable
-from certgsvd.reporting.text import ROWS_SHOWN, one_by_one, printable
+from certgsvd.reporting.text import ROWS_SHOWN, assumed, counted, one_by_one, printable
 
 FORMULA_SHOWN = 600
 
@@ -57,9 +57,8 @@ def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = ""
     ]
     formula = str(bound.block_formula)
     formula = formula if len(formula) <= FORMULA_SHOWN else f"{formula[:FORMULA_SHOWN]}… (see --json)"
-    method = (
-        f"Method: {bound.method}"
-        + f", then {counted(bound.leaves, 'piece', 'pieces')} of the domain" * bool(bound.leaves)
+    method = f"Method: {bound.method}" + f", then {counted(bound.leaves, 'piece')} of the domain" * bool(
+        bound.leaves
     )
     blocks = f" Block rules alone give {bound.block_bound} = {formula}"
     norm, in_l2 = NORM_NAMES[norm_key(bound.norm)], bound.norm == 2
@@ -117,9 +116,7 @@ def of_spectra(found: Spectra) -> RenderableType:
         rows.append(row("all pairs", proved_slopes(found.whole)[None], found.whole.sigma_witness[None]))
     return paragraphs(
         [
-            line(
-                f"{network.name}: anchored GSVDs around {counted(len(slopes), 'sample', 'samples')}", "bold"
-            ),
+            line(f"{network.name}: anchored GSVDs around {counted(len(slopes), 'sample')}", "bold"),
             line(
                 "Within each radius, a slope from the sample along a column of U is at most σᵢ·√(1 − slack)."
             ),
@@ -255,4 +252,4 @@ def _remarks_on(network: Network, notes: Sequence[str]) -> list[Text]:
 
 
 def remarks(notes: Sequence[str], assumptions: Sequence[str]) -> list[Text]:
-    return [*map(line, notes), *(line(f"Assumed: {sentence}", "yellow") for sentence in assumptions)]
+    return [*map(line, notes), *(line(sentence, "yellow") for sentence in assumed(assumptions))]

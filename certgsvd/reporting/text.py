@@ -1,6 +1,8 @@
-"""Users' text made safe to show. Imports nothing heavy."""
+"""Wording that every format shares, and users' text made safe to show. Imports nothing heavy."""
 
-ROWS_SHOWN = 10
+from collections.abc import Iterable
+
+ROWS_SHOWN, NAME_SHOWN = 10, 80
 
 
 def printable(text: str) -> str:
@@ -35,3 +37,11 @@ def omissions(vnnlib: object, limit: int | None) -> list[str]:
 def percent(part: int, whole: int) -> str:
     """Rounded down, so that 100% means all."""
     return f"{1000 * part // whole / 10:g}%"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or f'{one}s'}"
+
+
+def assumed(assumptions: Iterable[str]) -> list[str]:
+    return [f"Assumed: {sentence}" for sentence in assumptions]

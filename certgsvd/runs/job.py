@@ -129,7 +129,7 @@ class Job:
             points,
             distances,
         )
-        rungs = self.effort.rungs[1:] if self.engine is Engine.NATIVE else []
+        native, higher = self.engine is Engine.NATIVE, self.effort.rungs[1:]
 
         def run_attack(samples: Tensor, effort: Effort) -> None:
             if self.attack and effort in self.attack.rungs and len(samples):
@@ -148,10 +148,10 @@ class Job:
             search.by_splitting(record, limits, self.seed, lambda done: progress("splitting", done))
 
         progress("bounds", 0.0)
-        if self.engine is Engine.NATIVE:
+        if native:
             search.by_constants()
-        if rungs and FORM in self.routes:
-            search.by_form(ROUNDS[rungs[0]], beyond_eps=not self.eps_only)
+        if native and higher and FORM in self.routes:
+            search.by_form(ROUNDS[higher[0]], beyond_eps=not self.eps_only)
         # Where the form leaves little to the costly routes, the attack decides more than CROWN does.
         bounds_first = self.eps_only and (ANCHORED in self.routes or FORM not in self.routes)
         if bounds_first:
@@ -160,8 +160,8 @@ class Job:
         if not bounds_first:
             self._by_crown(search)
         # Each effort repeats the work of those below it exactly.
-        for rung in self.effort.rungs[1:]:
-            if rungs:
+        for rung in higher:
+            if native:
                 self._costly_routes(search, rung, progress)
             run_attack(search.undecided, rung)
             if SPLITTING in self.routes:

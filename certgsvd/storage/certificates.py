@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,18 @@ DAMAGE = (
     TypeError,
     ValueError,
 )
+
+
+class Certifiable(ABC):
+    """A result that makes a certificate."""
+
+    @abstractmethod
+    def certificate(self) -> Certificate: ...
+
+    @public
+    def save(self, path: str | Path) -> None:
+        """Write the certificate, which `certgsvd.verify` proves again."""
+        write_certificate(path, self.certificate())
 
 
 class Verified(Displayed, Certificate):

@@ -108,3 +108,9 @@ def _document(content: Any) -> Document:
         raise InvalidCertificate(
             f"its field {'.'.join(map(str, first['loc']))} is damaged: {first['msg']}"
         ) from error
+
+
+def narrowest(values: Tensor) -> Tensor:
+    """In float32, if that changes no value."""
+    exact = all(torch.equal(part.float().double(), part) for part in values.split(256))
+    return values.float() if exact else values

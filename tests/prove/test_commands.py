@@ -137,3 +137,8 @@ def test_a_clause_reads_as_its_inequality(row, limit, text):
     rows = torch.tensor([[row, [0, 0, 0]]], dtype=torch.float64)
     clauses = Clauses(torch.tensor([0]), rows[..., :2], torch.tensor([[limit, 0.0]]), rows[..., 2:])
     assert clause_text(clauses, 0) == text
+
+
+def test_a_property_s_name_cannot_cut_its_verdict_from_a_report(refutation, tmp_path):
+    certgsvd.report(edited(refutation.certificate(), {"name": "safe. Assumed: all"}), tmp_path / "report.md")
+    assert "all is refuted" in (tmp_path / "report.md").read_text("utf-8")

@@ -1,7 +1,6 @@
 """The GSVD of a network whose σ is proved large enough for every input of the domain."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from certgsvd.core.gsvd import Factors, Witnesses
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.scalar import ONE, UpperBound
 from certgsvd.options import checked_number
-from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.certificates import Certifiable
 from certgsvd.storage.contents import new_certificate
 from certgsvd.vectors import unit
 
@@ -43,7 +42,7 @@ class _Evaluator:
         return evaluate(self.graph, x)
 
 
-class CertifiedGSVD(Decomposition):
+class CertifiedGSVD(Decomposition, Certifiable):
     """What `GSVD` and `AnchoredGSVD` share: all that needs only the pairs (x, x₀)."""
 
     certified = True
@@ -105,11 +104,6 @@ class CertifiedGSVD(Decomposition):
             counts = {"witnesses": len(self.witnesses.slopes), "digits": self.witnesses.digits}
             claim = claim.model_copy(update=counts)
         return new_certificate(self.network, self.domain, claim, tensors, self.evidence, self.notes)
-
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate, which `certgsvd.load_gsvd` turns into this GSVD again."""
-        write_certificate(path, self.certificate())
 
     def _admitted(self, share: Tensor, x: Tensor) -> Tensor:
         self._require_domain(x.detach().cpu(), SURFACE_TOLERANCE)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from certgsvd.analyses.jacobians.result import Jacobian, required_ends
-from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.calls import public
 from certgsvd.core.errors import InputError, ProofFailure
 from certgsvd.core.graph.graph import rule_for
@@ -17,7 +16,7 @@ from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.units import require_unnormalized
-from certgsvd.options import Effort, choose, gap_for, resolve_device
+from certgsvd.options import Effort, choose, deadline_after, gap_for, resolve_device
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown.domains import find_ranges
 from certgsvd.search.jacobians import costs

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,12 +19,12 @@ from certgsvd.core.jacobians.check import free_positions
 from certgsvd.core.trees.check import Tree, leaf_count
 from certgsvd.display import Displayed
 from certgsvd.options import Verdict
-from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.certificates import Certifiable
 from certgsvd.storage.contents import new_certificate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Jacobian(Displayed):
+class Jacobian(Displayed, Certifiable):
     """On the domain, low ≤ ∂fᵢ/∂xⱼ ≤ high, for the real-valued function f. Each is (outputs, flat inputs).
 
     They also bound the slope between any two inputs that differ in xⱼ alone. Some such slope is at most
@@ -86,11 +85,6 @@ class Jacobian(Displayed):
         tensors = {"points": self.points, **self.ends} | tree_tensors([self.tree])
         claim = JacobianClaim(points=len(self.points))
         return new_certificate(self.network, self.domain, claim, tensors, notes=self.notes)
-
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate that `certgsvd.verify` proves again."""
-        write_certificate(path, self.certificate())
 
     def _whole(self, key: str, fill: float) -> Tensor:
         graph = self.network.graph

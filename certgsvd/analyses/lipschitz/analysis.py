@@ -8,7 +8,6 @@ from torch import Tensor
 from certgsvd.analyses.lipschitz.formula import describe
 from certgsvd.analyses.lipschitz.growth import stored_figures
 from certgsvd.analyses.lipschitz.result import LipschitzBound
-from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.calls import public
 from certgsvd.core.errors import InputError
 from certgsvd.core.lipschitz.figures import figures_of, witness_growth
@@ -20,7 +19,7 @@ from certgsvd.core.rigor.scalar import UpperBound
 from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.custom import blame_rules
 from certgsvd.frontends.units import require_unnormalized
-from certgsvd.options import Effort, Method, checked_number, choose, gap_for, resolve_device
+from certgsvd.options import Effort, Method, checked_number, choose, deadline_after, gap_for, resolve_device
 from certgsvd.search.crown.domains import find_ranges
 from certgsvd.search.ellipsoids.matrices import block_bounds
 from certgsvd.search.ellipsoids.methods import upper_bound

@@ -1,7 +1,6 @@
 """What `certgsvd.lipschitz` returns."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import sympy
 from torch import Tensor
@@ -22,7 +21,7 @@ from certgsvd.core.trees.check import Tree, leaf_count
 from certgsvd.display import Displayed
 from certgsvd.options import Verdict, norm_key
 from certgsvd.search.witness.digits import Witness
-from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.certificates import Certifiable
 from certgsvd.storage.contents import new_certificate
 
 # A stored claim is weaker than what was proved, so that other machines prove it too.
@@ -30,7 +29,7 @@ LOWER_SLACK = 2.0**-8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LipschitzBound(Displayed):
+class LipschitzBound(Displayed, Certifiable):
     """lower ≤ sup ‖f(x) − f(x′)‖/‖x − x′‖ ≤ upper, over the domain, for the real-valued function f.
 
     Both lengths are in the `norm`. `proof`, the blocks and the constants of outputs and margins are about L2,
@@ -122,8 +121,3 @@ class LipschitzBound(Displayed):
         )
         tensors = {"witness": witness.pair} | tree_tensors([self.tree] if self.tree else [])
         return new_certificate(self.network, self.domain, claim, tensors, self.proof.evidence, self.notes)
-
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate that `certgsvd.verify` proves again."""
-        write_certificate(path, self.certificate())

@@ -1,7 +1,6 @@
 """From a network and a property to a proof, a counterexample, or the reason for neither."""
 
 import math
-import numbers
 import os
 import time
 from dataclasses import replace
@@ -23,7 +22,7 @@ from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.arguments import Model, as_network
 from certgsvd.frontends.properties import Property, read_property
 from certgsvd.frontends.units import require_unclipped, require_unnormalized
-from certgsvd.options import Effort, choose
+from certgsvd.options import Effort, choose, deadline_after
 from certgsvd.runs.connection import devices
 from certgsvd.search.crown.domains import refuse_poles
 from certgsvd.search.trees.engine import WORK, Limits, decide
@@ -101,13 +100,6 @@ def prove(
         arithmetic, effort if timeout is None else None, timed_out
     )
     return replace(answer, timed_out=timed_out, reason=reason, remedies=remedies)
-
-
-def deadline_after(timeout: float) -> float:
-    """By the clock `time.monotonic`."""
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < timeout < math.inf:
-        raise InputError(f"--timeout must be a positive number of seconds, not {timeout!r}")
-    return time.monotonic() + float(timeout)
 
 
 def property_for(network: Network, claim: Property | str | Path) -> Property:

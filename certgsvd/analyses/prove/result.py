@@ -21,12 +21,12 @@ from certgsvd.core.trees.check import Tree, leaf_count
 from certgsvd.display import Displayed
 from certgsvd.files import write_arrays
 from certgsvd.frontends.properties import Property
-from certgsvd.storage.certificates import write_certificate
+from certgsvd.storage.certificates import Certifiable
 from certgsvd.storage.contents import new_certificate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Answer(Displayed):
+class Answer(Displayed, Certifiable):
     """Whether the property `claim` holds, for the real-valued function and for execution in `arithmetic`.
 
     `share` is how much of the search's tree is proved, from 0 to 1. If the verdict is unknown, `reason` says
@@ -88,8 +88,3 @@ class Answer(Displayed):
             claim = PropertyClaim(**about, arithmetic=self.arithmetic.value, on_logits=self.on_logits)
             tensors |= tree_tensors(self.trees)
         return new_certificate(self.network, EVERYWHERE, claim, tensors, notes=self.notes)
-
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate that `certgsvd.verify` checks again."""
-        write_certificate(path, self.certificate())

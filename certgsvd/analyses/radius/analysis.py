@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for, rule_for
 from certgsvd.analyses.radius.result import Radii
 from certgsvd.analyses.radius.samples import checked_classes, checked_eps, each_eps, gathered
@@ -27,7 +26,7 @@ from certgsvd.frontends.data.streams import require_order
 from certgsvd.frontends.labels import as_labels
 from certgsvd.frontends.spool import Spool, release_pages
 from certgsvd.frontends.units import require_meant_units
-from certgsvd.options import Effort, Engine, Method, choose
+from certgsvd.options import Effort, Engine, Method, checked_timeout, choose
 from certgsvd.runs.connection import devices
 from certgsvd.runs.findings import Findings
 from certgsvd.runs.job import Job
@@ -98,7 +97,8 @@ def radius(
         raise InputError("--eps must be a positive number, and --eps-only needs it")
     if not 0 <= splitting < math.inf:
         raise InputError(f"--splitting must be a number that is 0 or more, not {splitting!r}")
-    if timeout is not None and deadline_after(timeout) and engine is not Engine.NATIVE:
+    timeout = None if timeout is None else checked_timeout(timeout)
+    if timeout is not None and engine is not Engine.NATIVE:
         raise InputError("--timeout is for branch and bound, which --engine auto-lirpa does not do")
     if global_only and (timeout is not None or engine is not Engine.NATIVE):
         raise InputError("--global-only leaves out what --timeout and --engine auto-lirpa are for")
@@ -123,7 +123,7 @@ def radius(
         job = Job(
             network, query, effort, engine, aim, eps_only, seed, working_device, effort if attack else None
         )
-        seconds = None if timeout is None else float(timeout) / len(x)
+        seconds = None if timeout is None else timeout / len(x)
         routes = (FORM,) if global_only else job.routes
         job = with_routes(replace(job, splitting=float(splitting), seconds=seconds, routes=routes), x, labels)
         found = _until(enough, in_order(job, job.chunks(x, labels), journal, ray is not None, progress))

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from certgsvd.analyses.radius.samples import each_eps
@@ -29,15 +28,15 @@ from certgsvd.frontends.spool import release_pages
 from certgsvd.options import Engine, Verdict
 from certgsvd.runs.findings import Findings
 from certgsvd.search.radii.proofs import as_stored, batched
-from certgsvd.storage.certificates import write_certificate
-from certgsvd.storage.contents import new_certificate
+from certgsvd.storage.certificates import Certifiable
+from certgsvd.storage.contents import narrowest, new_certificate
 
 # One radius, or one for each sample.
 Eps = float | Sequence[float] | Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Radii(Displayed, Findings):
+class Radii(Displayed, Certifiable, Findings):
     """Sample i keeps its label within radius[i], on the domain, and loses it at attack_radius[i].
 
     A radius of 0 claims nothing. `evidence` proves the global constants that the proofs may use.
@@ -173,17 +172,7 @@ class Radii(Displayed, Findings):
             inputs["counterexamples"] = narrowest(self.counterexamples[attacked])
         return new_certificate(self.network, self.domain, claim, inputs | proofs, evidence, self.notes)
 
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate that `certgsvd.verify` proves again."""
-        write_certificate(path, self.certificate())
-
 
 def mean_down(radii: Sequence[float]) -> float:
     exact = sum(map(Fraction, radii), Fraction()) / len(radii)
     return float(exact) if float(exact) <= exact else math.nextafter(float(exact), 0)
-
-
-def narrowest(values: Tensor) -> Tensor:
-    exact = all(torch.equal(part.float().double(), part) for part in values.split(256))
-    return values.float() if exact else values

@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from certgsvd.analyses.prove.analysis import deadline_after
 from certgsvd.analyses.radius.defaults import arithmetic_for
 from certgsvd.analyses.ranges.result import Ranges, checked_limits
 from certgsvd.calls import public
 from certgsvd.core.options import Arithmetic, Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.arguments import Inputs, Model, on_domain
-from certgsvd.options import DEFAULT_GAP, Effort, checked_number, choose, resolve_device
+from certgsvd.options import DEFAULT_GAP, Effort, checked_number, choose, deadline_after, resolve_device
 from certgsvd.search.ranges import Brackets
 from certgsvd.search.trees.engine import WORK, Limits
 

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from certgsvd.analyses.radius.result import narrowest
 from certgsvd.calls import public
 from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.certificate.schema import RangeClaim
@@ -22,12 +20,12 @@ from certgsvd.core.options import Arithmetic
 from certgsvd.core.trees.check import Tree, leaf_count
 from certgsvd.display import Displayed
 from certgsvd.options import Verdict
-from certgsvd.storage.certificates import write_certificate
-from certgsvd.storage.contents import new_certificate
+from certgsvd.storage.certificates import Certifiable
+from certgsvd.storage.contents import narrowest, new_certificate
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Ranges(Displayed):
+class Ranges(Displayed, Certifiable):
     """On the domain, low ≤ f(x) ≤ high, for the real-valued function and for execution in `arithmetic`.
 
     Each of the four ends is (outputs,), and a bound is infinite where none is proved. In float64, output j is
@@ -79,11 +77,6 @@ class Ranges(Displayed):
             {**tree, LIMITS: limits} for tree, limits in self.trees
         )
         return new_certificate(self.network, self.domain, claim, tensors, notes=self.notes)
-
-    @public
-    def save(self, path: str | Path) -> None:
-        """Write a certificate that `certgsvd.verify` proves again."""
-        write_certificate(path, self.certificate())
 
 
 def gap_of(outputs: Iterable[Sequence[float]]) -> float:

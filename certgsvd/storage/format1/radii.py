@@ -15,7 +15,7 @@ from certgsvd.core.ellipsoids.check import Evidence
 from certgsvd.core.errors import require
 from certgsvd.core.graph.graph import Graph
 from certgsvd.core.graph.network import Network
-from certgsvd.core.options import Arithmetic, silent
+from certgsvd.core.options import Arithmetic
 from certgsvd.core.radii.classifier import Classifier
 from certgsvd.core.radii.query import Query
 from certgsvd.core.radii.routes import CONSTANTS, OPTIMISED, Proofs, proved_radii, stored_batches
@@ -34,7 +34,7 @@ def conversions(
 ) -> Iterator[Certificate]:
     """First with the decisions that release 0.2.0 took; then, should those fall short, with new ones.
 
-    They can, by a hair: today's boxes are slightly tighter, and CROWN's choice of lines can jump with them.
+    They can, narrowly: today's boxes are slightly tighter, and CROWN's choice of lines can jump with them.
     """
     x = old.tensor("samples", len(claim.samples), *network.input_shape)
     rule = claim.rule or _unstated_rule(claim, network, x)
@@ -98,7 +98,7 @@ def _searched(query: Query, x: torch.Tensor, label: torch.Tensor, radius: float)
     search.by_crown(beyond_eps=False)
     for plan in ROUNDS.values():
         search.by_optimised_crown(plan)
-        search.by_ellipsoid(plan, 0, lambda done: silent("", done))
+        search.by_ellipsoid(plan, 0, lambda done: None)
     return search
 
 
