@@ -12,9 +12,11 @@ from certgsvd.core.graph.activations import LOCAL
 from certgsvd.core.graph.domain import EVERYWHERE
 from certgsvd.core.graph.enclose import enclose
 from certgsvd.core.graph.enclose_wide import WIDE_CURVES, enclose_wide
+from certgsvd.core.rigor import wide_polynomials
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.wide import BITS, HALF, MOST_TERMS, Wide, product
-from certgsvd.core.rigor.wide_functions import exp, inverse_root, normal_cdf
+from certgsvd.core.rigor.wide_functions import clamp, exp, inverse_root, normal_cdf
+from certgsvd.core.rigor.wide_polynomials import polynomial
 from certgsvd.frontends import layers
 from certgsvd.frontends.builder import Builder
 from certgsvd.search.witness.digits import proved_witness
@@ -176,6 +178,89 @@ def test_both_ends_of_a_wide_argument_are_held(function, truth, offset):
     result = function(Wide.of(Ball(mid, torch.full_like(mid, 0.02)), 6))
     for end in (-0.02, 0.02):
         assert_holds(result, each(truth, exact(mid) + end), 0.2)
+
+
+@pytest.mark.parametrize("terms", [MOST_TERMS // 4, MOST_TERMS // 2])
+def test_long_sums_of_the_largest_pairs_of_digits_are_exact(terms):
+    low, high = torch.full((2, 1, terms), HALF, dtype=torch.int32)
+    low[0, 0] -= 1
+    x = Wide((low, high), 0, torch.zeros(1, terms, dtype=torch.float64), 8)
+    assert_holds(product(lambda a, b: a @ b.T, x, x, terms), midpoint(x) @ midpoint(x).T, 1e-200)
+
+
+@pytest.mark.parametrize(("left", "right"), [*itertools.product(range(1, 6), repeat=2)])
+@pytest.mark.parametrize("precision", [2, 3, 12])
+def test_products_of_any_numbers_of_digits(left, right, precision):
+    a, b = (
+        Wide(
+            torch.randint(-HALF, HALF, (count, 3, 3)).int().unbind(),
+            -7,
+            torch.zeros(3, 3).double(),
+            precision,
+        )
+        for count in (left, right)
+    )
+    width = 2.0 ** (-BITS * (precision - 2) + 4)
+    assert_holds(product(torch.matmul, a, b, 3), midpoint(a) @ midpoint(b), width)
+    assert_holds(a * b, midpoint(a) * midpoint(b), width)
+
+
+@pytest.mark.parametrize("kind", ["dense", "conv", "grouped"])
+def test_a_few_tiny_weights_among_many_count(kind):
+    weight, x = randn(24, 12).float().double(), randn(1, 24 if kind == "grouped" else 12, 2)
+    weight[17, 5], weight[3, 9] = 1e-25 * randn(2)
+    builder, w, v = Builder(x.shape), exact(weight), exact(x[0])
+    if kind == "dense":
+        output = builder.dense(builder.input, weight, None, axis=1)
+    else:
+        options = {"stride": [1], "dilation": [1], "margins": [(0, 0)], "groups": len(v) // 12}
+        output = layers.conv(builder, builder.input, weight[..., None], None, **options)
+    check(builder, output, x, np.concatenate([w[:12] @ v[:12], w[12:] @ v[-12:]]))
+
+
+def all_digits(value, exponent, count, rad=0.0):
+    digits = torch.full((count, 1), value, dtype=torch.int32).unbind()
+    return Wide(digits, exponent - BITS * count, torch.full((1,), rad, dtype=torch.float64), 60)
+
+
+def assert_polynomial_holds(coefficients, step, bits, width):
+    found = polynomial(coefficients, torch.zeros(1, dtype=torch.int64), step, bits)
+    for sign in (-1, 1):
+        z, *ends = (midpoint(x) + sign * exact(x.rad) for x in (step, *coefficients))
+        assert_holds(found, sum(end * z**order for order, end in enumerate(ends)), width)
+
+
+@pytest.mark.parametrize("bits", [1, 56, 300, 856])
+@pytest.mark.parametrize("exponent", [0, -1, -9, -20])
+def test_a_polynomial_whose_dropped_products_all_have_one_sign(bits, exponent):
+    coefficients = [all_digits(HALF - 1, 0, 46)] * 5
+    assert_polynomial_holds(coefficients, all_digits(HALF - 1, exponent, 46), bits, 2.0 ** (5 - bits))
+
+
+@pytest.mark.parametrize(("of_step", "of_coefficients"), [(0.25, 0), (0, 0.25), (2.0, 1.0), (1e-40, 1e-40)])
+def test_a_polynomial_of_wide_balls(of_step, of_coefficients):
+    coefficients = [all_digits(HALF // 2, 0, 9, of_coefficients)] * 4
+    assert_polynomial_holds(coefficients, all_digits(HALF // 2, 0, 9, of_step), 200, math.inf)
+
+
+@pytest.mark.parametrize(("coefficient", "step"), [(0, 1), (18, 0)])
+def test_a_polynomial_whose_digits_could_overflow_is_refused(coefficient, step):
+    with pytest.raises(OverflowError):
+        assert_polynomial_holds([all_digits(HALF - 1, coefficient, 3)], all_digits(HALF - 1, step, 3), 50, 1)
+
+
+def test_a_series_in_several_parts(monkeypatch):
+    monkeypatch.setitem(wide_polynomials.ENTRIES_AT_ONCE, "cpu", 4)
+    x = 3 * randn(2, 5)
+    assert_holds(normal_cdf(Wide.of(x, 10)), each(mpmath.ncdf, exact(x)), 2.0**-150)
+
+
+@pytest.mark.parametrize(("floor", "ceiling"), [(-0.5, 0.5), (-math.inf, 0.5), (-3, 3), (2, 5), (-5, -2)])
+def test_a_clamp_that_only_a_balls_end_reaches(floor, ceiling):
+    mid = torch.tensor([-0.375, 0.375], dtype=torch.float64)
+    found = clamp(Wide.of(Ball(mid, torch.full_like(mid, 0.25)), 6), floor, ceiling)
+    for end in (-0.25, 0.25):
+        assert_holds(found, exact((mid + end).clamp(floor, ceiling)))
 
 
 def test_the_longest_sum_of_the_largest_digits_is_exact_and_a_longer_one_is_refused():

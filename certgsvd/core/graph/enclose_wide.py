@@ -5,7 +5,7 @@ An op or an activation without a rule here takes its float64 rule: sound, but no
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mpmath
@@ -30,6 +30,7 @@ from certgsvd.core.graph.ops import (
     Multiply,
     Normalize,
     Reshape,
+    Shape,
     Softmax,
 )
 from certgsvd.core.rigor.ball import Ball
@@ -47,6 +48,8 @@ from certgsvd.core.rigor.wide_functions import (
 )
 
 WEIGHTS_AT_ONCE = 2**22
+# Below this share of nonzero weights, it pays to look for unused channels.
+SPARSE = 0.01
 
 
 def _in_float64(node: Node[Any], *inputs: Wide) -> Wide:
@@ -54,16 +57,34 @@ def _in_float64(node: Node[Any], *inputs: Wide) -> Wide:
 
 
 def _weighted(node: Node[Dense | Conv | ConvTranspose], x: Wide) -> Wide:
-    def multiply(values: Tensor, weight: Tensor) -> Tensor:
-        op = dataclasses.replace(node.op, weight=weight)
-        return linear.forward(dataclasses.replace(node, op=op), values)
-
-    weight = node.op.weight
+    weight, with_weight = node.op.weight, cache(partial(_with_weight, node))
     terms = linear.roundings(node) if isinstance(node.op, ConvTranspose) else weight[0].numel()
     if terms > MOST_TERMS:
         return _in_float64(node, x)
-    value, bias = product(multiply, x, x.constant(weight), terms), linear.offset(node)
-    return value if bias is None else value + x.constant(bias)
+    value = product(lambda values, digit: with_weight(digit)(values), x, x.constant(weight), terms)
+    return value if (bias := linear.offset(node)) is None else value + x.constant(bias)
+
+
+def _with_weight(node: Node[Dense | Conv | ConvTranspose], weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """The node's linear part with another weight. It skips unused channels, as a low digit has many."""
+
+    def forward(weight: Tensor, shape: Shape, x: Tensor) -> Tensor:
+        op = dataclasses.replace(node.op, weight=weight)
+        return linear.forward(dataclasses.replace(node, op=op, shape=shape), x)
+
+    whole, op = partial(forward, weight, node.shape), node.op
+    if isinstance(op, ConvTranspose) or (isinstance(op, Conv) and op.groups > 1):
+        return whole
+    if not 0 < weight.count_nonzero() < SPARSE * weight.numel():
+        return whole
+    rows, columns = (used.unique() for used in weight.nonzero().T[:2])
+    axis = op.axis if isinstance(op, Dense) else 1
+    part = partial(
+        forward, weight[rows][:, columns], (*node.shape[:axis], len(rows), *node.shape[axis + 1 :])
+    )
+    return lambda x: x.new_zeros(len(x), *node.shape).index_copy_(
+        axis + 1, rows, part(x.index_select(axis + 1, columns))
+    )
 
 
 def _dense(node: Node[Dense], x: Wide) -> Wide:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from certgsvd.core.rigor.ball import Ball
+from certgsvd.core.rigor.digit_products import Bilinear, bilinear_sums, entrywise_sums
 from certgsvd.core.rigor.rounding import TINY, gamma, inflate
 
 BITS = 20
@@ -125,7 +126,7 @@ def joined(join: Callable[..., Tensor], parts: Sequence[Wide]) -> Wide:
     return carried(sums, exponent, rad, max(part.precision for part in parts))
 
 
-def product(multiply: Callable[[Tensor, Tensor], Tensor], a: Wide, b: Wide, terms: int) -> Wide:
+def product(multiply: Bilinear, a: Wide, b: Wide, terms: int) -> Wide:
     """A bilinear map, each of whose outputs is a plain sum of at most `terms` products aᵢ·bⱼ."""
     if terms > MOST_TERMS:
         raise OverflowError(f"a sum of {terms} products of digits may not be exact")
@@ -138,15 +139,11 @@ def product(multiply: Callable[[Tensor, Tensor], Tensor], a: Wide, b: Wide, term
     reach = exponent + (2 * terms * min(len(a.digits), len(b.digits)) * HALF**2).bit_length()
     first = min(max((_noise_exponent(spread) - reach) // BITS + 1, top - precision, 0), top)
     skipped = _power_of_two(reach + BITS * (first - 1)) if first else 0.0
-    factors = [(j, digit.double()) for j, digit in enumerate(b.digits)]
-
-    def total(place: int) -> Tensor:
-        pairs = ((a.digits[place - j], factor) for j, factor in factors if 0 <= place - j < len(a.digits))
-        products = (multiply(digit.double(), factor).long() for digit, factor in pairs)
-        return reduce(Tensor.add_, products)
-
-    rad = inflate(spread + skipped, terms + 2)
-    return carried(map(total, range(first, top + 1)), exponent + BITS * first, rad, precision)
+    if multiply is torch.mul:
+        sums = entrywise_sums(a.digits, b.digits, first)
+    else:
+        sums = bilinear_sums(multiply, a.digits, b.digits, first, karatsuba=4 * terms <= MOST_TERMS)
+    return carried(sums, exponent + BITS * first, inflate(spread + skipped, terms + 2), precision)
 
 
 def carried(sums: Iterable[Tensor], exponent: int, rad: Tensor, precision: int) -> Wide:
@@ -165,6 +162,8 @@ def carried(sums: Iterable[Tensor], exponent: int, rad: Tensor, precision: int) 
         carry = put(carry)
     while len(digits) > 1 and not digits[-1].any():
         digits.pop()
+    while len(digits) > 1 and not digits[0].any():
+        digits, exponent = digits[1:], exponent + BITS
     cut = min(max((_noise_exponent(rad) - exponent) // BITS, len(digits) - precision, 0), len(digits) - 1)
     exponent += BITS * cut
     return Wide(

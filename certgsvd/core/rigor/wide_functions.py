@@ -1,5 +1,6 @@
 """Elementary functions and the normal distribution on wide balls (lemma `wide-functions`)."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,24 +13,32 @@ from torch import Tensor
 
 from certgsvd.core.rigor.rounding import inflate, mean, power_of_two_near
 from certgsvd.core.rigor.wide import BITS, Wide, carried
+from certgsvd.core.rigor.wide_polynomials import polynomial
 
 # Series are expanded around the multiples of 2^−GRID_BITS.
 GRID_BITS = 8
 # What mpmath works with beyond the bits that are relied on.
 GUARD_BITS = 64
+# A series is summed to so many bits more than its argument is known to.
+SPARE_BITS = 8
 
 
 def tabulated(function: Callable[[Any], Any], points: Tensor, precision: int) -> Wide:
     """An mpmath function, of size at most 2, at float64 points."""
-    with mpmath.workprec(BITS * precision + GUARD_BITS):
-        values = (function(mpmath.mpf(point)) for point in points.flatten().tolist())
-        integers = [int(mpmath.ldexp(value, BITS * precision)) for value in values]
+    integers = [_in_units(function, point, BITS * precision) for point in points.flatten().tolist()]
     sums = [[(n >> BITS * place) % (1 << BITS) for n in integers] for place in range(precision)]
     sums.append([n >> BITS * precision for n in integers])
     digits = torch.tensor(sums, device=points.device).view(-1, *points.shape).unbind()
     return carried(
         digits, -BITS * precision, torch.full_like(points, 2.0 ** (1 - BITS * precision)), precision
     )
+
+
+# Every layer of a kind asks for about the same points.
+@functools.lru_cache(maxsize=2**16)
+def _in_units(function: Callable[[Any], Any], point: float, bits: int) -> int:
+    with mpmath.workprec(bits + GUARD_BITS):
+        return int(mpmath.ldexp(function(mpmath.mpf(point)), bits))
 
 
 def inverse_root(x: Wide) -> Wide:
@@ -51,11 +60,13 @@ def reciprocal(x: Wide) -> Wide:
 
 
 def clamp(x: Wide, floor: Tensor | float, ceiling: Tensor | float) -> Wide:
-    # A limit may be infinite, so one that x cannot reach is brought in.
-    low = x.constant((-x.ball().magnitude.amax()).clamp(min=floor))
-    x = low + (x - low).relu()
-    high = x.constant(x.ball().magnitude.amax().clamp(max=ceiling))
-    return high - (high - x).relu()
+    # A limit that x cannot reach changes nothing, and may be infinite.
+    ball = x.ball()
+    if not (ball.low >= floor).all():
+        x = x.constant(floor) + (x - x.constant(floor)).relu()
+    if not (ball.high.clamp(min=floor) <= ceiling).all():
+        x = x.constant(ceiling) - (x.constant(ceiling) - x).relu()
+    return x
 
 
 def exp(x: Wide) -> Wide:
@@ -109,16 +120,12 @@ def _series(x: Wide, derivatives: Callable[[Tensor], Iterator[Wide]]) -> Wide:
     """Taylor's series around the nearest grid points, for a function with |f⁽ⁿ⁾| ≤ 1.5·n! there."""
     nearest = (x.ball().mid * 2**GRID_BITS).round() / 2**GRID_BITS
     grid, index = nearest.unique(return_inverse=True)
-    step, terms = x - x.constant(nearest), _useful_bits(x) // (GRID_BITS + 1) + 1
-    share, coefficients = x.constant(1.0), []
+    step, bits = x - x.constant(nearest), _useful_bits(x)
+    share, coefficients, terms = x.constant(1.0), [], bits // (GRID_BITS + 1) + 1
     for order, derivative in enumerate(islice(derivatives(grid), terms), 1):
-        # A late term is multiplied by a tiny power of the step, so a wider ball spares its low digits.
-        spare = torch.full_like(grid, 2.0 ** ((GRID_BITS + 1) * (order - terms - 2)))
-        coefficients.append(derivative * share + replace(x.constant(0 * grid), rad=spare))
+        coefficients.append(derivative * share)
         share = share * tabulated(lambda n: 1 / n, grid.new_full((), order), x.precision)
-    total = coefficients.pop().rearranged(lambda table: table[index])
-    for coefficient in reversed(coefficients):
-        total = total * step + coefficient.rearranged(lambda table: table[index])
+    total = polynomial(coefficients, index, step, bits + SPARE_BITS)
     return replace(total, rad=inflate(total.rad + 2 * step.ball().magnitude ** terms, 1))
 
 
