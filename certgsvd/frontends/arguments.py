@@ -13,7 +13,7 @@ from certgsvd.core.errors import InputError
 from certgsvd.core.graph.domain import EVERYWHERE, Domain
 from certgsvd.core.graph.network import Network
 from certgsvd.core.graph.ops import Shape
-from certgsvd.frontends.units import require_unclipped
+from certgsvd.frontends.units import require_unclipped, require_unnormalized
 
 Model = Network | nn.Module | str | Path
 Inputs = Domain | tuple[Any, Any] | None
@@ -48,6 +48,8 @@ def as_network(model: Model, example: Tensor | None = None, shape: Shape | None 
 
 def on_domain(model: Model, example: Tensor | None, inputs: Inputs) -> tuple[Network, Domain]:
     domain, network = as_domain(inputs), as_network(model, example)
+    if domain.center is not None:
+        require_unnormalized(domain.fitted(network.input_shape).center, network)
     if network.input_limits and domain.is_bounded:
         require_unclipped(*domain.fitted(network.input_shape).hull(), network)
     return network, domain

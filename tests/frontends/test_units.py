@@ -1,6 +1,7 @@
 """Samples and results are in the units that the user means."""
 
 import importlib.util
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -103,6 +104,25 @@ def test_normalised_samples_need_mean_0_and_std_1(timm_model):
         bare = as_certified(network, UNSTATED, True)
         assert (graph_digest(bare.graph), bare.mean, bare.std) == (plain, None, None)
         torch.testing.assert_close(bare.original(x), module(x))
+
+
+@pytest.mark.parametrize("call", ["lipschitz", "jacobian", "output_range", "gsvd", "anchored_gsvd"])
+def test_a_normalised_centre_is_refused_by_every_call_on_a_domain(call):
+    plain = certgsvd.trace(nn.Linear(2, 2), torch.zeros(1, 2))
+    pixels = replace(plain, default_normalization=True)
+
+    def around(network, center):
+        return getattr(certgsvd, call)(
+            network, domain=certgsvd.Domain(center=center, within=0.1), effort="fast"
+        )
+
+    for center in ([0.5, -1.0], np.array([0.5, 2.0]), torch.tensor([0.5, -1.0])):
+        with pytest.raises(InputError, match="--mean 0 --std 1"):
+            around(pixels, center)
+    with pytest.raises(InputError, match="the centre has shape"):
+        around(pixels, [])
+    around(pixels, [0.5, 1.0])
+    around(plain, [0.5, -1.0])
 
 
 def test_a_normalisation_that_the_user_gave_is_never_dropped():

@@ -15,7 +15,6 @@ from certgsvd.core.jacobians.secants import SECANT_RULES
 from certgsvd.core.options import Progress, silent
 from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.frontends.arguments import Inputs, Model, on_domain
-from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, choose, deadline_after, gap_for, resolve_device
 from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown.domains import find_ranges
@@ -54,8 +53,6 @@ def jacobian(
     effort, deadline = choose(Effort, effort), None if timeout is None else deadline_after(timeout)
     patient, gap = gap is not None, gap_for(gap, effort, timeout is not None)
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)
-    if domain.center is not None:
-        require_unnormalized(domain.center, network)
     for node in graph.nodes[1:]:
         rule_for(node, SECANT_RULES)
     if not has_secants(graph, domain):

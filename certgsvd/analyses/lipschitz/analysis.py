@@ -18,7 +18,6 @@ from certgsvd.core.rigor.machine import standard_settings
 from certgsvd.core.rigor.scalar import UpperBound
 from certgsvd.frontends.arguments import Inputs, Model, on_domain
 from certgsvd.frontends.custom import blame_rules
-from certgsvd.frontends.units import require_unnormalized
 from certgsvd.options import Effort, Method, checked_number, choose, deadline_after, gap_for, resolve_device
 from certgsvd.search.crown.domains import find_ranges
 from certgsvd.search.ellipsoids.matrices import block_bounds
@@ -71,8 +70,6 @@ def lipschitz(
     if method is not Method.ELLIPSOID and (gap is not None or timeout is not None):
         raise InputError(f"--method {method} does not split the domain, so it takes no --gap or --timeout")
     graph, domain = network.graph.to(resolve_device(device)), domain.fitted(network.input_shape)
-    if domain.center is not None:
-        require_unnormalized(domain.center, network)
     graph = with_pins(graph, domain)
     ranges, refined = find_ranges(graph, domain)
     units = block_bounds(graph, ranges, progress)
