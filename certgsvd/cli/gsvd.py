@@ -35,6 +35,7 @@ def gsvd(
 ) -> Outcome:
     """Decompose f(x) = f(x₀) + UΣv(x), with a lift v that keeps the distance to x₀."""
     from certgsvd.reporting import documents, terminal
+    from certgsvd.reporting.advice import Tried
 
     if anchored and construction is Construction.GAINS:
         raise InputError("--anchored needs an ellipsoid, so it does not go with --construction gains")
@@ -51,4 +52,4 @@ def gsvd(
         certgsvd.plot_gsvd(svd, plot)
     if output:
         svd.save(output)
-    return Outcome(documents.of_gsvd(svd), terminal.of_gsvd(svd))
+    return Outcome(documents.of_gsvd(svd), terminal.of_gsvd(svd, Tried(work.effort)))

@@ -68,6 +68,7 @@ def harden(
     from certgsvd.frontends.locating import ModelFile, located
     from certgsvd.gate import vacuity
     from certgsvd.reporting import hardening
+    from certgsvd.reporting.advice import Tried
 
     samples = _stored(data, model, reading)
     unseen = held_out and _stored(replace(data, data=held_out, limit=None), model, reading)
@@ -101,7 +102,8 @@ def harden(
                 tell(f"certgsvd: {output} holds the last whole epoch. To go on, pass it as --weights")
             raise
     holds = bound is None or result.after.bound.verdict(bound) == "proved"
-    return Outcome(hardening.as_document(result, output), hardening.for_terminal(result, output), holds)
+    display = hardening.for_terminal(result, output, Tried(work.effort))
+    return Outcome(hardening.as_document(result, output), display, holds)
 
 
 def _stored(data: Data, model: Model, reading: Reading) -> Any:

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -35,7 +36,8 @@ def jacobian(
 ) -> Outcome:
     """Bracket each partial derivative, or decide monotonicity."""
     from certgsvd.analyses.jacobians.result import signs_for
-    from certgsvd.reporting import documents, terminal
+    from certgsvd.reporting import documents, failures, terminal
+    from certgsvd.reporting.advice import Tried
 
     rising, falling = (
         numbers(increasing, int, "--increasing") or (),
@@ -53,11 +55,12 @@ def jacobian(
     found = certgsvd.jacobian(
         network, domain=domain, gap=gap, required=signs, timeout=timeout, **vars(work), progress=progress
     )
-    if output:
-        found.save(output)
     verdict = None if signs is None else found.verdict(signs)
-    return Outcome(
-        documents.of_jacobian(found, verdict),
-        terminal.of_jacobian(found, signs),
-        verdict in (None, "proved"),
-    )
+    document, remedy, notes = documents.of_jacobian(found, verdict), "", found.notes
+    if verdict and verdict != "proved":
+        remedy = document["advice"] = failures.on_effort(verdict, work.effort, timed=timeout is not None)
+        notes += (failures.note("of monotonicity", verdict, lambda _: remedy),)
+    if output:
+        replace(found, notes=notes).save(output)
+    display = terminal.of_jacobian(found, signs, remedy, Tried(work.effort, timeout))
+    return Outcome(document, display, holds=not remedy)

@@ -33,6 +33,7 @@ def lipschitz(
     """Bracket the Lipschitz constant."""
     from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, failures, terminal
+    from certgsvd.reporting.advice import Tried
 
     limit = None if limit is None else checked_number(limit, "--max")
     network = model.load()
@@ -50,13 +51,14 @@ def lipschitz(
         **vars(work),
         progress=progress,
     )
+    tried = Tried(work.effort, timeout, method)
     if limit is None or (verdict := bound.verdict(limit)) == "proved":
         if output:
             bound.save(output)
-        return Outcome(documents.of_bound(bound, limit), terminal.of_bound(bound, limit))
+        return Outcome(documents.of_bound(bound, limit), terminal.of_bound(bound, limit, tried=tried))
     advice = partial(failures.on_bound, bound, limit, verdict, work.effort)
     if output:
         replace(bound, notes=(*bound.notes, failures.note(f"--max {limit}", verdict, advice))).save(output)
     remedy = advice(failures.Subject(vars(model) | vars(where) | vars(reading)))
     document = documents.of_bound(bound, limit) | {"advice": remedy}
-    return Outcome(document, terminal.of_bound(bound, limit, remedy), holds=False)
+    return Outcome(document, terminal.of_bound(bound, limit, remedy, tried), holds=False)

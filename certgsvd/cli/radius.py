@@ -77,6 +77,7 @@ def radius(
     from certgsvd.analyses.radius.analysis import check_norm
     from certgsvd.gate import vacuity
     from certgsvd.reporting import documents, failures, terminal
+    from certgsvd.reporting.advice import Tried
     from certgsvd.runs.journal import Journal
 
     if min_certified is not None and (question.eps is None or not 0 < min_certified <= 1):
@@ -105,10 +106,10 @@ def radius(
             radii.save_counterexamples(counterexamples)
     if journal and journal.resumed:
         tell(f"certgsvd: {journal.resumed} samples came from an earlier run, proved again")
-    document = documents.of_radii(radii, min_certified)
+    document, tried = documents.of_radii(radii, min_certified), Tried(work.effort)
     if advice is None:
-        return Outcome(document, terminal.of_radii(radii, min_certified))
+        return Outcome(document, terminal.of_radii(radii, min_certified, tried=tried))
     remedy = advice(failures.Subject(vars(model) | vars(data) | vars(where) | vars(reading)))
     return Outcome(
-        document | {"advice": remedy}, terminal.of_radii(radii, min_certified, remedy), holds=False
+        document | {"advice": remedy}, terminal.of_radii(radii, min_certified, remedy, tried), holds=False
     )

@@ -25,6 +25,7 @@ def output_range(
 ) -> Outcome:
     """Bracket each output's least and greatest value on a box or a ball."""
     from certgsvd.reporting import documents, terminal
+    from certgsvd.reporting.advice import Tried
 
     network = model.load()
     ranges = certgsvd.output_range(
@@ -38,4 +39,4 @@ def output_range(
     )
     if output:
         ranges.save(output)
-    return Outcome(documents.of_ranges(ranges), terminal.of_ranges(ranges))
+    return Outcome(documents.of_ranges(ranges), terminal.of_ranges(ranges, Tried(work.effort, timeout)))

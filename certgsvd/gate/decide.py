@@ -27,9 +27,15 @@ RULES: dict[type, Callable[[Any, Candidate], Decision]] = {
 
 def decide(requirement: requirements.Table, candidate: Candidate) -> Decision:
     decision = RULES[type(requirement)](requirement, candidate)
-    if decision.verdict == "proved" or isinstance(decision.evidence, Answer):
+    if decision.verdict == "proved":
         return decision
-    advice = decision.advice or (lambda _: failures.on_effort(decision.verdict, decision.effort))
+    if isinstance(decision.evidence, Answer):
+        # An undecided property's finding has its own remedies.
+        return replace(decision, remedy=failures.REFUTED * (decision.verdict == "refuted"))
+    timed = isinstance(requirement, requirements.OutputRange | requirements.Monotone) and bool(
+        requirement.timeout
+    )
+    advice = decision.advice or (lambda _: failures.on_effort(decision.verdict, decision.effort, timed=timed))
     note = failures.note(requirement, decision.verdict, advice)
     evidence, notes = decision.evidence, (*decision.evidence.notes, note)
     if isinstance(evidence, GSVD):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from certgsvd.core.rigor.scalar import UpperBound, text_down, text_up
+from certgsvd.options import Effort, Method
 
 NEAR_GAP, LOOSE_GAP, USELESS_GAP = 1.1, 10, 1000
 # Past this constant, a margin of 10 between two logits certifies a radius below 1e-5.
@@ -29,6 +30,29 @@ class Advice:
     @property
     def remedy(self) -> str:
         return f"What would help: {'; '.join(self.remedies)}."
+
+
+@dataclass(frozen=True)
+class Tried:
+    """The options of a run, so that they are not advised again. A certificate does not record them."""
+
+    effort: Effort | None = None
+    timeout: float | None = None
+    method: Method | None = None
+
+    @property
+    def more_effort(self) -> list[str]:
+        if self.effort is None:
+            return ["--effort thorough, if the run used less"]
+        return ["--effort thorough"] * (self.effort is not Effort.THOROUGH)
+
+    @property
+    def more_splitting(self) -> list[str]:
+        """For a search in which a timeout takes the effort's place."""
+        return [*self.more_effort, "--timeout SECONDS"] if self.timeout is None else ["a longer --timeout"]
+
+
+UNRECORDED = Tried()
 
 
 @dataclass(frozen=True)
@@ -77,18 +101,18 @@ class RadiusBrackets:
         return "correctly classified samples" if self.labelled else "samples"
 
 
-def advise(result: Bracket | Spectrum | RadiusBrackets) -> Advice | None:
+def advise(result: Bracket | Spectrum | RadiusBrackets, tried: Tried = UNRECORDED) -> Advice | None:
     """What a reader must know before relying on the result. None where it is tight enough to use."""
     if isinstance(result, Bracket):
-        return _on_bracket(result)
-    return _on_spectrum(result) if isinstance(result, Spectrum) else _on_radii(result)
+        return _on_bracket(result, tried)
+    return _on_spectrum(result, tried) if isinstance(result, Spectrum) else _on_radii(result, tried)
 
 
-def _on_bracket(bracket: Bracket) -> Advice | None:
-    gap, search = bracket.gap, "--effort thorough"
-    if bracket.method == "blocks":
-        search = f"--method ellipsoid with {search}, where the model's layers allow it"
-    remedies = [search, LOCAL, "certgsvd radius, which bounds the model near each sample", RETRAINING]
+def _on_bracket(bracket: Bracket, tried: Tried) -> Advice | None:
+    gap, search = bracket.gap, tried.more_effort
+    if bracket.method == "blocks" and tried.method is not Method.ELLIPSOID:
+        search = ["--method ellipsoid, where the model's layers allow it", *search]
+    remedies = [*search, LOCAL, "certgsvd radius, which bounds the model near each sample", RETRAINING]
     if bracket.lower >= ASTRONOMICAL:
         return Advice(
             f"This bound is of no use for robustness, and no tighter one can be: the model itself has a "
@@ -106,9 +130,9 @@ def _on_bracket(bracket: Bracket) -> Advice | None:
     return None
 
 
-def _on_spectrum(spectrum: Spectrum) -> Advice | None:
+def _on_spectrum(spectrum: Spectrum, tried: Tried) -> Advice | None:
     gains = spectrum.construction == "gains"
-    remedies = ["--construction ellipsoid"] * gains + ["--effort thorough", LOCAL, RETRAINING]
+    remedies = ["--construction ellipsoid"] * gains + [*tried.more_effort, LOCAL, RETRAINING]
     if spectrum.sigma[0] >= ASTRONOMICAL:
         return Advice(f"With σ₁ = {text_up(spectrum.sigma[0], 3)}, Σ is of no use for robustness.", remedies)
     if gains and len(spectrum.sigma) > 1:
@@ -129,7 +153,7 @@ def _on_spectrum(spectrum: Spectrum) -> Advice | None:
     return None
 
 
-def _on_radii(brackets: RadiusBrackets) -> Advice | None:
+def _on_radii(brackets: RadiusBrackets, tried: Tried) -> Advice | None:
     total, eps = len(brackets.pairs), brackets.eps
     if not total:
         return Advice(
@@ -137,7 +161,7 @@ def _on_radii(brackets: RadiusBrackets) -> Advice | None:
             ["checking the labels, and the inputs' units (--scale, --mean, --std)"],
         )
     box = [] if brackets.has_box else ["--box, if the inputs have a range"]
-    remedies = ["--effort thorough", *box, "training for larger radii (certgsvd harden --eps)"]
+    remedies = [*tried.more_effort, *box, "training for larger radii (certgsvd harden --eps)"]
     if coarse := COARSE.get(brackets.arithmetic):
         remedies[:0] = [
             f"--arithmetic real, to see whether {coarse}'s rounding is the cause",

@@ -11,7 +11,7 @@ from certgsvd.core.certificate.file import Certificate
 from certgsvd.core.claims.jacobians import stored_ends
 from certgsvd.core.graph.domain import Domain
 from certgsvd.domains import in_words
-from certgsvd.reporting.advice import LOCAL, Advice
+from certgsvd.reporting.advice import LOCAL, UNRECORDED, Advice, Tried
 from certgsvd.reporting.ranges import above, below
 
 HEADINGS = ("Derivative", "Monotone", "Proved low", "Attained low", "Attained high", "Proved high")
@@ -101,12 +101,11 @@ class DerivativeTable:
     def gap_text(self) -> str:
         return f"{above(100 * self.gap, 2 if self.gap < 0.99 else 4)}%" if self.gap < math.inf else "unknown"
 
-    @property
-    def advice(self) -> Advice | None:
+    def advice(self, tried: Tried = UNRECORDED) -> Advice | None:
         if self.gap < LOOSE:
             return None
         problem = "These bounds may be loose: one is far from every slope that was found."
-        return Advice(problem, ["--effort thorough", "--timeout SECONDS", LOCAL])
+        return Advice(problem, [*tried.more_splitting, LOCAL])
 
     def __str__(self) -> str:
         which = "the derivative lies" if self.count == 1 else f"all {self.count:,} partial derivatives lie"

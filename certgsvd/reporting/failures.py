@@ -75,9 +75,12 @@ def note(requirement: object, verdict: Verdict, advice: Callable[[Subject], str]
     return f"The requirement {requirement} is {verdict}. {advice(Subject())}"
 
 
-def on_effort(verdict: Verdict, effort: str, far: bool = False) -> str:
+def on_effort(verdict: Verdict, effort: str, far: bool = False, timed: bool = False) -> str:
+    """`timed` says that a timeout took the effort's place."""
     if verdict == "refuted":
         return REFUTED
+    if timed:
+        return "A longer timeout may decide it."
     if far:
         return f"More effort is unlikely to decide it: the bound is over {LOOSE_GAP} times the limit."
     if choose(Effort, effort) is Effort.THOROUGH:

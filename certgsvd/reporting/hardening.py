@@ -8,13 +8,12 @@ from rich.console import RenderableType
 from certgsvd.core.options import Task
 from certgsvd.core.rigor.scalar import text_down
 from certgsvd.domains import in_words
+from certgsvd.reporting.advice import UNRECORDED, Advice, Tried
 from certgsvd.reporting.documents import finite
 from certgsvd.reporting.scope import Scope, units
 from certgsvd.reporting.terminal import line, paragraphs, remarks, table, verdict_line
 from certgsvd.reporting.text import counted, percent
 from certgsvd.training.hardening import Assessment, Hardened
-
-NOT_REACHED = "What would help: more --epochs, another --learning-rate, or --effort thorough."
 
 
 def as_document(result: Hardened, path: Path) -> dict[str, Any]:
@@ -38,10 +37,11 @@ def as_document(result: Hardened, path: Path) -> dict[str, Any]:
     }
 
 
-def for_terminal(result: Hardened, path: Path | None) -> RenderableType:
+def for_terminal(result: Hardened, path: Path | None, tried: Tried = UNRECORDED) -> RenderableType:
     bound, radii = result.after.bound, result.after.radii
     before, after = _cells(result, result.before), _cells(result, result.after)
     verdict = None if result.limit is None else bound.verdict(result.limit)
+    remedies = ["more --epochs", "another --learning-rate", *tried.more_effort * (verdict != "refuted")]
     return paragraphs(
         [
             line(f"{bound.network.name}: trained for {counted(result.epochs, 'epoch')}", "bold"),
@@ -59,7 +59,7 @@ def for_terminal(result: Hardened, path: Path | None) -> RenderableType:
             *map(line, Scope.of(radii).sentences(()) if radii else ()),
         ],
         remarks([*units(bound.network.mean, bound.network.std), *_notes(result)], bound.assumptions),
-        [line(NOT_REACHED)] * (verdict not in (None, "proved")),
+        [line(Advice("", remedies).remedy)] * (verdict not in (None, "proved")),
         [verdict_line(f"--max {result.limit}", verdict)] if verdict else [],
     )
 

@@ -10,7 +10,7 @@ from certgsvd.core.certificate.schema import RangeClaim
 from certgsvd.core.graph.domain import Domain
 from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
-from certgsvd.reporting.advice import LOCAL, Advice
+from certgsvd.reporting.advice import LOCAL, UNRECORDED, Advice, Tried
 from certgsvd.reporting.scope import ARITHMETIC_NAMES
 
 HEADINGS = ("Output", "Proved low", "Attained low", "Attained high", "Proved high")
@@ -59,12 +59,11 @@ class RangeTable:
     def gap_text(self) -> str:
         return f"{text_up(1 + gap, 5)}×" if (gap := gap_of(self.ends)) < math.inf else "unknown"
 
-    @property
-    def advice(self) -> Advice | None:
+    def advice(self, tried: Tried = UNRECORDED) -> Advice | None:
         if gap_of(self.ends) < LOOSE or all(least == most for _, least, most, _ in self.ends):
             return None
         problem = "These ranges may be loose: one is over twice as wide as the values that were found."
-        return Advice(problem, ["--effort thorough", "--timeout SECONDS", LOCAL])
+        return Advice(problem, [*tried.more_splitting, LOCAL])
 
     def __str__(self) -> str:
         outputs = "the output lies" if len(self.ends) == 1 else f"all {len(self.ends)} outputs lie"

@@ -212,7 +212,7 @@ def _range(stored: Stored) -> Section:
             Figure("All outputs", ranges.hull, "proved"),
             Figure("Gap", ranges.gap_text, "proved width over attained, at most"),
         ],
-        advice=ranges.advice,
+        advice=ranges.advice(),
         plot=range_plot(ranges),
         table=Table("Ranges", HEADINGS, rows[:OUTPUTS_SHOWN], caption=caption),
     )
@@ -229,7 +229,7 @@ def _jacobian(stored: Stored) -> Section:
             Figure("Monotone", f"{table.signed:,} of {table.count:,}", "cannot change sign"),
             Figure("Gap", table.gap_text, "of an output's steepest slope, at most"),
         ],
-        advice=table.advice,
+        advice=table.advice(),
         plot=heat_map(table),
         table=Table("Derivatives", derivatives.HEADINGS, table.rows(DERIVATIVES_SHOWN, 4), 2, caption),
     )

@@ -21,7 +21,7 @@ from certgsvd.core.rigor.scalar import text_down, text_up
 from certgsvd.domains import in_words
 from certgsvd.options import norm_key
 from certgsvd.reporting import derivatives, spectra
-from certgsvd.reporting.advice import Advice, Bracket, advise
+from certgsvd.reporting.advice import UNRECORDED, Advice, Bracket, Tried, advise
 from certgsvd.reporting.claims import NORM_NAMES, attack_text, label_text, reached_text
 from certgsvd.reporting.properties import finding, values
 from certgsvd.reporting.ranges import HEADINGS, RangeTable
@@ -46,7 +46,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: 
     return grid
 
 
-def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = "") -> RenderableType:
+def of_bound(
+    bound: LipschitzBound, limit: float | None = None, remedy: str = "", tried: Tried = UNRECORDED
+) -> RenderableType:
     lower, upper, where = text_down(bound.lower), bound.exact_upper, in_words(bound.domain)
     bracket = Bracket(bound.lower, upper.value, bound.method)
     gap = "" if bracket.gap is None else f": the gap is {bracket.gap_text}"
@@ -68,7 +70,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = ""
             line(f"On {where}, the exact output moves at most {upper} times as far as the input."),
             line(f"A pair of inputs moves it {lower} times as far{gap}."),
         ],
-        _advice(advise(bracket)),
+        _advice(advise(bracket, tried)),
         [line(f"{method}.{blocks * in_l2}")],
         first_rows(("Costliest blocks", "op", "bound", "decades"), rows * in_l2, text_columns=2),
         _remarks_on(bound.network, bound.notes),
@@ -77,7 +79,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None, remedy: str = ""
     )
 
 
-def of_gsvd(svd: GSVD | AnchoredGSVD) -> RenderableType:
+def of_gsvd(svd: GSVD | AnchoredGSVD, tried: Tried = UNRECORDED) -> RenderableType:
     (low, high), found, sigma = svd.distortion, SpectrumTable.stored(svd.certificate()), svd.sigma.tolist()
     scaled = f"at least {text_down(low)}" if high is None else f"{text_down(low)} to {text_up(high)}"
     gap = f" The median slope proved is {found.gap_text} times that seen." * math.isfinite(found.gap)
@@ -91,7 +93,7 @@ def of_gsvd(svd: GSVD | AnchoredGSVD) -> RenderableType:
             line(f"At slack {svd.slack} it scales other distances by {scaled}."),
             line(f"σ runs from {text_up(sigma[0])} down to {text_up(sigma[-1])}.{gap}"),
         ],
-        _advice(advise(found.spectrum)),
+        _advice(advise(found.spectrum, tried)),
         first_rows([heading.lower() for heading in spectra.HEADINGS], found.rows),
         [line(spectra.SLOPES)],
         _remarks_on(svd.network, svd.notes),
@@ -128,7 +130,9 @@ def of_spectra(found: Spectra) -> RenderableType:
     )
 
 
-def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "") -> RenderableType:
+def of_radii(
+    radii: Radii, min_certified: float | None = None, remedy: str = "", tried: Tried = UNRECORDED
+) -> RenderableType:
     norm, method, scope = NORM_NAMES[norm_key(radii.norm)], radii.method, Scope.of(radii)
     labels, proved, broken = radii.label.tolist(), radii.radius.tolist(), radii.attack_radius.tolist()
     attacks = [attack_text(distance) if radii.attacked else "not run" for distance in broken]
@@ -162,7 +166,7 @@ def of_radii(radii: Radii, min_certified: float | None = None, remedy: str = "")
             *(line(sentence) for sentence, applies in said.items() if applies),
             *map(line, scope.sentences(proved if radii.certified else ())),
         ],
-        _advice(advise(brackets_of(radii))) if radii.certified else [],
+        _advice(advise(brackets_of(radii), tried)) if radii.certified else [],
         first_rows(headings, rows, text_columns=2),
         _remarks_on(radii.network, radii.notes),
         [line(remedy)] * bool(remedy),
@@ -198,26 +202,32 @@ def of_answer(answer: Answer) -> RenderableType:
     )
 
 
-def of_ranges(ranges: Ranges) -> RenderableType:
+def of_ranges(ranges: Ranges, tried: Tried = UNRECORDED) -> RenderableType:
     shown = RangeTable.of(ranges)
     width = f"A proved range is at most {shown.gap_text} as wide as the attained one."
     return paragraphs(
         [line(f"{ranges.network.name}: {shown}", "bold"), *[line(width)] * math.isfinite(ranges.gap)],
-        _advice(shown.advice),
+        _advice(shown.advice(tried)),
         first_rows(HEADINGS, shown.rows),
         _remarks_on(ranges.network, ranges.notes),
     )
 
 
-def of_jacobian(found: Jacobian, signs: Tensor | None = None) -> RenderableType:
+def of_jacobian(
+    found: Jacobian, signs: Tensor | None = None, remedy: str = "", tried: Tried = UNRECORDED
+) -> RenderableType:
     shown, verdict, decision = derivatives.DerivativeTable.of(found), None, []
     if signs is not None:
         verdict, wanted = found.verdict(signs), required_ends(signs, found.network, found.domain)
-        decision = [line(shown.worst(wanted)), verdict_line("Monotonicity", verdict)]
+        decision = [
+            line(shown.worst(wanted)),
+            *[line(remedy)] * bool(remedy),
+            verdict_line("Monotonicity", verdict),
+        ]
     gap = f"Each bound is within {shown.gap_text} of an attained slope, relative to its output's steepest."
     return paragraphs(
         [line(f"{found.network.name}: {shown}", "bold"), *[line(gap)] * math.isfinite(shown.gap)],
-        _advice(shown.advice) if verdict in (None, "not proved") else [],
+        _advice(shown.advice(tried)) if verdict in (None, "not proved") else [],
         first_rows(derivatives.HEADINGS, shown.rows(ROWS_SHOWN), 2, shown.count),
         _remarks_on(found.network, found.notes),
         decision,

@@ -76,7 +76,7 @@ def test_a_point_that_overflowed_is_not_stored():
 def test_no_slope_is_shown_outside_its_bounds_on_a_box_too_narrow_to_measure_one():
     found = certgsvd.jacobian(NETWORK, domain=certgsvd.Domain([3, 1], [3 + 1e-12, 1 + 1e-12]), effort="fast")
     table = DerivativeTable.of(found)
-    assert found.attained_low[0, 0] > 4 and table.gap < 1e-5 and table.advice is None
+    assert found.attained_low[0, 0] > 4 and table.gap < 1e-5 and table.advice() is None
     assert table.row(0, 0)[2:] == ("2.99999", "3", "3", "3.00001")
     said = table.worst(torch.arange(8).view(2, 2, 2) == 0)
     assert said.endswith("Its least value is at most 3.00001, and its greatest at least 2.99999.")
@@ -126,7 +126,7 @@ def test_the_commands_write_certificates_that_verify_and_are_reported(model, fol
     [
         ("--increasing 0 --outputs 0", 0, "Monotonicity: proved"),
         ("--decreasing 0,1 --outputs 1", 0, "Monotonicity: proved"),
-        ("--increasing 0", 1, "Monotonicity: refuted"),
+        ("--increasing 0", 1, "No effort can prove it: the model itself falls short.\nMonotonicity: refuted"),
         ("--increasing 0 --decreasing 0", 2, "both"),
         ("--increasing 2", 2, "no input 2"),
         ("--outputs 0", 2, "goes with"),
@@ -135,6 +135,22 @@ def test_the_commands_write_certificates_that_verify_and_are_reported(model, fol
 def test_the_command_decides_monotonicity(model, run, options, status, said):  # noqa: F811
     result = run("jacobian", model, *options.split())
     assert result.exit_code == status and said in result.output
+
+
+def test_an_undecided_sign_says_what_may_decide_it(folder, run, gate):  # noqa: F811
+    body = "h = MatMul(x, a) r = Relu(h) y = MatMul(r, b)"
+    twice = make_model(body, ("N", 1), a=np.float32([[1, 1]]), b=np.float32([[1], [-1]]))
+    onnx.save(twice, folder / "twice.onnx")
+    asked = "jacobian", folder / "twice.onnx", "--increasing", 0, "--effort", "fast"
+    said = run(*asked, "-o", folder / "j.cert").stdout
+    assert "A higher effort may decide it.\nMonotonicity: not proved" in said
+    assert "A higher effort" in certgsvd.verify(folder / "j.cert", folder / "twice.onnx").document.notes[-1]
+    timed = run(*asked, "--timeout", 1e-9, "--json")
+    assert timed.exit_code == 1 and json.loads(timed.stdout)["advice"] == "A longer timeout may decide it."
+    _, [result] = gate(
+        '[models.m]\nmodel = "twice.onnx"\nrequire = [{ monotone = "increasing", timeout = 1e-9 }]'
+    )
+    assert result["message"].endswith("A longer timeout may decide it.")
 
 
 def test_the_gate_decides_signs_and_other_norms(model, folder, gate):  # noqa: F811

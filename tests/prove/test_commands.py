@@ -85,6 +85,7 @@ def test_the_gate_decides_properties(here, answer, network, little_work):
     assert [r["verdict"] for r in results] == ["proved", "refuted", "not proved", "proved", "error"]
     assert [r["arithmetic"] for r in results[2:4]] == ["float32", "real"]
     assert "What would help: 'arithmetic' real" in results[2]["message"]
+    assert [r["message"].count("No effort can prove it") for r in results] == [0, 1, 0, 0, 0]
     assert "domain plays no part" in results[0]["message"] and results[0]["domain"] is None
     kinds = [
         r["certificate"] and certgsvd.verify(r["certificate"], network).document.claim.kind for r in results

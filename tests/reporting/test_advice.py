@@ -3,13 +3,17 @@ from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 
+import numpy as np
+import onnx
 import pytest
 from rich.console import Console
 
-from certgsvd.reporting import terminal
-from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum, advise
+from certgsvd.options import Effort, Method
+from certgsvd.reporting import advice, derivatives, ranges, terminal
+from certgsvd.reporting.advice import Bracket, RadiusBrackets, Spectrum, Tried, advise
 from certgsvd.reporting.text import percent
 from tests.cli.conftest import EXAMPLE
+from tests.frontends.onnx_models import make_model
 
 
 @pytest.mark.parametrize(
@@ -86,3 +90,38 @@ def test_piped_output_is_not_wrapped(run, tmp_path):
 
 def test_a_box_is_not_advised_to_one_who_gave_it():
     assert "--box" not in advise(RadiusBrackets([(0.01, 1.0)], None, "float32", has_box=True)).remedy
+
+
+def test_a_method_is_not_advised_to_one_who_tried_it():
+    loose = Bracket(1.0, Decimal(5000), "blocks")
+    assert "--method" not in advise(loose, Tried(Effort.FAST, method=Method.ELLIPSOID)).remedy
+    assert "--method ellipsoid" in advise(loose, Tried(Effort.THOROUGH, method=Method.BLOCKS)).remedy
+
+
+def test_a_certificate_does_not_say_its_effort():
+    assert "--effort thorough, if the run used less" in advise(Bracket(1.0, Decimal(50), "ellipsoid")).remedy
+
+
+@pytest.mark.parametrize("command", ["lipschitz", "gsvd", "range", "jacobian", "radius"])
+def test_a_run_is_not_advised_the_work_that_it_had(command, run, tmp_path, monkeypatch):
+    model, data = tmp_path / "net.onnx", tmp_path / "x.npy"
+    onnx.save(make_model("y = MatMul(x, a)", ("N", 2), a=np.float32([[2, 0], [0, 1]])), model)
+    np.save(data, np.float32([[0.5, 0.25]]))
+    # Every result then counts as loose.
+    for module, name in (
+        (advice, "LOOSE_GAP"),
+        (advice, "LOOSE_RADII"),
+        (ranges, "LOOSE"),
+        (derivatives, "LOOSE"),
+    ):
+        monkeypatch.setattr(module, name, -1)
+
+    def remedy(*options):
+        said = run(command, model, *[data] * (command == "radius"), "--box", 0, 1, *options).stdout
+        [line] = [line for line in said.splitlines() if line.startswith("What would help")]
+        return line
+
+    assert "--effort thorough;" in remedy("--effort", "fast")
+    assert "--effort" not in remedy("--effort", "thorough")
+    if command in ("range", "jacobian"):
+        assert remedy("--timeout", 100).startswith("What would help: a longer --timeout; a smaller")

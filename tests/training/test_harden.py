@@ -82,6 +82,7 @@ def test_a_limit_that_is_not_reached_is_status_1(monkeypatch):
     monkeypatch.setattr(hardening, "MOST_ROUNDS", 2)
     said = run(f"harden {MODEL} train.npz --max 0.01 -o out.pt --effort fast --epochs 1", 1)
     assert "trained for 2 epochs" in said and "--max 0.01: refuted" in said and "estimate, not proved" in said
+    assert "What would help: more --epochs" in said and "--effort" not in said
 
 
 def test_an_interrupted_run_keeps_its_last_whole_epoch(monkeypatch):
