@@ -218,6 +218,16 @@ def test_a_few_tiny_weights_among_many_count(kind):
     check(builder, output, x, np.concatenate([w[:12] @ v[:12], w[12:] @ v[-12:]]))
 
 
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_few_tiny_weights_in_a_layer_that_is_taken_in_parts(others, monkeypatch):
+    monkeypatch.setattr("certgsvd.core.graph.enclose_wide.WEIGHTS_AT_ONCE", 16 * 12)
+    weight, x = others * randn(32, 12).float().double(), randn(2, 12)
+    weight[17, 5], weight[3, 9] = 1e-25 * randn(2)
+    builder = Builder(x.shape)
+    output = layers.pad(builder, builder.dense(builder.input, weight, None), [(0, 0), (0, 1)])
+    check(builder, output, x, np.pad(exact(x) @ exact(weight).T, [(0, 0), (0, 1)]))
+
+
 def all_digits(value, exponent, count, rad=0.0):
     digits = torch.full((count, 1), value, dtype=torch.int32).unbind()
     return Wide(digits, exponent - BITS * count, torch.full((1,), rad, dtype=torch.float64), 60)
@@ -261,6 +271,13 @@ def test_a_clamp_that_only_a_balls_end_reaches(floor, ceiling):
     found = clamp(Wide.of(Ball(mid, torch.full_like(mid, 0.25)), 6), floor, ceiling)
     for end in (-0.25, 0.25):
         assert_holds(found, exact((mid + end).clamp(floor, ceiling)))
+
+
+@pytest.mark.parametrize("far", [math.inf, 1e300])
+def test_a_clamp_with_far_limits_for_some_entries_only(far):
+    x = torch.tensor([-1.1, -1.2, 1.3, 1.4], dtype=torch.float64)
+    floor, ceiling = x.new_tensor([-far, -0.3, -far, 2]), x.new_tensor([far, far, 0.7, far])
+    assert_holds(clamp(Wide.of(x, 6), floor, ceiling), exact(x.clamp(floor, ceiling)), 1e-25)
 
 
 def test_the_longest_sum_of_the_largest_digits_is_exact_and_a_longer_one_is_refused():

@@ -79,12 +79,14 @@ def _with_weight(node: Node[Dense | Conv | ConvTranspose], weight: Tensor) -> Ca
         return whole
     rows, columns = (used.unique() for used in weight.nonzero().T[:2])
     axis = op.axis if isinstance(op, Dense) else 1
-    part = partial(
-        forward, weight[rows][:, columns], (*node.shape[:axis], len(rows), *node.shape[axis + 1 :])
-    )
+    part = partial(forward, weight[rows][:, columns], _resized(node.shape, axis, len(rows)))
     return lambda x: x.new_zeros(len(x), *node.shape).index_copy_(
         axis + 1, rows, part(x.index_select(axis + 1, columns))
     )
+
+
+def _resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def _dense(node: Node[Dense], x: Wide) -> Wide:
@@ -94,7 +96,8 @@ def _dense(node: Node[Dense], x: Wide) -> Wide:
     for first in range(0, len(op.weight), step):
         rows = slice(first, first + step)
         part = Dense(op.weight[rows], None if op.bias is None else op.bias[rows], op.axis)
-        parts.append(_weighted(dataclasses.replace(node, op=part), x))
+        shape = _resized(node.shape, op.axis, len(part.weight))
+        parts.append(_weighted(dataclasses.replace(node, op=part, shape=shape), x))
     return parts[0] if len(parts) == 1 else joined(lambda *digits: torch.cat(digits, op.axis + 1), parts)
 
 

@@ -60,12 +60,15 @@ def reciprocal(x: Wide) -> Wide:
 
 
 def clamp(x: Wide, floor: Tensor | float, ceiling: Tensor | float) -> Wide:
-    # A limit that x cannot reach changes nothing, and may be infinite.
+    # A limit out of reach may be infinite. It is left out, or brought in if other entries reach theirs.
     ball = x.ball()
-    if not (ball.low >= floor).all():
-        x = x.constant(floor) + (x - x.constant(floor)).relu()
-    if not (ball.high.clamp(min=floor) <= ceiling).all():
-        x = x.constant(ceiling) - (x.constant(ceiling) - x).relu()
+    lowest, highest = ball.low, ball.high.clamp(min=floor)
+    if not (lowest >= floor).all():
+        low = x.constant(lowest.amin().clamp(min=floor))
+        x = low + (x - low).relu()
+    if not (highest <= ceiling).all():
+        high = x.constant(highest.amax().clamp(max=ceiling))
+        x = high - (high - x).relu()
     return x
 
 
