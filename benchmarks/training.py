@@ -22,7 +22,7 @@ from torch import nn
 import certgsvd
 from certgsvd.core.options import silent
 from certgsvd.training.hardening import schedule_for
-from certgsvd.training.loop import epochs
+from certgsvd.training.loop import epochs, equal_batches
 from certgsvd.training.objectives import RAMP
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
@@ -90,7 +90,7 @@ def trained(method, weight, x, y, count, seed):
         )
 
     def batches():
-        return torch.randperm(len(x)).tensor_split(parts)
+        return equal_batches(torch.randperm(len(x)), BATCH)
 
     start = time.process_time()
     list(epochs(net, loss, batches, parts, schedule_for(count, BATCH, RATE, seed), silent))

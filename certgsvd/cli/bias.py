@@ -3,7 +3,7 @@ from typing import Annotated
 
 import certgsvd
 from certgsvd.cli.decomposing import Decomposing
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work
+from certgsvd.cli.groups import Data, GSVDWork, Model, Reading, Where
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.core.options import Progress
@@ -15,7 +15,7 @@ def bias(
     decomposing: Decomposing,
     where: Where,
     reading: Reading,
-    work: Work,
+    work: GSVDWork,
     progress: Progress,
     plot: Annotated[Path | None, PICTURE, picture_option("Draw the spectrum and the shares.")] = None,
 ) -> Outcome:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Anchor, Data, Model, Reading, Where, Work
+from certgsvd.cli.groups import Anchor, Data, GSVDWork, Model, Reading, Where
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.core.errors import InputError
@@ -38,7 +38,7 @@ def estimate(
     search: Search,
     where: Where,
     reading: Reading,
-    work: Work,
+    work: GSVDWork,
     progress: Progress,
     anchor: Anchor = None,
     compare: Annotated[

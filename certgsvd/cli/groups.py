@@ -103,6 +103,13 @@ class Work:
 
 
 @dataclass(frozen=True)
+class GSVDWork(Work):
+    effort: Annotated[
+        Effort, Option(help="More effort searches longer for a small Σ, but a single σ can rise.")
+    ] = Effort.BALANCED
+
+
+@dataclass(frozen=True)
 class Reading:
     """How the values in data files become inputs."""
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Anchor, Model, Reading, Shaping, Slack, Where, Work
+from certgsvd.cli.groups import Anchor, GSVDWork, Model, Reading, Shaping, Slack, Where
 from certgsvd.cli.outputs import PICTURE, CertificatePath, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.core.errors import InputError
@@ -16,7 +16,7 @@ def gsvd(
     model: Model,
     where: Where,
     reading: Reading,
-    work: Work,
+    work: GSVDWork,
     progress: Progress,
     anchor: Anchor = None,
     slack: Slack = DEFAULT_SLACK,

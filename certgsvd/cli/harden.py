@@ -2,7 +2,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import certgsvd
 from certgsvd.cli.groups import Box, Data, Model, Reading, Work
@@ -11,6 +11,16 @@ from certgsvd.cli.running import Outcome
 from certgsvd.cli.streams import tell
 from certgsvd.core.errors import InputError
 from certgsvd.core.options import Progress, Task
+
+
+@dataclass(frozen=True)
+class Trainable(Model):
+    model: Annotated[
+        str, Argument(help="A PyTorch model: file.py:factory, module:factory, timm:NAME or hf:NAME.")
+    ]
+    trust_pickle: Annotated[bool, Option("--trust-pickle", help="Open checkpoints that can run code.")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,7 @@ def _check_weights(path: Path) -> Path:
 
 
 def harden(
-    model: Model,
+    model: Trainable,
     data: Data,
     training: Training,
     reading: Reading,

@@ -6,7 +6,7 @@ from typer import Option
 
 import certgsvd
 from certgsvd.cli.decomposing import Decomposing
-from certgsvd.cli.groups import Data, Model, Reading, Where, Work, numbers
+from certgsvd.cli.groups import Data, GSVDWork, Model, Reading, Where, numbers
 from certgsvd.cli.outputs import FILE, PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.core.errors import InputError
@@ -35,7 +35,7 @@ def pullback(
     decomposing: Decomposing,
     where: Where,
     reading: Reading,
-    work: Work,
+    work: GSVDWork,
     progress: Progress,
     plot: Annotated[Path | None, PICTURE, picture_option("Draw the grid of images.")] = None,
     output: Annotated[

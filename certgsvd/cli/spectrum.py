@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 import certgsvd
-from certgsvd.cli.groups import Box, Data, Model, Reading, Shaping, Slack, Where, Work, numbers
+from certgsvd.cli.groups import Box, Data, GSVDWork, Model, Reading, Shaping, Slack, Where, numbers
 from certgsvd.cli.outputs import PICTURE, picture_option
 from certgsvd.cli.running import Outcome
 from certgsvd.core.options import Progress
@@ -17,7 +17,7 @@ def spectrum(
     model: Model,
     data: Data,
     reading: Reading,
-    work: Work,
+    work: GSVDWork,
     progress: Progress,
     radii: Annotated[str, Option(metavar="R,...", help="The balls' L2 radii.")] = RADII,
     box: Box = None,

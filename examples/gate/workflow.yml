@@ -14,7 +14,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      # certgsvd is not on PyPI. Name your copy: a folder, or "git+https://HOST/OWNER/certgsvd@COMMIT".
+      # Name your copy of certgsvd: a folder, or "git+https://HOST/OWNER/certgsvd@COMMIT".
       - run: pip install ./vendor/certgsvd
       # The verdicts also appear on the run's summary page.
       - run: certgsvd check --junit certgsvd.xml --certificates evidence

@@ -24,6 +24,18 @@ def test_help_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
+def test_help_promises_only_what_the_command_does(run):
+    def said(command):
+        return " ".join(run(command, "--help").stdout.split())
+
+    assert ".onnx" in said("lipschitz") and "never gives a worse" in said("lipschitz")
+    assert "file.py:factory" in said("harden") and not any(
+        end in said("harden") for end in (".onnx", ".nnet", ".pt2")
+    )
+    for command in ("gsvd", "spectrum", "bias", "pullback", "estimate"):
+        assert "a single σ can rise" in said(command)
+
+
 def test_an_onnx_model_does_not_import_the_compiler():
     code = 'import sys, certgsvd as c; c.lipschitz(c.load(sys.argv[1]), effort="fast"); print(*sys.modules)'
     assert "torch._dynamo" not in subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True)

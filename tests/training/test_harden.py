@@ -218,3 +218,18 @@ def test_complex_samples_are_refused_and_not_cut_to_their_real_parts():
     x, y = blobs()
     with pytest.raises(InputError, match="complex"):
         TrainingData((x * 1j, y), None, None, (2,), 16, None, None)
+
+
+@pytest.mark.parametrize("kind", ["dict items", "dict batches", "read_data"])
+def test_dicts_and_read_samples_are_data(kind):
+    x, y = blobs()
+    items = StackDataset(image=x, label=y)
+    data = {
+        "dict items": items,
+        "dict batches": DataLoader(items, 50),
+        "read_data": certgsvd.read_data("train.npz", (2,)),
+    }[kind]
+    result = certgsvd.harden(
+        mlp(), x[:1], data, held_out=data, held_out_count=3, eps=0.1, epochs=1, effort="fast"
+    )
+    assert result.labelled and torch.equal(result.after.radii.label, y[:3])
