@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,8 +89,9 @@ class Builder:
 
     def broadcast(self, x: Value, *shapes: Sequence[int]) -> Value:
         try:
-            shape = tuple(torch.broadcast_shapes(x.shape, *map(tuple, shapes)))
-        except RuntimeError:
+            # torch's own imports sympy, which takes longer than loading a small model.
+            shape = np.broadcast_shapes(x.shape, *map(tuple, shapes))
+        except ValueError:
             other = tuple(max(shapes, key=math.prod))
             self.refuse(f"shapes {x.shape} and {other} do not broadcast; check --input-shape")
         if math.prod(shape) == x.size:

@@ -171,12 +171,14 @@ class Job:
         return (points, distances) if self.attack else (search.x, torch.full_like(distances, math.inf))
 
     def _costly_routes(self, search: Search, rung: Effort, progress: Progress) -> None:
-        plan = ROUNDS[rung]
-        if OPTIMISED in self.routes:
-            progress("optimised slopes", 0.1)
-            search.by_optimised_crown(plan)
-        if ANCHORED in self.routes:
-            search.by_ellipsoid(plan, self.seed, lambda done: progress("ellipsoids", 0.3 + 0.7 * done))
+        plan, earlier = ROUNDS[rung], search.best.radii
+        # Slopes decide a sample at less cost, but an ellipsoid mostly gives the larger radius.
+        for route in (ANCHORED, OPTIMISED) if self.eps is None else (OPTIMISED, ANCHORED):
+            if route == OPTIMISED and route in self.routes:
+                progress("optimised slopes", 0.5)
+                search.by_optimised_crown(plan, earlier)
+            elif route in self.routes:
+                search.by_ellipsoid(plan, self.seed, lambda done: progress("ellipsoids", done))
         if FORM in self.routes and rung is Effort.THOROUGH:
             search.by_form(plan, beyond_eps=self.eps is None)
 

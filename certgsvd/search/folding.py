@@ -1,4 +1,4 @@
-"""Smaller graphs for searches on a domain that pins inputs. Untrusted: their constants are rounded."""
+"""Graphs with fewer inputs, for searches. Untrusted: their constants are rounded."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from certgsvd.core.graph.domain import Domain
 from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.lipschitz.pins import spreading
 from certgsvd.search.cost import pass_cost
+from certgsvd.search.ellipsoids.ascent import backward
 
 MOST_ENTRIES = 2**24
 
@@ -54,17 +55,37 @@ class FreeInputs:
 
 def folded(graph: Graph) -> Graph:
     """If it starts by spreading a vector, its first linear nodes as one matrix, where that is cheaper."""
-    leading = len(list(itertools.takewhile(lambda node: node.is_linear, graph.nodes[1:])))
-    if not leading or len(graph.input.shape) > 1 or not isinstance(graph.nodes[1].op, ops.Gather):
+    if len(graph.nodes) == 1 or len(graph.input.shape) > 1 or not isinstance(graph.nodes[1].op, ops.Gather):
         return graph
-    start, size = graph.up_to(max(cut for cut in graph.cuts if cut <= leading)), graph.input.size
+    start, size = _linear_start(graph), graph.input.size
     widest, last = max(node.size for node in start.nodes), start.output
     if size * widest > MOST_ENTRIES or size * last.size >= pass_cost(start) / 2:
         return graph
     basis = torch.eye(size, dtype=torch.float64, device=graph.device)
     weight = walk_to_output(start, dict.fromkeys(ops.LINEAR, linear.forward), basis).reshape(size, -1).T
     bias = walk_to_output(start, dict.fromkeys(ops.LINEAR, linear.apply), 0 * basis[:1]).flatten()
-    builder = Builder((size,), graph.device)
+    return _from_matrix(weight, bias, graph, last)
+
+
+def with_fewest_inputs(graph: Graph) -> Graph:
+    """A relaxed graph whose unit ball has the same image, without the inputs that its first layer ignores."""
+    start, size = _linear_start(graph), graph.input.size
+    widest, last = max(node.size for node in start.nodes), start.output
+    if last.size * widest > MOST_ENTRIES or 2 * last.size > size:
+        return graph
+    basis = torch.eye(last.size, dtype=torch.float64, device=graph.device).view(-1, *last.shape)
+    rows = backward(start, basis, lambda node, adjoint: adjoint).reshape(last.size, -1)
+    return _from_matrix(torch.linalg.qr(rows.T, mode="r").R.T, rows.new_zeros(last.size), graph, last)
+
+
+def _linear_start(graph: Graph) -> Graph:
+    leading = len(list(itertools.takewhile(lambda node: node.is_linear, graph.nodes[1:])))
+    return graph.up_to(max((cut for cut in graph.cuts if cut <= leading), default=0))
+
+
+def _from_matrix(weight: Tensor, bias: Tensor, graph: Graph, last: Node[Any]) -> Graph:
+    """The graph with that affine map in place of its nodes up to `last`."""
+    builder = Builder((weight.shape[1],), graph.device)
     flat = builder.add(last.name, ops.Dense(weight, bias, 0), builder.nodes, (last.size,))
     builder.add(last.name, ops.Reshape(), [flat], last.shape)
     return _continued(builder, graph.nodes[last.index :])

@@ -37,7 +37,7 @@ def test_help_promises_only_what_the_command_does(run):
 
 
 def test_an_onnx_model_does_not_import_the_compiler():
-    code = 'import sys, certgsvd as c; c.lipschitz(c.load(sys.argv[1]), effort="fast"); print(*sys.modules)'
+    code = 'import sys, certgsvd as c; print(c.lipschitz(sys.argv[1], effort="fast"), *sys.modules)'
     assert "torch._dynamo" not in subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True)
 
 

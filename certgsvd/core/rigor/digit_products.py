@@ -4,6 +4,7 @@ For digits a and b, lowest first, the sum at place p is Σ multiply(a[i], b[j]) 
 yields these sums in int64, from the place `first` up.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -33,7 +34,7 @@ def bilinear_sums(
     def add(place: int, part: Tensor) -> None:
         sums[place] = sums[place].add_(part.long()) if place in sums else part.long()
 
-    factors = [(right, sum(right.values())) for right in _in_twos(b)]
+    factors = [(right, functools.reduce(torch.add, right.values())) for right in _in_twos(b)]
     for left in _in_twos(a):
         for right, right_sum in factors:
             i, j = min(left), min(right)

@@ -20,12 +20,12 @@ from torch import Tensor
 from certgsvd.core.ellipsoids.sectors import Sector
 from certgsvd.core.errors import ProofFailure
 from certgsvd.core.graph import linear
-from certgsvd.core.graph.batches import per_sample
 from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.graph.ops import LINEAR, Shape
 from certgsvd.core.rigor.lanczos import estimate_largest
 
 AtSector = Callable[[Node[Any], Tensor], Tensor]
+Walk = Callable[[Graph, Tensor, AtSector], Tensor]
 Multipliers = dict[str, Tensor]
 
 MOMENTUM = 0.8
@@ -62,23 +62,21 @@ def _unit(vectors: Tensor, groups: Shape) -> tuple[Tensor, Tensor]:
 
 
 class Ascent:
-    """The iteration on a relaxed graph. `graph` may be replaced by one with other slopes.
-
-    With `readouts` (count × outputs), it aims at the largest of their constants instead of the norm.
-    """
+    """The iteration on a relaxed graph. `graph` may be replaced by one with other slopes."""
 
     noise = NOISE
+    # The axes that the sectors have before their nodes' own.
+    stack: Shape = ()
 
-    def __init__(
-        self, graph: Graph, columns: int, dtype: torch.dtype, seed: int, readouts: Tensor | None = None
-    ) -> None:
+    def __init__(self, graph: Graph, columns: int, dtype: torch.dtype, seed: int) -> None:
         self.graph, self.dtype, self.gain = graph.to(dtype=dtype), dtype, 1.0
         self.generator = torch.Generator(graph.device).manual_seed(seed)
-        self.readouts = None if readouts is None else readouts.to(graph.device, dtype)
         self.sectors = [node for node in graph.nodes[1:] if not node.is_linear]
         self.x = self._random(columns, *graph.input.shape)
+        pushes = ((node, self._random(columns, *node.shape)) for node in self.sectors)
         self.pushes = {
-            node.index: _unit(self._random(columns, *node.shape), node.op.groups)[0] for node in self.sectors
+            node.index: _unit(push.view(columns, *self.stack, *node.shape), node.op.groups)[0]
+            for node, push in pushes
         }
         self.inputs: dict[int, tuple[Tensor, Tensor]] = {}
         self.adjoint_lengths: dict[int, Tensor] = {}
@@ -86,13 +84,13 @@ class Ascent:
     def step(self) -> None:
         # Both sweeps start at the root of 1/gain, which centres them in the dtype's range.
         size = self.gain**-0.5
-        length, gradient = self._measured(self._read(forward(self.graph, self.x * size, self._push)))
+        length, gradient = self._measured(self._read(self._walk(forward, self.x * size, self._push)))
         if not 1 / WIDEST < length / size < WIDEST:
             raise ProofFailure("the search for multipliers overflowed or found no slope")
         self.gain = length / size
-        x = backward(self.graph, self._jittered(self._read(gradient)) * size, self._pull)
-        x = self._jittered((1 + MOMENTUM) * x / x.norm() - MOMENTUM * self.x)
-        self.x = x / x.norm()
+        x = self._walk(backward, self._jittered(self._read(gradient)) * size, self._pull)
+        x = self._jittered((1 + MOMENTUM) * x / self._norm(x) - MOMENTUM * self.x)
+        self.x = x / self._norm(x)
 
     def held_gain(self) -> Tensor:
         """The gain with the columns and pushes held fixed, differentiable in the graph's constants.
@@ -108,30 +106,25 @@ class Ascent:
         size = self.gain**-0.5
         return self._read(forward(self.graph, self.x * size, push)).norm() / size
 
-    def multipliers(self, times_radius: bool = False) -> Multipliers:
-        """Those of the last step, in float64. They are a little too small until the ascent converges.
+    def multipliers(self) -> Multipliers:
+        """Those of the last step, in float64. They are a little too small until the ascent converges."""
+        radii = {node.op.key: self.graph.nodes[node.index].op.radius.double() for node in self.sectors}
+        return made_finite({key: ratio / radii[key] for key, ratio in self.ratios().items()})
 
-        Times the radius, they carry over to other slopes.
-        """
-        ratios = {}
-        for node in self.sectors:
-            ratio = (
-                self.gain * self.inputs[node.index][1].double() / self.adjoint_lengths[node.index].double()
-            )
-            radius = self.graph.nodes[node.index].op.radius.double()
-            ratios[node.op.key] = ratio if times_radius else ratio / radius
-        usable = {key: ratio[(ratio > 0) & ratio.isfinite()] for key, ratio in ratios.items()}
-        ends = {key: [float(end) for end in own.aminmax()] for key, own in usable.items() if len(own)}
-        # A sector that nothing reaches has no scale of its own, and must not drown those that have.
-        idle = [min([1.0, *(least for least, _ in ends.values())]), 1.0]
-        found = {}
-        for key, ratio in ratios.items():
-            least, most = ends.get(key, idle)
-            found[key] = ratio.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
-        return found
+    def ratios(self) -> Multipliers:
+        """The multipliers times their sectors' radii, which carry over to other slopes."""
+        lengths = (
+            (node, self.inputs[node.index][1], self.adjoint_lengths[node.index]) for node in self.sectors
+        )
+        return {node.op.key: self.gain * own.double() / adjoint.double() for node, own, adjoint in lengths}
 
     def excess(self, multipliers: Multipliers, most_steps: int, tolerance: float) -> float:
         """The norm of (x, w) ↦ (sectors' inputs, output/gain) in the multipliers' units: 1 at best."""
+        return max(float(self._squared_excess(multipliers, 1, most_steps, tolerance)), 1.0) ** 0.5
+
+    def _squared_excess(
+        self, multipliers: Multipliers, columns: int, most_steps: int, tolerance: float
+    ) -> Tensor:
         roots = {node.index: multipliers[node.op.key].sqrt().to(self.dtype) for node in self.sectors}
         sizes = [self.graph.input.size, *(node.size for node in self.sectors)]
         size = self.gain**-0.5
@@ -142,27 +135,36 @@ class Ascent:
 
             def push(node: Node[Any], z: Tensor) -> Tensor:
                 inputs[node.index] = z / roots[node.index]
-                w = node.op.radius * roots[node.index] * pushes[node.index].reshape(-1, *node.shape)
+                own = pushes[node.index].reshape(-1, *self.stack, *node.shape)
+                w = node.op.radius * roots[node.index] * own
                 return w if node.op.center is None else w.addcmul_(node.op.center, z)
 
             def pull(node: Node[Any], v: Tensor) -> Tensor:
-                pushes[node.index] = (node.op.radius * roots[node.index] * v).flatten(1)
+                pushes[node.index] = (node.op.radius * roots[node.index] * v).reshape(len(vectors), -1)
                 z = inputs[node.index] * ((node.op.radius != 0) / (roots[node.index] * size**2))
                 return z if node.op.center is None else z.addcmul_(node.op.center, v)
 
-            y = self._read(forward(self.graph, x.reshape(-1, *self.graph.input.shape), push))
-            x = backward(self.graph, self._read(y / self.gain), pull)
+            y = self._read(self._walk(forward, x.reshape(-1, *self.graph.input.shape), push))
+            x = self._walk(backward, self._read(y / self.gain), pull)
             return torch.cat([x.reshape(len(x), -1), *pushes.values()], 1) * size
 
-        start = self._random(1 if self.readouts is None else len(self.readouts), sum(sizes))
-        return max(float(estimate_largest(multiply, start, most_steps, tolerance).max()), 1.0) ** 0.5
+        return estimate_largest(multiply, self._random(columns, sum(sizes)), most_steps, tolerance)
 
-    def _random(self, *shape: int) -> Tensor:
-        noise = torch.randn(shape, generator=self.generator, dtype=self.dtype, device=self.graph.device)
+    def _walk(self, direction: Walk, vectors: Tensor, at_sector: AtSector) -> Tensor:
+        return direction(self.graph, vectors, at_sector)
+
+    def _norm(self, vectors: Tensor) -> Tensor:
+        return vectors.norm()
+
+    def _random(self, columns: int, *shape: int) -> Tensor:
+        noise = torch.randn(
+            columns, *shape, generator=self.generator, dtype=self.dtype, device=self.graph.device
+        )
         return noise / math.sqrt(noise.numel())
 
     def _jittered(self, vectors: Tensor) -> Tensor:
-        return vectors + self.noise * vectors.norm() * self._random(*vectors.shape)
+        noise = self._random(len(vectors) // math.prod(self.stack), *vectors.shape[1:])
+        return vectors + self.noise * self._norm(vectors) * noise
 
     def _measured(self, y: Tensor) -> tuple[float, Tensor]:
         """The norm of the output that the ascent raises, and its gradient."""
@@ -170,11 +172,8 @@ class Ascent:
         return length, y / length
 
     def _read(self, y: Tensor) -> Tensor:
-        """Each column's output, projected on its readout, and scaled by that readout's length."""
-        if self.readouts is None:
-            return y
-        own = self.readouts[torch.arange(len(y), device=y.device) % len(self.readouts)].reshape_as(y)
-        return own * per_sample((own * y).flatten(1).sum(1) / own.flatten(1).norm(dim=1), y)
+        """A symmetric map of each column's output, after which it is measured."""
+        return y
 
     def _push(self, node: Node[Any], z: Tensor) -> Tensor:
         self.inputs[node.index] = _unit(z, node.op.groups)
@@ -191,6 +190,19 @@ class Ascent:
         self.pushes[node.index] = push
         z = node.op.radius * group_sums(v * push, groups) * self.inputs[node.index][0]
         return z if node.op.center is None else z.addcmul_(node.op.center, v)
+
+
+def made_finite(multipliers: Multipliers) -> Multipliers:
+    """With positive and finite values for the groups that reach nothing, or that nothing reaches."""
+    usable = {key: own[(own > 0) & own.isfinite()] for key, own in multipliers.items()}
+    ends = {key: [float(end) for end in own.aminmax()] for key, own in usable.items() if len(own)}
+    # A sector that nothing reaches has no scale of its own, and must not drown those that have.
+    idle = [min([1.0, *(least for least, _ in ends.values())]), 1.0]
+    found = {}
+    for key, own in multipliers.items():
+        least, most = ends.get(key, idle)
+        found[key] = own.nan_to_num(most, most * IDLE).clamp(min=least / IDLE)
+    return found
 
 
 def depths(graph: Graph) -> dict[str, int]:

@@ -47,12 +47,14 @@ class Round:
     deep_work: float
     ellipsoid_passes: int
     ellipsoid_cost: Cost
+    # Slopes are not optimised where the ellipsoid raised the radius by this factor: they seldom gain as much.
+    ellipsoid_lead: float
     splitting_work: float
 
 
 ROUNDS = {
-    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 3, Cost(2e11, 2**25), 6e9),
-    Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26), 1.2e12),
+    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 2, Cost(2e11, 2**25), 1.1, 6e9),
+    Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26), math.inf, 1.2e12),
 }
 
 
@@ -163,9 +165,11 @@ class Search:
             start, ceiling = self._start_and_ceiling()
             largest_radii(loss, start, self.best.radii, ceiling)
 
-    def by_optimised_crown(self, plan: Round) -> None:
-        graph, samples = self.query.graph, self.undecided
-        samples = samples[self.best.radii[samples] > 0] if self.eps is None else samples
+    def by_optimised_crown(self, plan: Round, earlier: Tensor) -> None:
+        """`earlier` are the radii that the ellipsoid started from."""
+        graph, samples, radii = self.query.graph, self.undecided, self.best.radii
+        if self.eps is None:
+            samples = samples[((radii > 0) & (radii < plan.ellipsoid_lead * earlier))[samples]]
         smooth = any(getattr(node.op, "kind", None) in SMOOTH for node in graph.nodes)
         steps = plan.slope_steps // SMOOTH_STEP_COST if smooth else plan.slope_steps
         if crown_is_affordable(self.query):
@@ -176,19 +180,14 @@ class Search:
         cost, limit = ellipsoid_cost(self.query), plan.ellipsoid_cost
         if cost is None or cost.work > limit.work or cost.entries > limit.entries:
             return
-        samples = self.undecided
-        for done, sample in enumerate(samples.tolist()):
-            report(done / len(samples))
-            known = self.best.without_form[sample].clamp(
-                min=0 if self.eps is None else float(self.eps[sample]) / 2
-            )
-            if not known.min() > 0:
-                continue
-            task = self.query, self.x[sample], self.labels[sample], known
-            for proof, radii in anchored.search(*task, plan.ellipsoid_passes, seed):
-                self.best.record_radii(samples[done, None], [proof], radii[None])
-                if self.eps is not None and self.best.radii[sample] >= self.eps[sample]:
-                    break
+        known = self.best.without_form.maximum(self._at_eps(self._everyone)[:, None] / 2)
+        samples, size = self.undecided, anchored.stack_size(self.query.graph)
+        samples = samples[known[samples].amin(1) > 0]
+        enough = torch.full_like(self.ceiling, math.inf) if self.eps is None else self.eps
+        for first in range(0, len(samples), size):
+            report(first / len(samples))
+            stack = samples[first : first + size]
+            anchored.widen(self.best, stack, known[stack], enough[stack], plan.ellipsoid_passes, seed)
 
     def by_splitting(
         self, record: Record, limits: Limits, seed: int, report: Callable[[float], None]
