@@ -37,7 +37,7 @@ COLUMNS, RIVALS = 9, 3
 STEPS, LAST_STEPS = 8, 24
 AIMS = 3
 # Multipliers at the very edge give the best margin but inflate the ranges, which the search takes as fixed.
-WIDENING = 0.002
+WIDENING = 0.003
 REPAIR_STEP = 0.03
 # A neuron that the search wrongly takes for stable costs dearly, so it assumes ranges this much wider.
 CAUTION = 1.04
@@ -45,13 +45,15 @@ CAUTION = 1.04
 NOISE = 0.03
 # A pass is not worth its cost for less than this gain in the radius.
 LEAST_GAIN = 1.005
+# The last pass is left out unless the one before it gained this much, since gains shrink fast.
+LAST_GAIN = 1.06
 # The first search knows no ranges from the ellipsoid yet, so it expects too little.
 FIRST_GAIN = 0.7
 # How far, as a logarithm, a pass is at most expected to fall short of its search.
 MOST_SHORTFALL = 0.5
 # A stack's columns hold about so many entries at the widest node.
 STACK_ENTRIES = 2**18
-EXCESS_STEPS = 16
+EXCESS_STEPS = 24
 
 
 class Relaxed(Anchored):
@@ -109,6 +111,7 @@ def widen(best: BestRadii, samples: Tensor, known: Tensor, enough: Tensor, passe
         dict(zip(samples.tolist(), enough, strict=True)),
     )
     for done in range(passes):
+        before = {own.sample: own.radius for own in targets}
         aims, targets = list(_aimed(best, relaxed, targets, seed)), []
         for target, multipliers, gain in aims:
             if target.radius >= target.known.min() * (LEAST_GAIN if done else FIRST_GAIN):
@@ -116,7 +119,10 @@ def widen(best: BestRadii, samples: Tensor, known: Tensor, enough: Tensor, passe
                     problem = Relaxed(query, best.x[target.sample], target.radius)
                     targets.append(_checked(best, problem, target, multipliers, gain))
                     relaxed = problem.relaxation.graph
-        if not (targets := [own for own in targets if best.radii[own.sample] < wanted[own.sample]]):
+        targets = [own for own in targets if best.radii[own.sample] < wanted[own.sample]]
+        if done and done == passes - 2:
+            targets = [own for own in targets if own.radius > LAST_GAIN * before[own.sample]]
+        if not targets:
             return
 
 

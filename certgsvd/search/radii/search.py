@@ -53,7 +53,7 @@ class Round:
 
 
 ROUNDS = {
-    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 2, Cost(2e11, 2**25), 1.1, 6e9),
+    Effort.BALANCED: Round((20, 20, 40), 24, 4e10, 3, Cost(2e11, 2**25), 1.1, 6e9),
     Effort.THOROUGH: Round((100, 200), 96, 2e12, 5, Cost(2e12, 2**26), math.inf, 1.2e12),
 }
 
