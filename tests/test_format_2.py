@@ -23,7 +23,7 @@ SAMPLES = sorted((FIXTURES / "format-2").glob("*.cert"))
 FORMAT_CONSTANTS = {"VERSION", "MOST_BYTES", "FREE_BYTES", "MOST_EXPANSION"}
 # How the core splits its work. These move a bound in its last bits alone.
 CHUNKING = re.compile(
-    r"CHUNK_\w+|SAMPLE_ROOM|SPARSE_\w+|TILE_\w+|(REPLAY|PATCH)_ENTRIES|BLOCK|WEIGHTS_AT_ONCE"
+    r"CHUNK_\w+|SAMPLE_ROOM|SPARSE_\w+|TILE_\w+|(REPLAY|PATCH|BLOCK)_ENTRIES|BLOCK|WEIGHTS_AT_ONCE"
 )
 # None runs in `verify`, and Ray must not be imported before a cluster starts.
 OPTIONAL = ("certgsvd.search.auto_lirpa", *(f"certgsvd.runs.{m}" for m in ("cluster", "clauses", "workers")))

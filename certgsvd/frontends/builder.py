@@ -225,10 +225,16 @@ class Builder:
             self.refuse("it has complex weights; write it with real ones")
         self.budget.weigh(self.layer, constant.numel() if isinstance(constant, Tensor) else 1)
         # A copy, so that training the caller's module on does not change the graph.
-        weights = torch.as_tensor(constant, dtype=torch.float64, device="cpu").detach()
-        if weights.isnan().any() or (not allow_infinite and weights.isinf().any()):
+        given = (
+            constant.detach()
+            if isinstance(constant, Tensor)
+            else torch.as_tensor(constant, dtype=torch.float64)
+        )
+        weights = given.to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+        ends = torch.stack(weights.aminmax()) if weights.numel() else weights
+        if ends.isnan().any() or (not allow_infinite and ends.isinf().any()):
             self.refuse("it has a NaN or infinite weight; use a checkpoint from before training diverged")
-        return weights.clone(memory_format=torch.contiguous_format)
+        return weights
 
     def _bias(self, bias: Tensor | None, outputs: int) -> Tensor | None:
         if bias is not None and tuple(bias.shape) != (outputs,):

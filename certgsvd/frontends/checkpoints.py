@@ -116,6 +116,8 @@ def _require_stored_exactly(module: nn.Module, state: Mapping[str, Tensor], path
         stored = state[key]
         if loaded.dtype in NARROW and stored.is_floating_point():
             stored = stored.to(loaded.dtype)
+        if loaded.dtype == stored.dtype and not stored.is_complex() and stored.equal(loaded.cpu()):
+            continue
         if stored.is_complex() or not loaded.cpu().double().allclose(stored.double(), 0, 0, equal_nan=True):
             raise InputError(
                 f"{path}: the model does not keep '{key}' as it is stored, because it ties it to another "

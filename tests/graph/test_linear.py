@@ -132,7 +132,9 @@ EXACT_CASES = {name: make for name, make in CASES.items() if name not in ("conv,
 
 @pytest.mark.parametrize("make", EXACT_CASES.values(), ids=EXACT_CASES)
 @pytest.mark.parametrize(("width", "around"), [(0, 0), (0.25, 0), (0, -1050)])
-def test_enclosures_hold_the_exact_products_and_little_more(make, width, around):
+@pytest.mark.parametrize("at_once", [linear.WEIGHTS_AT_ONCE, 1])
+def test_enclosures_hold_the_exact_products_and_little_more(make, width, around, at_once, monkeypatch):
+    monkeypatch.setattr(linear, "WEIGHTS_AT_ONCE", at_once)
     node, reference = make()
     matrices = matrices_of(node, reference)
     bias = rational(reference(*(torch.zeros(s, dtype=torch.float64) for s in node.input_shapes))).flatten()

@@ -103,7 +103,7 @@ def test_an_activation_without_a_wide_rule_is_still_enclosed():
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
 @pytest.mark.parametrize("at_once", [100, 14])
 def test_dense_with_weights_of_many_sizes(scale, at_once, monkeypatch):
-    monkeypatch.setattr("certgsvd.core.graph.enclose_wide.WEIGHTS_AT_ONCE", at_once)
+    monkeypatch.setattr("certgsvd.core.graph.linear.WEIGHTS_AT_ONCE", at_once)
     weight, bias, x = scale * randn(5, 7) * 10 ** (5 * randn(5, 7)), scale * randn(5), randn(7)
     builder = Builder((7,))
     check(builder, builder.dense(builder.input, weight, bias), x, exact(weight) @ exact(x) + exact(bias))
@@ -220,7 +220,7 @@ def test_a_few_tiny_weights_among_many_count(kind):
 
 @pytest.mark.parametrize("others", [0, 1])
 def test_a_few_tiny_weights_in_a_layer_that_is_taken_in_parts(others, monkeypatch):
-    monkeypatch.setattr("certgsvd.core.graph.enclose_wide.WEIGHTS_AT_ONCE", 16 * 12)
+    monkeypatch.setattr("certgsvd.core.graph.linear.WEIGHTS_AT_ONCE", 16 * 12)
     weight, x = others * randn(32, 12).float().double(), randn(2, 12)
     weight[17, 5], weight[3, 9] = 1e-25 * randn(2)
     builder = Builder(x.shape)

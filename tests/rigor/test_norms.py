@@ -18,7 +18,9 @@ def exact_norm(matrix):
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 7), (7, 1), (6, 6), (4, 9)])
 @pytest.mark.parametrize("scale", [1.0, 1e-30, 1e-200, 1e200])
-def test_matrix_norm_brackets_the_exact_one(shape, scale):
+@pytest.mark.parametrize("entries", [norms.BLOCK_ENTRIES, 8])
+def test_matrix_norm_brackets_the_exact_one(shape, scale, entries, monkeypatch):
+    monkeypatch.setattr(norms, "BLOCK_ENTRIES", entries)
     matrix = scale * torch.randn(shape, dtype=torch.float64)
     bound, exact = float(norms.matrix_norm(Ball.exact(matrix[None]))), exact_norm(matrix)
     assert exact <= bound <= exact * (1 + 1e-12)
@@ -37,7 +39,9 @@ def test_a_low_estimate_is_never_believed(monkeypatch):
         norms.largest_eigenvalue([torch.eye(3, dtype=torch.float64)[None]])
 
 
-def test_the_radius_counts():
+@pytest.mark.parametrize("entries", [norms.BLOCK_ENTRIES, 3])
+def test_the_radius_counts(entries, monkeypatch):
+    monkeypatch.setattr(norms, "BLOCK_ENTRIES", entries)
     ones = torch.ones(1, 3, 3, dtype=torch.float64)
     assert 3.3 <= float(norms.matrix_norm(Ball(ones, ones / 10))) <= 3.3001
     assert 3 <= float(norms.matrix_norm(Ball(0 * ones, ones))) <= 3.0001

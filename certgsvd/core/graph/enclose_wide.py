@@ -47,7 +47,6 @@ from certgsvd.core.rigor.wide_functions import (
     tabulated,
 )
 
-WEIGHTS_AT_ONCE = 2**22
 # Below this share of nonzero weights, it pays to look for unused channels.
 SPARSE = 0.01
 
@@ -91,14 +90,8 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
 
 def _dense(node: Node[Dense], x: Wide) -> Wide:
     """A few outputs at a time, since the digits of a weight take ten times its memory."""
-    op, parts = node.op, []
-    step = max(WEIGHTS_AT_ONCE // op.weight.shape[1], 1)
-    for first in range(0, len(op.weight), step):
-        rows = slice(first, first + step)
-        part = Dense(op.weight[rows], None if op.bias is None else op.bias[rows], op.axis)
-        shape = _resized(node.shape, op.axis, len(part.weight))
-        parts.append(_weighted(dataclasses.replace(node, op=part, shape=shape), x))
-    return parts[0] if len(parts) == 1 else joined(lambda *digits: torch.cat(digits, op.axis + 1), parts)
+    parts = [_weighted(part, x) for part in linear.by_outputs(node)]
+    return parts[0] if len(parts) == 1 else joined(lambda *digits: torch.cat(digits, node.op.axis + 1), parts)
 
 
 def _affine(node: Node[Affine], x: Wide) -> Wide:

@@ -22,6 +22,8 @@ from certgsvd.core.rigor.rounding import gamma, inflate
 
 # Adding eps, dividing, and two for torch's square root, which is not always the nearest float.
 GAIN_ROUNDINGS = 4
+# Work that copies a weight takes so many of its entries at a time.
+WEIGHTS_AT_ONCE = 2**22
 
 # Every pass asks for these counts, and counting makes a GPU wait.
 _COPIES: WeakKeyDictionary[Gather, int] = WeakKeyDictionary()
@@ -70,6 +72,19 @@ def absolute(node: Node[Any]) -> Node[Any]:
     return dataclasses.replace(node, op=op)
 
 
+def by_outputs(node: Node[Any]) -> list[Node[Any]]:
+    """A large dense node as several, whose outputs join to its own. Any other node comes alone."""
+    op, parts = node.op, []
+    if not isinstance(op, Dense) or (step := max(WEIGHTS_AT_ONCE // op.weight.shape[1], 1)) >= len(op.weight):
+        return [node]
+    for first in range(0, len(op.weight), step):
+        rows = slice(first, first + step)
+        part = Dense(op.weight[rows], None if op.bias is None else op.bias[rows], op.axis)
+        shape = (*node.shape[: op.axis], len(part.weight), *node.shape[op.axis + 1 :])
+        parts.append(dataclasses.replace(node, op=part, shape=shape))
+    return parts
+
+
 def gain(op: Affine) -> Tensor:
     """The factor on x, within GAIN_ROUNDINGS roundings. The builder has checked that it is normal."""
     return op.scale / (op.divisor if op.eps is None else (op.divisor + op.eps).sqrt())
@@ -77,6 +92,11 @@ def gain(op: Affine) -> Tensor:
 
 def enclose_forward(node: Node[Any], *inputs: Ball, with_offset: bool = False) -> Ball:
     """A ball that holds the exact Ax, or Ax + b `with_offset`, for every x in the input balls."""
+    if len(parts := by_outputs(node)) > 1:
+        balls = [enclose_forward(part, *inputs, with_offset=with_offset) for part in parts]
+        return Ball(
+            *(torch.cat(own, node.op.axis + 1) for own in zip(*((b.mid, b.rad) for b in balls), strict=True))
+        )
     count, unsigned = roundings(node), absolute(node)
     spread = forward(unsigned, *(_with_rounding(ball, count) for ball in inputs))
     if with_offset and (constant := offset(unsigned)) is not None:

@@ -55,7 +55,7 @@ def chain_matrix(chain: Chain, device: torch.device) -> Ball:
 def _product_of_pieces(nodes: Chain) -> UpperBound:
     """The product of the nodes' norms, with each per-channel scaling folded into a neighbour's weight."""
     weights = {
-        position: Ball.exact(node.op.weight)
+        position: Ball(node.op.weight, node.op.weight.new_zeros(()).expand_as(node.op.weight))
         for position, node in enumerate(nodes)
         if isinstance(node.op, Dense | Conv)
     }

@@ -17,6 +17,7 @@ from certgsvd.core.rigor.scalar import ZERO, UpperBound
 DIRECT_SIZE = 160
 POWER_STEPS = 4
 MOST_RETRIES = 12
+BLOCK_ENTRIES = 2**22
 
 
 def largest_eigenvalue(batches: Iterable[Tensor]) -> float:
@@ -90,11 +91,26 @@ def frobenius_norm(matrices: Tensor) -> UpperBound:
 
 def matrix_norm(matrices: Ball) -> UpperBound:
     """t ≥ ‖W‖₂ for every W in a ball of shape (count, rows, columns), from the Gram matrix WWᵀ."""
-    mid, scale = scaled_near_one(matrices)
-    if not matrices.mid.any():
-        return frobenius_norm(matrices.rad)
-    wide = mid if mid.shape[-2] <= mid.shape[-1] else mid.mT
-    size = frobenius_norm(wide)
-    error = UpperBound.of(gamma(wide.shape[-1] + 1)) * size * size + UpperBound.of(TINY)
-    square = UpperBound.of(largest_eigenvalue([wide @ wide.mT])) + error
-    return square.sqrt() * scale + frobenius_norm(matrices.rad)
+    wide = (
+        matrices if matrices.mid.shape[-2] <= matrices.mid.shape[-1] else matrices.rearranged(lambda t: t.mT)
+    )
+    count, rows, columns = wide.mid.shape
+    # Some columns at a time, so that no copy of a large weight is made.
+    mids, rads = (part.split(max(BLOCK_ENTRIES // (count * rows), 1), -1) for part in (wide.mid, wide.rad))
+    if not all(Ball(mid, rad).is_finite() for mid, rad in zip(mids, rads, strict=True)):
+        raise ProofFailure("a weight overflowed")
+    moved = _frobenius_of_blocks(rads) if wide.rad.any() else ZERO
+    if not wide.mid.any():
+        return moved
+    scale = power_of_two_near(torch.stack([mid.abs().max() for mid in mids]).max())
+    gram = wide.mid.new_zeros(count, rows, rows)
+    for block in (mid / scale for mid in mids):
+        gram.baddbmm_(block, block.mT)
+    size = _frobenius_of_blocks(mid / scale for mid in mids)
+    error = UpperBound.of(gamma(columns + 1)) * size * size + UpperBound.of(TINY)
+    square = UpperBound.of(largest_eigenvalue([gram])) + error
+    return square.sqrt() * UpperBound.of(float(scale)) + moved
+
+
+def _frobenius_of_blocks(blocks: Iterable[Tensor]) -> UpperBound:
+    return frobenius_norm(torch.stack([norm_up(block.flatten(1)) for block in blocks], 1))

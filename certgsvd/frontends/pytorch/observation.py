@@ -63,7 +63,8 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
-def _content(tensor: Tensor) -> bytes:
+def _content(tensor: Tensor) -> memoryview:
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    flat = plain.cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().tobytes()
+    flat = plain.cpu().resolve_conj().resolve_neg().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy().data
