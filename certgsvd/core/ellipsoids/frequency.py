@@ -4,6 +4,7 @@ On a circular grid, with one multiplier for each channel, M commutes with transl
 diagonal, with one Hermitian block (channels × channels) for each frequency.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Callable
@@ -66,11 +67,16 @@ def from_diagonal(stage: Stage, variances: Tensor) -> Spectrum:
 
 def advance(spectrum: Spectrum, stage: Stage, weights: Weights) -> Spectrum:
     """The ellipsoid after the stage. ProofFailure if the multipliers are too small."""
-    blocks = torch.cat(
-        [steps.through_sector(chunk, stage, weights, width) for chunk in _chunks(spectrum.blocks)]
-    )
+    chunks = _chunks(spectrum.blocks)
+    passed = (steps.through_sector(chunk, stage, weights, width) for chunk in chunks)
     if weights.center is None:
+        # Only its proof that the multipliers are large enough is needed.
+        collections.deque(passed, 0)
         return from_diagonal(stage, weights.noise)
+    size = sum(map(width, stage.sources))
+    blocks = spectrum.blocks.new_empty(len(spectrum.blocks), size, size)
+    for place, chunk in zip(blocks.split(len(chunks[0])), passed, strict=True):
+        place.copy_(chunk)
     return _through_linear(Spectrum(spectrum.grid, blocks), stage)
 
 

@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -141,8 +142,10 @@ def _reach(op: Conv | ConvTranspose, positions: Shape) -> list[int]:
     ]
 
 
-def _wrapped(length: int, before: int, size: int, like: Tensor) -> Tensor:
-    return (torch.arange(length, device=like.device) - before) % size
+def _periods(length: int, before: int, size: int) -> list[tuple[int, int]]:
+    """The runs (first, count) that make up the positions (i − before) mod size, for i below `length`."""
+    ends = [0, *range(before % size or size, length, size), length]
+    return [((start - before) % size, stop - start) for start, stop in itertools.pairwise(ends)]
 
 
 def _correlate(op: Conv | ConvTranspose, x: Tensor, shape: Shape) -> Tensor:
@@ -152,7 +155,8 @@ def _correlate(op: Conv | ConvTranspose, x: Tensor, shape: Shape) -> Tensor:
     padding = (0,) * len(space)
     if isinstance(op, Conv) and op.circular:
         for axis, size in enumerate(space):
-            images = images.index_select(2 + axis, _wrapped(reach[axis], op.padding[axis], size, x))
+            runs = _periods(reach[axis], op.padding[axis], size)
+            images = torch.cat([images.narrow(2 + axis, *run) for run in runs], 2 + axis)
     elif all(a <= b < a + s and b >= 0 for b, a, s in zip(op.padding, after, op.stride, strict=True)):
         padding = op.padding
     else:
@@ -164,9 +168,11 @@ def _spread(op: Conv | ConvTranspose, y: Tensor, shape: Shape) -> Tensor:
     space, images = shape[2:], convolutions.spread(op, y.flatten(0, 1))
     if isinstance(op, Conv) and op.circular:
         for axis, size in enumerate(space, 2):
-            target = _wrapped(images.shape[axis], op.padding[axis - 2], size, y)
-            folded = images.new_zeros(*images.shape[:axis], size, *images.shape[axis + 1 :])
-            images = folded.index_add(axis, target, images)
+            runs = _periods(images.shape[axis], op.padding[axis - 2], size)
+            parts = images.split([count for _, count in runs], axis)
+            images = images.new_zeros(*images.shape[:axis], size, *images.shape[axis + 1 :])
+            for run, part in zip(runs, parts, strict=True):
+                images.narrow(axis, *run).add_(part)
     else:
         images = _shifted(images, tuple(-before for before in op.padding), list(space))
     return images.reshape(len(y), *shape)
