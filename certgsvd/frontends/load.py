@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -53,15 +52,9 @@ def load(
         from certgsvd.frontends.pytorch.modules import trace
 
         example = torch.empty(1, *found.shape, device="meta")
-        traced = partial(trace, found.module, example, mean=found.mean, std=found.std, **vars(found.ports))
-        # This builds the model again, so it comes before the copies that a network holds.
-        try:
-            untrained_ones = found.untrained_assumptions()
-        except Exception:
-            traced()  # It names the cause better, if the model cannot run at all.
-            raise
-        network = traced()
-        assumptions = (*untrained_ones, *network.graph.assumptions)
+        network = trace(found.module, example, mean=found.mean, std=found.std, **vars(found.ports))
+        # This runs the module, so it comes last: the import must see what a first run does.
+        assumptions = (*found.untrained_assumptions(), *network.graph.assumptions)
     graph = dataclasses.replace(network.graph, assumptions=assumptions)
     return dataclasses.replace(network, graph=graph, name=found.name, default_normalization=found.published)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import certgsvd
 from certgsvd import load, load_bare
-from certgsvd.core.errors import InputError
+from certgsvd.core.errors import InputError, UnsupportedModel
 from certgsvd.frontends.sources import NO_WEIGHTS, PARTLY_UNTRAINED
 
 FACTORIES = """
@@ -104,3 +104,38 @@ def test_a_seed_at_the_top_of_a_training_script_does_not_make_weights_trained(tm
     (tmp_path / "script.py").write_text(script)
     with pytest.raises(InputError, match="--untrained"):
         certgsvd.load(f"{tmp_path}/script.py:build", input_shape=(2,))
+
+
+FIRST_RUNS = """
+import torch
+from torch import nn
+KEPT = []
+
+class Once(nn.Module):
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, x):
+        if not KEPT:
+            KEPT.append(self.make(x))
+        return x * KEPT[0]
+
+drawn = lambda: Once(lambda x: torch.randn(2))
+calibrated = lambda: Once(lambda x: float(x.sum()))
+lazy = lambda: nn.LazyLinear(2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("factory", "error", "reason"),
+    [
+        ("drawn", UnsupportedModel, "it is random"),
+        ("calibrated", UnsupportedModel, "depends on the values"),
+        ("lazy", InputError, "give every layer its weights"),
+    ],
+)
+def test_the_check_does_not_settle_what_a_model_leaves_to_its_first_run(folder, factory, error, reason):
+    (folder / "first_runs.py").write_text(FIRST_RUNS)
+    with pytest.raises(error, match=reason):
+        load(f"first_runs.py:{factory}", input_shape=(2,))
