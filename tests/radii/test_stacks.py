@@ -9,7 +9,7 @@ from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.options import Effort
 from certgsvd.search.ellipsoids.ascent import forward
 from certgsvd.search.folding import with_fewest_inputs
-from certgsvd.search.radii import anchored
+from certgsvd.search.radii import aiming
 from certgsvd.search.radii.search import ROUNDS, Search
 from tests.radii.single_routes import query_of
 
@@ -31,7 +31,7 @@ def searched(query, x):
 
 def test_a_stack_gives_each_sample_what_it_gets_alone():
     query, x = query_of(network_of(nn.ReLU()), 2), torch.randn(5, 40).double()
-    assert anchored.stack_size(query.graph) > len(x)
+    assert aiming.stack_size(query.graph) > len(x)
     before, together = searched(query, x)
     assert (together > 1.2 * before).all()
     alone = torch.cat([searched(query, one[None])[1] for one in x])
@@ -52,7 +52,7 @@ def test_a_sample_without_a_slope_does_not_stop_the_others():
 
 def test_sectors_that_are_not_activations_are_searched_for_one_sample_at_a_time():
     query = query_of(network_of(nn.LayerNorm(12, eps=1.0), nn.ReLU()), 2)
-    assert anchored.stack_size(query.graph) == 1
+    assert aiming.stack_size(query.graph) == 1
     before, after = searched(query, torch.randn(2, 40).double())
     assert (after > 1.2 * before).all()
 

@@ -20,7 +20,7 @@ from certgsvd.search.cost import pass_cost
 from certgsvd.search.crown import refining
 from certgsvd.search.crown.slopes import optimise_slopes
 from certgsvd.search.ellipsoids.costs import Cost, anchored_cost
-from certgsvd.search.radii import anchored, form
+from certgsvd.search.radii import aiming, anchored, form
 from certgsvd.search.radii.best import BestRadii
 from certgsvd.search.radii.bisection import LARGEST_RADIUS, largest_radii
 from certgsvd.search.radii.crown import Crown
@@ -181,7 +181,7 @@ class Search:
         if cost is None or cost.work > limit.work or cost.entries > limit.entries:
             return
         known = self.best.without_form.maximum(self._at_eps(self._everyone)[:, None] / 2)
-        samples, size = self.undecided, anchored.stack_size(self.query.graph)
+        samples, size = self.undecided, aiming.stack_size(self.query.graph)
         samples = samples[known[samples].amin(1) > 0]
         enough = torch.full_like(self.ceiling, math.inf) if self.eps is None else self.eps
         for first in range(0, len(samples), size):

@@ -97,7 +97,7 @@ def _searched(query: Query, x: torch.Tensor, label: torch.Tensor, radius: float)
     search.by_constants()
     search.by_crown(beyond_eps=False)
     for plan in ROUNDS.values():
-        search.by_optimised_crown(plan)
+        search.by_optimised_crown(plan, search.best.radii)
         search.by_ellipsoid(plan, 0, lambda done: None)
     return search
 
