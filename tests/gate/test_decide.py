@@ -58,6 +58,12 @@ def test_a_limit_between_the_witness_and_the_bound_is_open():
     bound = certgsvd.lipschitz(DOUBLING, effort="fast")
     assert bound.lower < 2 < bound.upper
     assert [bound.verdict(limit) for limit in (1.999, 2, bound.upper)] == ["refuted", "not proved", "proved"]
+    assert bound.verdict(Fraction(bound.upper) - Fraction(1, 10**30)) == "not proved"
+
+
+def test_a_share_that_no_float_holds_is_met_by_as_many_samples():
+    radii = certgsvd.radius(DOUBLING, floats([[1, 0]] * 3), [0, 1, 1], effort="fast")
+    assert [radii.verdict(0.25, Fraction(count, 3)) for count in (1, 2)] == ["proved", "refuted"]
 
 
 def test_a_radius_a_hair_short_certifies_nothing():

@@ -183,7 +183,7 @@ def test_both_ends_of_a_wide_argument_are_held(function, truth, offset):
 @pytest.mark.parametrize("terms", [MOST_TERMS // 4, MOST_TERMS // 2])
 def test_long_sums_of_the_largest_pairs_of_digits_are_exact(terms):
     low, high = torch.full((2, 1, terms), HALF, dtype=torch.int32)
-    low[0, 0] -= 1
+    high[0, 0] -= 1  # With an odd low digit instead, two roundings would cancel.
     x = Wide((low, high), 0, torch.zeros(1, terms, dtype=torch.float64), 8)
     assert_holds(product(lambda a, b: a @ b.T, x, x, terms), midpoint(x) @ midpoint(x).T, 1e-200)
 
@@ -247,7 +247,9 @@ def test_a_polynomial_whose_dropped_products_all_have_one_sign(bits, exponent):
     assert_polynomial_holds(coefficients, all_digits(HALF - 1, exponent, 46), bits, 2.0 ** (5 - bits))
 
 
-@pytest.mark.parametrize(("of_step", "of_coefficients"), [(0.25, 0), (0, 0.25), (2.0, 1.0), (1e-40, 1e-40)])
+@pytest.mark.parametrize(
+    ("of_step", "of_coefficients"), [(0.25, 0), (0, 0.25), (2.0, 1.0), (1e-40, 1e-40), (1e-20, 0)]
+)
 def test_a_polynomial_of_wide_balls(of_step, of_coefficients):
     coefficients = [all_digits(HALF // 2, 0, 9, of_coefficients)] * 4
     assert_polynomial_holds(coefficients, all_digits(HALF // 2, 0, 9, of_step), 200, math.inf)

@@ -12,7 +12,7 @@ from certgsvd.core.errors import ProofFailure
 from certgsvd.core.rigor import definite
 from certgsvd.core.rigor.ball import Ball
 from certgsvd.core.rigor.gram import gram_above
-from certgsvd.core.rigor.norms import matrix_norm
+from certgsvd.core.rigor.norms import frobenius_norm, matrix_norm
 from certgsvd.core.rigor.rounding import gamma, norm_down, norm_up
 from certgsvd.core.rigor.symbols import circular_norm
 from certgsvd.core.rigor.wide import Wide
@@ -43,6 +43,10 @@ def test_spectral_norms_of_long_rows():
     with Erring(-1):
         assert matrix_norm(Ball.exact(ONES[None])).value >= 64
         assert circular_norm(Ball.exact(ONES.expand(2, 1, 1, -1)), torch.arange(2)[:, None], [2]).value >= 128
+
+
+def test_a_frobenius_norm_is_not_rounded_down():
+    assert Fraction(frobenius_norm(ONES[None, :, :3]).value) ** 2 >= 3
 
 
 def test_a_diagonal_rises_by_an_amount_below_its_spacing():

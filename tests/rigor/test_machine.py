@@ -9,7 +9,9 @@ from torch import backends, nn
 
 import certgsvd
 from certgsvd import InputError
+from certgsvd.core.options import silent
 from certgsvd.core.rigor.machine import standard_settings
+from certgsvd.core.verifier import check_claim
 from tests.nets import mlp
 from tests.rigor.settings import assigned, called
 
@@ -52,6 +54,12 @@ WAYS_IN = {
 def test_nothing_is_proved_without_subnormals(way):
     with flushing(), pytest.raises(InputError, match="flushes subnormal"):
         WAYS_IN[way]()
+
+
+def test_the_core_s_verifier_needs_no_caller_to_look_for_subnormals():
+    certificate = certgsvd.lipschitz(NETWORK, method="blocks", effort="fast").certificate()
+    with flushing(), pytest.raises(InputError, match="flushes subnormal"):
+        check_claim(certificate, NETWORK, torch.device("cpu"), silent)
 
 
 def test_nothing_is_proved_with_emulated_float64(monkeypatch):

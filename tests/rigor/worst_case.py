@@ -21,6 +21,8 @@ class Erring(TorchFunctionMode):
         self.sign = sign
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.baddbmm_ and not kwargs:
+            return args[0].add_(self.__torch_function__(torch.matmul, types, args[1:]))
         result, name = function(*args, **(kwargs or {})), function.__name__
         if not torch.is_tensor(result) or result.dtype not in (torch.float64, torch.complex128):
             return result

@@ -82,7 +82,6 @@ class LipschitzBound(Displayed, Certifiable):
     @public
     def verdict(self, limit: float) -> Verdict:
         """Whether the constant is at most `limit`. It is refuted where the witness is steeper."""
-        limit = float(limit)  # NumPy and torch would round the bound to a narrower limit's type.
         if self.upper <= limit:
             return "proved"
         return "refuted" if self.lower > limit else "not proved"

@@ -121,7 +121,7 @@ class Radii(Displayed, Certifiable, Findings):
     @public
     def verdict(self, eps: Eps, share: float) -> Verdict:
         """Whether at least that share of the samples is robust within `eps`."""
-        share = float(share)
+        share = float(share)  # The accuracies are rounded, so a Fraction must be rounded as they are.
         if not 0 < share <= 1:
             raise InputError(f"a share must lie above 0 and at most at 1, not {share}")
         if self.certified and self.certified_accuracy(eps) >= share:
