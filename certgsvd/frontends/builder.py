@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,10 +87,11 @@ class Builder:
         return self._emit(ops.Gather(index), (x,), index.shape)
 
     def broadcast(self, x: Value, *shapes: Sequence[int]) -> Value:
+        # torch.broadcast_shapes imports sympy, which takes longer than loading a small model.
         try:
-            # torch's own imports sympy, which takes longer than loading a small model.
-            shape = np.broadcast_shapes(x.shape, *map(tuple, shapes))
-        except ValueError:
+            views = (torch.empty((), device="cpu").expand(tuple(own)) for own in (x.shape, *shapes))
+            shape = tuple(torch.broadcast_tensors(*views)[0].shape)
+        except RuntimeError:
             other = tuple(max(shapes, key=math.prod))
             self.refuse(f"shapes {x.shape} and {other} do not broadcast; check --input-shape")
         if math.prod(shape) == x.size:
