@@ -223,6 +223,8 @@ def _public_radius(s):
     x, norm, arithmetic = radii.samples(case), case.pick(2, math.inf), case.pick("float32", "float32", "real")
     if len(x):
         options = {"norm": norm, "arithmetic": arithmetic, "effort": s.effort("radius()")}
+        # The whole of that effort's splitting takes minutes for a sample that no tree settles.
+        options |= {"splitting": 0.02} if options["effort"] == "thorough" else {}
         options |= usual_rule(s.graph).model_dump()
         result = certgsvd.radius(s.network, x, domain=case.domain, **options)
         _hold_radii(s, result.method, x, result.label, result.radius, norm, arithmetic)
