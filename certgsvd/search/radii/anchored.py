@@ -27,7 +27,7 @@ from certgsvd.search.radii.proofs import RadiusProof
 LEAST_SHARE = 0.75
 REPAIR_STEP = 0.03
 # A neuron that the search wrongly takes for stable costs dearly, so it assumes ranges this much wider.
-CAUTION = 1.04
+CAUTION = 1.15
 # A pass is not worth its cost for less than this gain in the radius.
 LEAST_GAIN = 1.005
 # The last pass is left out unless the one before it gained this much, since gains shrink fast.
