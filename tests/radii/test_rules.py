@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch import nn
 
 import certgsvd
 from certgsvd import testing
@@ -243,3 +244,11 @@ def test_a_proof_does_not_serve_another_question(change):
     forged = Certificate(certificate.document.model_copy(update={"claim": claim}), certificate.tensors)
     with pytest.raises(certgsvd.InvalidCertificate):
         certgsvd.verify(forged.sealed(), network)
+
+
+def test_an_output_that_crosses_only_through_huge_activations_is_a_logit():
+    model = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 1))
+    for weight, value in zip(model.parameters(), (1e10, 0.0, -1e-10, 0.5), strict=True):
+        weight.data.fill_(value)
+    radii = certgsvd.radius(model, torch.tensor([[0.25], [1.0]]), [1, 0], effort="fast")
+    assert radii.radius.tolist() == pytest.approx([0.25, 0.5], rel=0.01)

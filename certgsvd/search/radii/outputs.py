@@ -16,6 +16,7 @@ from certgsvd.core.radii.classifier import is_sigmoid, last_computed
 
 # Balls cannot hold a half-line, so one is cut off here.
 FAR = 2.0**20
+PROBES = 64
 # How far a range may overshoot its true end by rounding: at most, and as a share of its width.
 OVER, ROUNDING = 1e-6, 1e-10
 # The probability of such a logit is within 1e-14 of 0 or 1.
@@ -81,7 +82,14 @@ def never_crosses(graph: Graph, threshold: float) -> bool:
     """Whether every output stays on one side of the threshold, on all inputs."""
     low, high = (end - threshold for end in _output_range(graph))
     over = (ROUNDING * (high - low)).nan_to_num(posinf=0).clamp(max=OVER)
-    return bool(((low >= -over) | (high <= over)).all())
+    if not ((low >= -over) | (high <= over)).all():
+        return False
+    # That range misses what activations beyond FAR do, so a crossing that is seen counts for more.
+    noise = torch.randn(
+        PROBES, *graph.input.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64
+    )
+    seen = evaluate(graph, noise.to(graph.device)) - threshold
+    return not ((seen > OVER).any(0) & (seen < -OVER).any(0)).any()
 
 
 def _is_map(node: Node[Any]) -> bool:
