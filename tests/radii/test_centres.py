@@ -173,14 +173,17 @@ def test_values_with_a_formula_for_their_error_keep_to_it(name, size):
 def test_a_shared_pass_gives_the_same_logits_and_radii(graph, monkeypatch):
     monkeypatch.setitem(batching.CHUNK_ENTRIES, "cpu", 1)
     query, x, rows = query_for(graph, "float32"), randn(3, *graph.input.shape), torch.tensor([2, 0])
-    at, region = at_samples(query, x), query.region(x[rows], floats([0.1, 0.2]))
+    at, radii = at_samples(query, x), floats([0.1, 0.2])
     if at is None:
         assert any(not isinstance(graph.nodes[i].op, LINEAR_ERRORS) for i in graph.nonlinear)
         return
     assert torch.equal(at.logits, torch.cat([evaluate(query.graph, one[None]) for one in x]))
-    shared, alone = centres_of(query, region, at[rows]), centres_of(query, region)
+    shared = centres_of(query, query.region(x[rows], radii), at[rows])
+    # One at a time, as the shared pass was: a product's last bits depend on the batch.
+    alone = [centres_at(query, x[row][None], float(radius)) for row, radius in zip(rows, radii, strict=True)]
     for name in ("doubt", "drift", "last_error"):
-        torch.testing.assert_close(getattr(shared, name), getattr(alone, name), rtol=1e-6, atol=0)
+        expected = torch.cat([getattr(one, name) for one in alone])
+        torch.testing.assert_close(getattr(shared, name), expected, rtol=1e-12, atol=0)
 
 
 def test_negative_inputs_count_by_their_magnitudes():

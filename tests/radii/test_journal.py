@@ -58,7 +58,8 @@ def test_a_killed_run_resumes_and_writes_the_same_certificate(tmp_path, worked):
     files = EXAMPLES / "fashion_mlp.onnx", EXAMPLES / "fashion_samples.npz"
     command = ["radius", *map(str, files), "--limit", "6", "--effort", "fast", "--device", "cpu", "-o"]
     resumed, whole = tmp_path / "resumed.cert", tmp_path / "whole.cert"
-    assert subprocess.run([sys.executable, "-c", KILLED, *command, resumed]).returncode == -signal.SIGKILL
+    killed = f"import torch; torch.set_num_threads({torch.get_num_threads()}){KILLED}"
+    assert subprocess.run([sys.executable, "-c", killed, *command, resumed]).returncode == -signal.SIGKILL
     outcome = CliRunner().invoke(app, [*command, str(resumed)])
     assert worked == [4] and "4 samples came from an earlier run" in outcome.stderr
     CliRunner().invoke(app, [*command, str(whole)])

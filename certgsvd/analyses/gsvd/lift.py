@@ -29,7 +29,8 @@ class Decomposition(Displayed, nn.Module):
     ) -> None:
         super().__init__()
         self.function, self.slack = function, slack
-        self.register_buffer("U", U)
+        # A product's last bits depend on the layout, and a saved U comes back contiguous.
+        self.register_buffer("U", U.contiguous())
         self.register_buffer("sigma", sigma)
         self.register_buffer("anchor", anchor)
         self.register_buffer("anchor_output", function(anchor[None])[0].detach())
