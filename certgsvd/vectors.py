@@ -1,4 +1,6 @@
-"""Lengths and directions of the samples of a batch. They prove nothing."""
+"""Lengths, directions and gradients of the samples of a batch. They prove nothing."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -27,3 +29,9 @@ def uphill(batch: Tensor, norm: float) -> tuple[Tensor, Tensor]:
     if norm == 1:
         signs = signs * torch.zeros_like(flat).scatter_(1, flat.abs().argmax(1, keepdim=True), 1)
     return signs.view(batch.shape), (signs * flat).sum(1).nan_to_num(0, 0)
+
+
+def pulled_back(outputs: Tensor, inputs: Sequence[Tensor], weights: Tensor) -> tuple[Tensor, ...]:
+    """The gradient of weights·outputs in each of the inputs: 0 in one that the outputs do not depend on."""
+    # Given the weights as `grad_outputs`, torch imports sympy, which takes longer than most searches.
+    return torch.autograd.grad((outputs * weights.detach()).sum(), inputs, materialize_grads=True)

@@ -47,7 +47,7 @@ def of_bound(bound: LipschitzBound, limit: float | None = None) -> dict[str, Any
         {
             "name": block.name,
             "op": block.op,
-            "symbol": str(block.symbol),
+            "symbol": block.symbol_name,
             "bound": finite(block.bound),
             "bound_log10": finite(block.exact_bound.log10),
             "decades": block.decades,

@@ -41,6 +41,12 @@ def test_an_onnx_model_does_not_import_the_compiler():
     assert "torch._dynamo" not in subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True)
 
 
+def test_a_search_with_gradients_does_not_import_sympy():
+    code = """import sys, torch, certgsvd as c, certgsvd.reporting.documents
+print(c.radius(sys.argv[1], torch.rand(1, 1, 28, 28), norm="inf", splitting=0), *sys.modules)"""
+    assert "sympy" not in subprocess.check_output([sys.executable, "-c", code, EXAMPLE], text=True)
+
+
 def test_both_front_ends_agree_on_the_example(answer):
     exported = answer("lipschitz", EXAMPLE, *FAST)
     weights = "--weights", EXAMPLES / "fashion_mlp.safetensors", "--input-shape", "1,28,28"

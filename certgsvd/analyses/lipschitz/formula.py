@@ -10,11 +10,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-
-import sympy
+from typing import TYPE_CHECKING
 
 from certgsvd.core.certificate.schema import BlockFigures
 from certgsvd.core.rigor.scalar import UpperBound
+
+# It takes a quarter of a second to import, and most commands write no formula.
+if TYPE_CHECKING:
+    import sympy
 
 OPERANDS = ("left", "right")
 ATTENTION_OPERANDS = ("queries", "keys", "values")
@@ -30,7 +33,7 @@ class Block:
 
     name: str
     op: str
-    symbol: sympy.Symbol
+    symbol_name: str
     exact_bound: UpperBound
     decades: float
 
@@ -38,13 +41,19 @@ class Block:
     def bound(self) -> float:
         return float(self.exact_bound)
 
+    @property
+    def symbol(self) -> "sympy.Symbol":
+        import sympy
+
+        return sympy.Symbol(self.symbol_name, positive=True)
+
 
 @dataclass(frozen=True)
 class Formula:
     """`expression` may use the symbols of `definitions`, and each definition those before it."""
 
-    expression: sympy.Expr
-    definitions: dict[sympy.Symbol, sympy.Expr]
+    expression: "sympy.Expr"
+    definitions: "dict[sympy.Symbol, sympy.Expr]"
     blocks: tuple[Block, ...]
 
     def __str__(self) -> str:
@@ -54,6 +63,8 @@ class Formula:
 
 def describe(figures: Sequence[BlockFigures]) -> Formula:
     """The formula of the blocks, which come each after those that it reads."""
+    import sympy
+
     blocks, on_cut = named_blocks(figures), cuts(figures)
     readers = Counter(source for block in figures for source in block.inputs)
     factors: list[sympy.Expr] = []
@@ -125,7 +136,7 @@ def named_blocks(figures: Sequence[BlockFigures]) -> list[list[Block]]:
             )
             taken[stem] += 1
             # A stem never holds two underscores in a row, so numbered names cannot clash with others.
-            symbol = sympy.Symbol(stem if taken[stem] == 1 else f"{stem}__{taken[stem]}", positive=True)
+            symbol = stem if taken[stem] == 1 else f"{stem}__{taken[stem]}"
             decades = sensitivity * bound.log10 if bound.value not in (0, 1) else 0.0
             own.append(Block(name, block.op, symbol, bound, decades))
         blocks.append(own)

@@ -1,8 +1,8 @@
 """What `certgsvd.lipschitz` returns."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import sympy
 from torch import Tensor
 
 from certgsvd.analyses.lipschitz.formula import Block, Formula
@@ -23,6 +23,9 @@ from certgsvd.options import Verdict, norm_key
 from certgsvd.search.witness.digits import Witness
 from certgsvd.storage.certificates import Certifiable
 from certgsvd.storage.contents import new_certificate
+
+if TYPE_CHECKING:
+    import sympy
 
 # A stored claim is weaker than what was proved, so that other machines prove it too.
 LOWER_SLACK = 2.0**-8
@@ -87,12 +90,12 @@ class LipschitzBound(Displayed, Certifiable):
         return "refuted" if self.lower > limit else "not proved"
 
     @property
-    def formula(self) -> sympy.Expr:
+    def formula(self) -> "sympy.Expr":
         """The block bound, over the `symbol` of each block and the symbols of `definitions`."""
         return self.block_formula.expression
 
     @property
-    def definitions(self) -> dict[sympy.Symbol, sympy.Expr]:
+    def definitions(self) -> "dict[sympy.Symbol, sympy.Expr]":
         return self.block_formula.definitions
 
     @property

@@ -25,6 +25,7 @@ from certgsvd.core.graph.graph import Graph, Node
 from certgsvd.core.graph.ops import Shape
 from certgsvd.search.crown import refining
 from certgsvd.search.crown.estimates import in_float32, margins_at_centres
+from certgsvd.vectors import pulled_back
 
 BYTES_PER_SAMPLE = 2**19
 
@@ -240,18 +241,16 @@ class _Adam:
         self.moments = [(torch.zeros_like(value), torch.zeros_like(value)) for value in free.values()]
 
     def step(self, outputs: Tensor, weights: Tensor, rate: float) -> None:
-        gradients = torch.autograd.grad(outputs, list(self.free.values()), weights, allow_unused=True)
+        gradients = pulled_back(outputs, list(self.free.values()), weights)
         self.steps += 1
         rate *= math.sqrt(1 - BETAS[1] ** self.steps) / (1 - BETAS[0] ** self.steps)
         with torch.no_grad():
             for (key, value), gradient, (mean, square) in zip(
                 self.free.items(), gradients, self.moments, strict=True
             ):
-                if gradient is not None:
-                    gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
-                    mean.lerp_(gradient, 1 - BETAS[0])
-                    square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-                    pace = BALL_PACE if key.endswith("/ball") else 1.0
-                    value.addcdiv_(mean, square.sqrt().add_(1e-20), value=rate * pace).nan_to_num_(
-                        0.0
-                    ).clamp_(-1, 1)
+                gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
+                mean.lerp_(gradient, 1 - BETAS[0])
+                square.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
+                pace = BALL_PACE if key.endswith("/ball") else 1.0
+                value.addcdiv_(mean, square.sqrt().add_(1e-20), value=rate * pace)
+                value.nan_to_num_(0.0).clamp_(-1, 1)

@@ -23,6 +23,7 @@ from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import Node, rule_for, walk_to_output
 from certgsvd.core.radii.query import Query
 from certgsvd.search.ellipsoids.ascent import backward
+from certgsvd.vectors import pulled_back
 
 # The share of the way to its new value that a quantity goes in one step.
 DAMPING, KINK_DAMPING, SCALE_DAMPING = 0.5, 0.4, 0.25
@@ -177,7 +178,7 @@ class Groups(Rule):
     def gradient(self, a: Tensor) -> Tensor:
         with torch.enable_grad():
             anchor = self.state["anchor"].detach().requires_grad_()
-            return torch.autograd.grad(self.value(anchor), anchor, a)[0].nan_to_num(0, 0, 0)
+            return pulled_back(self.value(anchor), [anchor], a)[0].nan_to_num(0, 0, 0)
 
     def backward(self, a: Tensor, half: Tensor, radius: Tensor, final: bool) -> Tensor:
         state = self.state

@@ -17,6 +17,7 @@ from certgsvd.core.graph import activations, ops
 from certgsvd.core.graph.evaluate import VALUE_RULES
 from certgsvd.core.graph.graph import rule_for
 from certgsvd.search.trees.relaxed import Relaxed, Stage, kept_op
+from certgsvd.vectors import pulled_back
 
 # A curve's score is what the relaxation's solution loses there, plus this times the most that it could.
 GAP_WEIGHT = 0.5
@@ -165,7 +166,7 @@ class Other(Rule):
         """Each output's loss goes to the rows that move it, at the solution or at the top of the ranges."""
         lost = (a * (self._value(p.clamp(self.low, self.high)) - z)).relu() + 1e-20
         at = torch.cat([p.clamp(self.low, self.high), self.high]).requires_grad_()
-        (slopes,) = torch.autograd.grad(self._value(at), at, lost.repeat(2, 1))
+        (slopes,) = pulled_back(self._value(at), [at], lost.repeat(2, 1))
         moves = slopes.abs().unflatten(0, (2, -1)).sum(0).nan_to_num(0) * (self.high - self.low)
         return moves * (lost.sum(1) / moves.sum(1).clamp(min=1e-30))[:, None]
 

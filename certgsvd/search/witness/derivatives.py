@@ -23,7 +23,7 @@ from certgsvd.core.graph.graph import Graph, Node, walk_to_output
 from certgsvd.core.graph.ops import LINEAR, PRODUCTS, Activation, Custom, Length, MaxPool, Normalize, Softmax
 from certgsvd.core.options import DUAL_NORMS
 from certgsvd.search.cost import pass_cost
-from certgsvd.vectors import uphill
+from certgsvd.vectors import pulled_back, uphill
 
 # A batch of values, and their tangents.
 Dual = tuple[Tensor, Tensor]
@@ -54,7 +54,7 @@ def gradients(
         if readouts is None
         else readouts.to(tangent).view_as(tangent)
     )
-    in_x, in_v = torch.autograd.grad(tangent, leaves, weights, materialize_grads=True)
+    in_x, in_v = pulled_back(tangent, leaves, weights)
     return in_x.double(), in_v.double()
 
 
@@ -67,7 +67,7 @@ def jacobians(graph: Graph, points: Tensor, free: Tensor) -> Tensor:
         start = points.repeat_interleave(len(free), 0), axes.view(-1, *graph.input.shape)
         return walk_to_output(graph, tangent_rules(1.0), start)[1].detach().reshape(count, len(free), -1).mT
     x = points.repeat_interleave(outputs, 0).detach().requires_grad_()
-    (found,) = torch.autograd.grad(evaluate(graph, x), x, torch.eye(outputs).to(x).repeat(count, 1))
+    (found,) = pulled_back(evaluate(graph, x), [x], torch.eye(outputs).to(x).repeat(count, 1))
     return found.reshape(count, outputs, -1)[..., free]
 
 
