@@ -63,19 +63,61 @@ def folded(graph: Graph) -> Graph:
         return graph
     basis = torch.eye(size, dtype=torch.float64, device=graph.device)
     weight = walk_to_output(start, dict.fromkeys(ops.LINEAR, linear.forward), basis).reshape(size, -1).T
-    bias = walk_to_output(start, dict.fromkeys(ops.LINEAR, linear.apply), 0 * basis[:1]).flatten()
-    return _from_matrix(weight, bias, graph, last)
+    return _from_matrix(weight, _at_zero(start), graph, last)
 
 
 def with_fewest_inputs(graph: Graph) -> Graph:
     """A relaxed graph whose unit ball has the same image, without the inputs that its first layer ignores."""
-    start, size = _linear_start(graph), graph.input.size
-    widest, last = max(node.size for node in start.nodes), start.output
-    if last.size * widest > MOST_ENTRIES or 2 * last.size > size:
+    start = _linear_start(graph)
+    if not _narrows(start):
         return graph
-    basis = torch.eye(last.size, dtype=torch.float64, device=graph.device).view(-1, *last.shape)
-    rows = backward(start, basis, lambda node, adjoint: adjoint).reshape(last.size, -1)
-    return _from_matrix(torch.linalg.qr(rows.T, mode="r").R.T, rows.new_zeros(last.size), graph, last)
+    weight = torch.linalg.qr(_rows(start).T, mode="r").R.T
+    return _from_matrix(weight, weight.new_zeros(len(weight)), graph, start.output)
+
+
+@dataclass(frozen=True)
+class RowSpace:
+    """A graph on the coordinates that its first layer reads, in an orthonormal `basis` (inputs, coordinates).
+
+    Without a basis, they are the inputs themselves.
+    """
+
+    graph: Graph
+    basis: Tensor | None = None
+
+    @staticmethod
+    def of(graph: Graph, work: float) -> "RowSpace":
+        """With a basis if that makes a pass cheaper, and takes at most `work` multiply-adds to find."""
+        start = _linear_start(graph)
+        rank, cost = start.output.size, pass_cost(start)
+        if not _narrows(start) or rank**2 > cost or rank * (rank * graph.input.size + cost) > work:
+            return RowSpace(graph)
+        basis, triangle = torch.linalg.qr(_rows(start).T)
+        return RowSpace(_from_matrix(triangle.T, _at_zero(start), graph, start.output), basis)
+
+    def coordinates(self, x: Tensor) -> Tensor:
+        return x if self.basis is None else x.flatten(1) @ self.basis
+
+    def offsets(self, coordinates: Tensor) -> Tensor:
+        """The shortest flat inputs that have these flat coordinates."""
+        return coordinates if self.basis is None else coordinates @ self.basis.T
+
+
+def _narrows(start: Graph) -> bool:
+    rank, widest = start.output.size, max(node.size for node in start.nodes)
+    return rank * widest <= MOST_ENTRIES and 2 * rank <= start.input.size
+
+
+def _rows(start: Graph) -> Tensor:
+    """The matrix of a graph of linear nodes."""
+    last = start.output
+    basis = torch.eye(last.size, dtype=torch.float64, device=start.device).view(-1, *last.shape)
+    return backward(start, basis, lambda node, adjoint: adjoint).reshape(last.size, -1)
+
+
+def _at_zero(start: Graph) -> Tensor:
+    zero = torch.zeros(1, *start.input.shape, dtype=torch.float64, device=start.device)
+    return walk_to_output(start, dict.fromkeys(ops.LINEAR, linear.apply), zero).flatten()
 
 
 def _linear_start(graph: Graph) -> Graph:

@@ -12,6 +12,7 @@ from certgsvd.core.graph.evaluate import evaluate
 from certgsvd.options import Effort
 from certgsvd.search.attack import rounds as attack_module
 from certgsvd.search.attack.record import confirmed
+from certgsvd.search.folding import RowSpace
 from tests.nets import build, classifier_of, mlp, random_layers
 
 both_norms = pytest.mark.parametrize("norm", [2, math.inf])
@@ -143,6 +144,26 @@ def test_a_curved_boundary_is_found_as_near_as_a_grid_finds_it(norm):
 def test_a_float64_model_keeps_its_range_and_resolution(norm, x, bias, distance):
     found = run(mlp([doubles([[1.0]])], [doubles([bias])]), doubles([[x]]), norm)[1]
     assert distance <= found <= 1.001 * distance
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1.0, 1e30])
+def test_inputs_that_the_first_layer_ignores_hide_no_counterexample(scale):
+    rows = torch.linalg.qr(torch.randn(40, 3, dtype=torch.float64)).Q.T
+    # The second class wins once the first coordinate passes 3, beyond a plateau that ends at 2.
+    network = mlp([rows[:2] / scale, doubles([[0, 0], [1, 0]])], [doubles([-2, -2]), doubles([1, 0])])
+    assert RowSpace.of(network.graph, math.inf).graph.input.size == 2
+    points, distances = run(network, scale * rows[2:], 2)
+    assert 3 <= distances / scale <= 3.003
+    torch.testing.assert_close(points / scale, (rows[2] + 3 * rows[0])[None], atol=0.02, rtol=0)
+
+
+def test_a_row_space_keeps_the_model_s_values_and_the_lengths_of_offsets():
+    graph, x = mlp(*random_layers(30, 6, 5, 3)).graph, torch.randn(4, 30, dtype=torch.float64)
+    space, steps = RowSpace.of(graph, math.inf), torch.randn(4, 6, dtype=torch.float64)
+    moved = evaluate(space.graph, space.coordinates(x) + steps)
+    torch.testing.assert_close(moved, evaluate(graph, x + space.offsets(steps)))
+    torch.testing.assert_close(space.offsets(steps).norm(dim=1), steps.norm(dim=1))
+    assert RowSpace.of(graph, 100).graph is graph
 
 
 def test_more_effort_is_never_worse():

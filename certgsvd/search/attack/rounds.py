@@ -20,6 +20,7 @@ from certgsvd.options import Effort
 from certgsvd.search.attack.record import Record
 from certgsvd.search.attack.walks import REFINING, SCOUTING, Walks, starting_offsets, walk_to_boundary
 from certgsvd.search.cost import ENTRY_COST, pass_cost
+from certgsvd.search.folding import RowSpace
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ CHUNK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}
 INPUT_COPIES = 6
 HANDLINGS = 3
 STEEPNESS_STEPS = 8
+# The most that finding the first layer's row space may cost: less than it saves on one sample.
+BASIS_WORK = 2e8
 
 
 @torch.no_grad()
@@ -76,14 +79,17 @@ def attack(
         return record.points, record.distances
     everyone = torch.arange(len(x), device=x.device)
     standing = everyone[~record.offer(everyone, x)]
-    numbers, single = torch.as_tensor(indices).to(x.device), classifier.graph.to(dtype=torch.float32)
+    # With no domain in the way, the nearest counterexample in L2 moves only along the first layer's rows.
+    free = norm == 2 and not domain.is_bounded
+    space = RowSpace.of(classifier.graph, BASIS_WORK) if free else RowSpace(classifier.graph)
+    numbers, single = torch.as_tensor(indices).to(x.device), space.graph.to(dtype=torch.float32)
     for number, full in list(enumerate(ROUNDS))[len(effort.rungs) - 1 if earlier else 0 : len(effort.rungs)]:
         plan = _affordable(full, classifier)
         size = max(CHUNK_ENTRIES[x.device.type] // (_entries(single) * plan.rivals * plan.starts), 1)
         for first in range(0, len(standing), size):
             rows = standing[first : first + size]
             noise = _noise(seed, numbers[rows], number, plan, single.input.size)
-            offsets, crossed = _search(record, rows, single, plan, noise)
+            offsets, crossed = _search(record, rows, space, single, plan, noise)
             record.offer_near_boundary(rows[crossed], offsets[crossed])
     return record.points, record.distances
 
@@ -111,37 +117,38 @@ def _noise(seed: int, indices: Tensor, number: int, plan: Round, size: int) -> T
     return torch.from_numpy(np.stack([s.standard_normal((plan.starts, size), np.float32) for s in streams]))
 
 
-def _search(record: Record, rows: Tensor, single: Graph, plan: Round, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """One round for those samples: each one's shortest offset across a boundary, and whether it has one."""
+def _search(
+    record: Record, rows: Tensor, space: RowSpace, single: Graph, plan: Round, noise: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One round for those samples: each one's shortest offset across a boundary, and whether it has one.
+
+    `single` is the space's graph in float32.
+    """
     classifier, x, labels, known = (
         record.classifier,
         record.x[rows],
         record.labels[rows],
-        record.distances[rows],
+        record.distances[rows, None],
     )
-    logits = evaluate(classifier.graph, x)
-    graph, dtype = (
-        (single, torch.float32)
-        if _suits(classifier, single, x, logits)
-        else (classifier.graph, torch.float64)
-    )
+    logits, origins = evaluate(classifier.graph, x), space.coordinates(x)
+    suits = _suits(classifier, single, origins, logits)
+    graph, dtype = (single, torch.float32) if suits else (space.graph, torch.float64)
     scouts = plan.rivals * plan.starts
     weights = _nearest_margins(classifier, x, logits, labels, plan.rivals)
     levels = torch.zeros_like(weights[..., :1])
     if isinstance(classifier, Regressor):
         levels = weights @ labels[..., None] - classifier.tolerance
     margins = (part.repeat_interleave(plan.starts, 1).flatten(0, 1).to(dtype) for part in (weights, levels))
-    origins = x.flatten(1).to(dtype).repeat_interleave(scouts, 0)
+    origins = origins.flatten(1).to(dtype).repeat_interleave(scouts, 0)
     walks = Walks(graph, record.norm, record.inner, origins, *margins)
     directions = noise.to(walks.x).repeat(1, plan.rivals, 1).flatten(0, 1)
-    offsets = starting_offsets(
-        walks, directions, plan.starts, known.to(dtype).repeat_interleave(scouts)[:, None]
-    )
+    scales = (part.to(dtype).repeat_interleave(scouts, 0) for part in (walks.length(x.flatten(1)), known))
+    offsets = starting_offsets(walks, directions, plan.starts, *scales)
     offsets, _, estimates = walk_to_boundary(walks, offsets, SCOUTING, plan.scouting_steps)
     kept = _least(estimates, len(x), plan.walks)
     offsets, lengths, _ = walk_to_boundary(walks.take(kept), offsets[kept], REFINING, plan.steps)
     best = _least(lengths, len(x), 1)
-    return offsets[best].double().view_as(x), lengths[best, 0].isfinite()
+    return space.offsets(offsets[best].double()).view_as(x), lengths[best, 0].isfinite()
 
 
 def _suits(classifier: Classifier, single: Graph, x: Tensor, logits: Tensor) -> bool:

@@ -106,12 +106,14 @@ def _blurred(blur: float, node: Node[Activation], x: Tensor) -> Tensor:
     return torch.addcmul(activate(node.op, fixed), slope.add_(LEAK * blur), x - fixed)
 
 
-def starting_offsets(walks: Walks, directions: Tensor, starts: int, known: Tensor) -> Tensor:
-    """Offsets to set out from: down the gradient to the linearised boundary, or at random for restarts."""
+def starting_offsets(walks: Walks, directions: Tensor, starts: int, scale: Tensor, known: Tensor) -> Tensor:
+    """Offsets to set out from: down the gradient to the linearised boundary, or at random for restarts.
+
+    `scale` is the length of each walk's sample, and `known` the distance of its nearest counterexample.
+    """
     zero = torch.zeros_like(walks.x)
     margins, descent = walks.linearised(zero, SCOUTING.blur)
     # Where the gradient is nearly flat, the linearised boundary says nothing about the scale.
-    scale = walks.length(walks.x)
     scale = scale.where(scale > 0, 1)
     reach = margins / _dot(descent, walks.steepest(descent))
     reach = reach.clamp(min=1e-6 * scale).where(reach < 1e3 * scale, scale)
