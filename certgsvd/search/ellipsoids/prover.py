@@ -34,8 +34,6 @@ from certgsvd.search.folding import folded
 # Python's share of a node in one step of the ascent, in the units of `costs`.
 NODE_WORK = 5e6
 FIRST_CHECK = 16
-# Where work is short, a check is skipped while a quarter of the steps still gains so many tolerances.
-UNSETTLED = 4
 # Too few columns cannot reach the optimum, however long they run: steps are given up first, down to this.
 WANTED_STEPS = 64
 LEAST_COLUMNS = 4
@@ -243,14 +241,10 @@ def _search(
     columns = min(max(int(work / WANTED_STEPS / (4 * pass_cost(graph))), LEAST_COLUMNS), budget.columns)
     steps = min(max(int(work / _step_work(graph, columns)), FIRST_CHECK), budget.most_steps)
     ascent, levels = kind(graph, columns, dtype, seed), max(depths(graph).values()) + 1
-    best, least, gain, due, settled = None, math.inf, 0.0, FIRST_CHECK, 0.0
+    best, least, gain, due = None, math.inf, 0.0, FIRST_CHECK
     for step in range(1, steps + 1):
         progress("Searching for multipliers", step / steps)
         ascent.step()
-        if step == 3 * due // 4:
-            settled = ascent.gain * (1 + UNSETTLED * budget.tolerance)
-        if step == due < steps < budget.most_steps and ascent.gain > settled:
-            due *= 2
         if step == steps or (step == due and 3 * due < 2 * steps):
             due, found, gain = 2 * due, ascent.multipliers(), max(gain, ascent.gain)
             excess = ascent.excess(found, min(max(step * columns // 4, 24), 256), 0)
