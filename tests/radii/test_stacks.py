@@ -1,5 +1,7 @@
 """The anchored search on a stack of samples, against the same search on each alone."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -9,7 +11,7 @@ from certgsvd.core.ellipsoids.relaxation import Section, relax
 from certgsvd.options import Effort
 from certgsvd.search.ellipsoids.ascent import forward
 from certgsvd.search.folding import with_fewest_inputs
-from certgsvd.search.radii import aiming
+from certgsvd.search.radii import aiming, anchored
 from certgsvd.search.radii.search import ROUNDS, Search
 from tests.radii.single_routes import query_of
 
@@ -36,6 +38,18 @@ def test_a_stack_gives_each_sample_what_it_gets_alone():
     assert (together > 1.2 * before).all()
     alone = torch.cat([searched(query, one[None])[1] for one in x])
     assert together.tolist() == pytest.approx(alone.tolist(), rel=2e-3)
+
+
+def test_a_first_pass_that_aims_too_far_is_made_up_for(monkeypatch):
+    query, x = query_of(network_of(nn.ReLU()), 2), torch.randn(5, 40).double()
+    usual = searched(query, x)[1]
+
+    def overshooting(*arguments):
+        for target, *found in aiming.aimed(*arguments):
+            yield (target if target.shortfall else replace(target, radius=2 * target.radius)), *found
+
+    monkeypatch.setattr(anchored, "aimed", overshooting)
+    assert searched(query, x)[1].tolist() == pytest.approx(usual.tolist(), rel=0.03)
 
 
 def test_a_sample_without_a_slope_does_not_stop_the_others():

@@ -30,7 +30,7 @@ REPAIR_STEP = 0.03
 CAUTION = 1.15
 # A pass is not worth its cost for less than this gain in the radius.
 LEAST_GAIN = 1.005
-# The last pass is left out unless the one before it gained this much, since gains shrink fast.
+# Gains shrink fast: the last pass is left out unless the one before aimed this far above what was proved.
 LAST_GAIN = 1.06
 # The first search knows no ranges from the ellipsoid yet, so it expects too little.
 FIRST_GAIN = 0.7
@@ -63,7 +63,7 @@ def widen(best: BestRadii, samples: Tensor, known: Tensor, enough: Tensor, passe
     relaxed, wanted = first.relaxation.graph, dict(zip(samples.tolist(), enough, strict=True))
     targets = first_targets(best, relaxed, samples, known, radii, _first_reaches(first))
     for done in range(passes):
-        before = {own.sample: own.radius for own in targets}
+        before = {own.sample: own.known.min() for own in targets}
         aims, targets = list(aimed(best, relaxed, targets, seed)), []
         for target, multipliers, gain in aims:
             if target.radius >= target.known.min() * (LEAST_GAIN if done else FIRST_GAIN):
